@@ -1,0 +1,60 @@
+// Lanes in one AVX2 or AVX-512 register. Only the intrinsics differ between the two.
+#pragma once
+
+#include <immintrin.h>
+
+#include "lanes.h"
+
+namespace pp {
+namespace {
+
+struct Wide {
+#ifdef __AVX512F__
+  static constexpr int width = 16;
+#else
+  static constexpr int width = 8;
+#endif
+  static constexpr bool needs_alignment = false;
+  typedef float F __attribute__((vector_size(4 * width)));
+  typedef uint32_t U __attribute__((vector_size(4 * width)));
+
+#ifdef __AVX512F__
+  using Words = __m256i;
+  static PP_INLINE F sqrt(F x) { return _mm512_sqrt_ps(x); }
+  static PP_INLINE F from_half(Words h) { return _mm512_cvtph_ps(h); }
+  static PP_INLINE Words to_half(F x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+  static PP_INLINE U widen(Words h) { return U(_mm512_cvtepu16_epi32(h)); }
+  static PP_INLINE Words narrow(U x) { return _mm512_cvtepi32_epi16(__m512i(x)); }
+#else
+  using Words = __m128i;
+  static PP_INLINE F sqrt(F x) { return _mm256_sqrt_ps(x); }
+  static PP_INLINE F from_half(Words h) { return _mm256_cvtph_ps(h); }
+  static PP_INLINE Words to_half(F x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+  static PP_INLINE U widen(Words h) { return U(_mm256_cvtepu16_epi32(h)); }
+  static PP_INLINE Words narrow(U x) {
+    const __m256i low = __m256i(x & 0xffffu);
+    return _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  }
+#endif
+
+  template <class V>
+  static PP_INLINE V read(const void* from) {
+    V x;
+    memcpy(&x, from, sizeof x);
+    return x;
+  }
+  template <class V>
+  static PP_INLINE void write(void* to, V x) { memcpy(to, &x, sizeof x); }
+  static PP_INLINE F load(const float* from) { return read<F>(from); }
+  static PP_INLINE U load(const uint16_t* from) { return widen(read<Words>(from)); }
+  static PP_INLINE void store(float* to, F x) { write(to, x); }
+  static PP_INLINE void store(uint16_t* to, U x) { write(to, narrow(x)); }
+  static PP_INLINE F load_half(const uint16_t* from) { return from_half(read<Words>(from)); }
+  static PP_INLINE void store_half(uint16_t* to, F x) { write(to, to_half(x)); }
+  static PP_INLINE F round_to_half(F x) { return from_half(to_half(x)); }
+  template <class V, class R>
+  static PP_INLINE R if_less(V a, V b, R yes, R no) { return a < b ? yes : no; }
+};
+
+}  // namespace
+}  // namespace pp

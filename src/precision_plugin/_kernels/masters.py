@@ -1,0 +1,73 @@
+"""The float32 value behind a half weight, as csrc/formats.h stores it.
+
+Behind float16 stands a float32 copy. bfloat16 is the top half of a float32, so an int16
+remainder is enough there. The weight always wins: a copy counts only where it still rounds
+to the weight, and a remainder cannot move the value further than rounding does.
+
+The master is an attribute of its parameter, so it is shared, pickled and freed with it.
+"""
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+ATTRIBUTE = "_amp_master"
+
+
+def master_of(weight: Tensor) -> Tensor | None:
+    return weight.__dict__.get(ATTRIBUTE)
+
+
+def set_master(weight: Tensor, master: Tensor | None) -> None:
+    if master is None:
+        weight.__dict__.pop(ATTRIBUTE, None)
+    else:
+        weight.__dict__[ATTRIBUTE] = master
+
+
+def blank_master(weight: Tensor) -> Tensor:
+    """A master that adds nothing to the weight."""
+    if weight.dtype is torch.bfloat16:
+        return torch.zeros_like(weight, dtype=torch.int16)
+    return weight.detach().float()
+
+
+def fitted_master(weight: Tensor) -> Tensor | None:
+    """The master, after it has followed its weight to another device, layout, shape or dtype."""
+    master = master_of(weight)
+    if master is None:
+        return None
+    wanted = {torch.float16: torch.float32, torch.bfloat16: torch.int16}.get(weight.dtype)
+    if wanted is None:
+        master = None
+    elif master.shape != weight.shape or master.dtype is not wanted:
+        master = blank_master(weight)
+    elif master.device != weight.device or master.stride() != weight.stride():
+        master = torch.empty_like(weight, dtype=wanted).copy_(master)
+    set_master(weight, master)
+    return master
+
+
+def join(weight: Tensor, master: Tensor | None) -> Tensor:
+    """A new float32 tensor with the unrounded value."""
+    weight = weight.detach()
+    value = weight.float()
+    if master is None:
+        return value
+    if weight.dtype is torch.float16:
+        return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, value)
+    value.view(torch.int32).add_(master.masked_fill(weight == 0, 0))
+    return value
+
+
+def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
+    """Write a float32 value into a weight and its master."""
+    weight = weight.detach()
+    if master is not None and weight.dtype is torch.bfloat16:
+        bits = torch.where(value.isnan(), 0x7FC00000, value.view(torch.int32))
+        master.copy_(bits)  # keeps the low 16 bits
+        weight.view(torch.int16).copy_(bits.add_(0x8000).bitwise_right_shift_(16))
+        return
+    if master is not None:
+        master.copy_(value)
+    weight.copy_(value)

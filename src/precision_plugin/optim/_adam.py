@@ -1,0 +1,74 @@
+"""Adam and AdamW."""
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from precision_plugin._kernels.interface import Rule
+from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
+
+Betas = tuple[float | Tensor, float | Tensor]
+
+
+class FusedAdam(FusedOptimizer):
+    """Adam in one pass over memory (Kingma and Ba, arXiv:1412.6980).
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        p = p - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+    As in apex, `weight_decay` is AdamW's unless `adam_w_mode=False`. That, or torch's spelling
+    `decoupled_weight_decay=False`, adds it to the gradient as `torch.optim.Adam` does.
+    `foreach`, `fused` and `capturable` are accepted and change nothing.
+    """
+
+    _rule = Rule.ADAM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        adam_w_mode: bool | None = None,
+        set_grad_none: bool = True,
+        decoupled_weight_decay: bool | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        betas = checked_betas(betas)
+        require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
+        modes = {bool(mode) for mode in (adam_w_mode, decoupled_weight_decay) if mode is not None}
+        if len(modes) > 1:
+            raise ValueError("adam_w_mode and decoupled_weight_decay mean the same but disagree. Pass only one.")
+        defaults = dict(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize,
+            foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused,
+            decoupled_weight_decay=modes != {False}, bias_correction=bias_correction,
+        )  # fmt: skip
+        super().__init__(params, defaults, set_grad_none)
+
+
+class FusedAdamW(FusedAdam):
+    """`torch.optim.AdamW` in one pass (Loshchilov and Hutter, arXiv:1711.05101).
+
+    Before Adam's update, p = p * (1 - lr * weight_decay). The keywords are FusedAdam's.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: bool,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)

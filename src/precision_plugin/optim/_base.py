@@ -1,0 +1,116 @@
+"""What the fused optimizers, and the optimizers that wrap another, have in common."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from precision_plugin._kernels.interface import Control, Rule
+from precision_plugin.optim._float32_state import keep_float32_state
+from precision_plugin.optim._update import torch_rule, update
+
+
+def require_not_negative(**values: float | Tensor) -> None:
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"{name} is a tensor of {value.numel()} elements. Pass a single number.")
+        if not value >= 0:
+            raise ValueError(f"{name}={value} is invalid. Pass a number that is 0 or more.")
+
+
+def checked_betas(betas: Any) -> tuple[Any, Any]:
+    if isinstance(betas, bool):
+        raise TypeError("The third argument is betas, as in torch. Pass apex's bias_correction by keyword.")
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas={betas} is invalid. Pass two numbers that are at least 0 and below 1.")
+    return betas[0], betas[1]
+
+
+class FusedOptimizer(Optimizer):
+    _rule: ClassVar[Rule]
+    _step_supports_amp_scaling = True  # torch's GradScaler then hands over grad_scale and found_inf
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool) -> None:
+        super().__init__(params, {**defaults, "set_grad_none": set_grad_none})
+        keep_float32_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        unpickling = "defaults" not in vars(self)
+        super().__setstate__(state)
+        if unpickling:
+            keep_float32_state(self)
+        for group in self.param_groups:
+            for name, value in self.defaults.items():
+                group.setdefault(name, value)
+            group_step = group.pop("step", 0)  # apex counts per group
+            for p in group["params"]:
+                own = self.state.get(p, {})
+                if "exp_avg" in own and not isinstance(own.get("step"), Tensor):
+                    own["step"] = torch.tensor(float(own.get("step", group_step)), dtype=torch.float32)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient, and return what `closure` returned."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        control = Control(grad_scale=scale, found_inf=found_inf, write_grads=scale is not None)
+        if self.param_groups:
+            with torch.set_grad_enabled(self.defaults.get("differentiable", False)):
+                update(self, self._rule, control)
+        return loss
+
+
+def native_rule(optimizer: Optimizer, fuse_torch: bool) -> Rule | None:
+    """The rule by which the kernels can stand in for this optimizer's `step`."""
+    if isinstance(optimizer, FusedOptimizer):
+        own_step = getattr(type(optimizer).step, "__wrapped__", None) is FusedOptimizer.step
+        rule = optimizer._rule if own_step else None
+    else:
+        rule = torch_rule(optimizer) if fuse_torch else None
+    return None if rule is None or optimizer.defaults.get("differentiable") else rule
+
+
+class OptimizerWrapper(Optimizer):
+    """A real Optimizer whose groups and state are another's, also after that one has loaded new ones."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"{type(self).__name__} wraps an optimizer, but got {type(optimizer).__name__}. "
+                f"Write {type(self).__name__}(torch.optim.SGD(model.parameters(), lr=0.1))."
+            )
+        self.optimizer = optimizer
+        super().__setstate__({})  # sets up the hooks, without the groups that __init__ would make
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "step" and name[0] != "_"}
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self.optimizer.param_groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self.optimizer.state
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.optimizer.defaults
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
