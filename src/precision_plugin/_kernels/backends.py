@@ -47,7 +47,8 @@ def choose(device: torch.device, wanted: str) -> Native | str:
 @functools.cache
 def _say_once(reason: str) -> None:
     warnings.warn(
-        f"precision-plugin runs on torch operations, with the same results but slower: {reason}.", stacklevel=2
+        f"precision-plugin runs on torch operations, with the same results but slower: {reason}.",
+        stacklevel=2,
     )
 
 

@@ -45,7 +45,12 @@ class Native:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
         with self._launch(plan) as (arguments, _):
             self._driver.update(
-                *arguments, *pointers, control.unscale, control.max_norm, control.max_value, control.write_grads
+                *arguments,
+                *pointers,
+                control.unscale,
+                control.max_norm,
+                control.max_value,
+                control.write_grads,
             )
 
     def _workspace(self, plan: Any) -> Tensor:

@@ -1,0 +1,3 @@
+from precision_plugin._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,158 @@
+"""The `precision-plugin` command."""
+
+import argparse
+import importlib.metadata
+import platform
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin import __version__
+from precision_plugin._core import checkpoint
+from precision_plugin._kernels import backends
+
+_WORTHWHILE = 1.1  # how much faster than float32 a half format must be to be recommended
+
+
+def _installed(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _backend(device: torch.device) -> str:
+    if device.type == "cuda" and not torch.cuda.is_available():
+        module = backends.extension()
+        built = not isinstance(module, str) and "cuda" in module.drivers()
+        return f"unused: torch sees no GPU (the kernels are {'' if built else 'not '}in this build)"
+    chosen = backends.choose(device, "")
+    return (
+        f"torch operations: {chosen}"
+        if isinstance(chosen, str)
+        else f"{backends.backend_name(device)}, self-check passed"
+    )
+
+
+def _seconds(device: torch.device, dtype: torch.dtype) -> float:
+    """The median time of a small network's forward and backward."""
+    width, rows = (512, 128) if device.type == "cpu" else (4096, 4096)
+    model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)).to(device)
+    batch = torch.randn(rows, width, device=device)
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
+        start = time.perf_counter()
+        with torch.autocast(
+            device.type, None if dtype is torch.float32 else dtype, dtype is not torch.float32
+        ):
+            loss = model(batch).float().square().mean()
+        loss.backward()
+        loss.item() if device.type == "cpu" else torch.accelerator.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def _doctor() -> None:
+    print(f"precision-plugin {__version__}, Python {platform.python_version()}, {platform.machine()}")
+    for name in ("torch", "pytorch-lightning", "lightning"):
+        print(f"{name}: {_installed(name)}")
+    for kind in ("cpu", "cuda:0"):
+        print(f"back end for {kind.removesuffix(':0')}: {_backend(torch.device(kind))}")
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    print(
+        f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:"
+    )
+    base, gains = _seconds(device, torch.float32), {}
+    print(f"  float32   {base * 1e3:8.2f} ms")
+    for precision, dtype in (("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)):
+        name = str(dtype).removeprefix("torch.")
+        try:
+            gains[precision] = gain = base / _seconds(device, dtype)
+            print(f"  {name:<9} {base / gain * 1e3:8.2f} ms, {gain:.2f} times float32's speed")
+        except RuntimeError as error:
+            print(f"  {name:<9} does not run here: {error}")
+    # bfloat16 needs no loss scale, so float16 must be clearly faster to win.
+    best = "32-true"
+    for precision, gain in gains.items():
+        best = precision if gain > _WORTHWHILE * gains.get(best, 1.0) else best
+    if best == "32-true":
+        print("\nHalf precision is no faster on this hardware, but the fused step is. Use:")
+        print('Trainer(precision="32-true", plugins=[AmpPrecision(fuse_optimizers=True)])')
+    else:
+        print(f'\nUse:\nTrainer(precision="{best}", plugins=[AmpPrecision()])')
+
+
+def _tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors(item, f"{path}/{key}" if path else str(key))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def _load(path: str) -> Mapping[str, Any]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except IsADirectoryError:
+        raise ValueError("it is a folder; for a sharded checkpoint, name the meta.pt in it") from None
+    except OSError as error:
+        raise ValueError(error.strerror or "it is cut short or no checkpoint") from None
+    except Exception:  # unpickling a stranger's bytes can raise anything
+        raise ValueError("it is no checkpoint, or it holds objects that weights_only=True refuses") from None
+    if not isinstance(saved, Mapping) or not (checkpoint.find(saved) or next(_tensors(saved), None)):
+        raise ValueError("it is no checkpoint: it holds neither a dict of tensors nor a loss scale")
+    return saved
+
+
+def _inspect(path: str) -> None:
+    saved = _load(path)
+    key = checkpoint.find(saved) or ("amp" if saved.get("amp") else None)
+    state = checkpoint.Saved(None, {}, 0) if key is None else checkpoint.parse(saved[key], key)
+    print(f"precision: {_printable(state.precision or 'not recorded')}")
+    dtypes = Counter(str(t.dtype).removeprefix("torch.") for _, t in _tensors(saved.get("state_dict", saved)))
+    print(f"weights: {', '.join(f'{count} {name}' for name, count in dtypes.items()) or 'none'}")
+    for loss_id, scale in state.scales.items():
+        print(f"scale of loss_id={loss_id!r}: {scale.scale:g} (under {key!r})")
+    if not state.scales:
+        print("scale: none")
+    if state.precision:
+        print(f"skipped steps: {state.skipped_steps}")
+    # Callbacks keep infinities of their own, such as ModelCheckpoint's best score so far.
+    tensors = _tensors({name: part for name, part in saved.items() if name not in ("callbacks", "loops")})
+    dense = (
+        (name, t.coalesce().values() if t.is_sparse else t) for name, t in tensors if t.is_floating_point()
+    )
+    bad = [(name, count, t.numel()) for name, t in dense if (count := int((~t.double().isfinite()).sum()))]
+    print(f"non-finite tensors: {len(bad) or 'none'}")
+    for name, count, size in bad:
+        print(f"  {_printable(name)}: {count} of {size} values")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="precision-plugin", description="Mixed precision for PyTorch Lightning."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="show versions and back ends, and find the fastest precision here")
+    inspect = commands.add_parser(
+        "inspect", help="show a checkpoint's precision, scales and non-finite tensors"
+    )
+    inspect.add_argument("file")
+    parsed = parser.parse_args(arguments)
+    try:
+        _doctor() if parsed.command == "doctor" else _inspect(parsed.file)
+    except ValueError as error:
+        subject = f"cannot inspect {parsed.file!r}: " if parsed.command == "inspect" else ""
+        print(f"precision-plugin: {subject}{error}", file=sys.stderr)
+        return 1
+    return 0

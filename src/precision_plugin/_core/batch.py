@@ -1,0 +1,58 @@
+"""What one batch did, and what the scales learn from it."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from precision_plugin._core.judge import Verdict
+from precision_plugin._core.ranks import Ranks
+from precision_plugin._core.scale import LossId, Scales
+from precision_plugin._core.step import Record
+
+
+@dataclass
+class Batch:
+    """In automatic optimization, a whole accumulation window."""
+
+    losses: dict[LossId, list[Tensor]] = field(default_factory=dict)
+    # The largest true gradient, or infinity, of each loss that this rank measured after its backward.
+    # A loss that is not here is judged by the step.
+    largest: dict[LossId, float] = field(default_factory=dict)
+    steps: list[tuple[Record, Verdict]] = field(default_factory=list)
+
+    def note(self, loss_id: LossId, largest: float) -> None:
+        self.largest[loss_id] = max(largest, self.largest.get(loss_id, 0.0))
+
+    @property
+    def skipped(self) -> int:
+        return sum(verdict.skipped for _, verdict in self.steps)
+
+    def bad(self) -> Tensor:
+        """Whether anything overflowed, without waiting for the device."""
+        flag = torch.tensor(math.inf in self.largest.values(), device="cpu")
+        for _, verdict in self.steps:
+            flag = verdict.skipped_on_device() | flag
+        return flag
+
+    def teach(self, scales: Scales, ranks: Ranks) -> None:
+        """Move each scale once. A loss that was itself not finite, on any rank, says nothing about it."""
+        ids = sorted((i for i in self.losses if i in self.largest or self.steps), key=repr)
+        if not ids or not scales.policy.moving_scale:
+            return
+        by_step = max((math.inf if v.skipped else v.largest for _, v in self.steps), default=0.0)
+        largest = [self.largest.get(loss_id, by_step) for loss_id in ids]
+        share = ranks.size > 1 and (bool(self.largest) or by_step == math.inf)
+        broken = [
+            float(
+                (share or value == math.inf)
+                and not all(loss.isfinite().all() for loss in self.losses[loss_id])
+            )
+            for loss_id, value in zip(ids, largest, strict=True)
+        ]
+        if share:
+            largest, broken = ranks.largest(torch.tensor([largest, broken], dtype=torch.float64)).tolist()
+        for loss_id, value, bad_loss in zip(ids, largest, broken, strict=True):
+            if value < math.inf or not bad_loss:
+                scales.move(loss_id, value == math.inf, value)

@@ -1,0 +1,220 @@
+"""One training run's mixed precision. Front ends translate their host's calls into these."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin import _kernels
+from precision_plugin._core import checkpoint, gradients, optimizers
+from precision_plugin._core.batch import Batch
+from precision_plugin._core.diagnosis import Diagnosis
+from precision_plugin._core.judge import Clip, Judge, Verdict
+from precision_plugin._core.models import Models
+from precision_plugin._core.policy import Policy
+from precision_plugin._core.ranks import Ranks
+from precision_plugin._core.regions import casts_disabled, drop_casts
+from precision_plugin._core.scale import LossId, Scales
+from precision_plugin._core.statistics import Statistics
+from precision_plugin._core.step import Record, Stepper
+from precision_plugin._kernels.interface import LARGEST
+from precision_plugin._kernels.masters import HALF
+
+
+def _float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def _as_list(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+class Engine:
+    """Holds models and optimizers weakly.
+
+    With `steps_end_batches`, for hosts that know no batches, each step calls `end_batch`.
+    """
+
+    def __init__(self, policy: Policy, steps_end_batches: bool = False) -> None:
+        self.policy = policy
+        self.models = Models(policy)
+        self.ranks = Ranks()
+        self.diagnosis = Diagnosis(policy, lambda: self.models.roots)
+        self._scales = Scales(policy)
+        self._ledger = gradients.Gradients()
+        self._judge = Judge(self._ledger, self.ranks, self.parameters)
+        self.stepper = Stepper(policy, self._judge, self._on_step)
+        self._steps_end_batches = steps_end_batches
+        self._batch = Batch()
+        self._ended: Batch | None = None  # its verdicts may still be on their way from the device
+        self._statistics: Statistics | None = None
+        self._skipped_steps = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self.policy, self._steps_end_batches, self.state_dict())
+
+    @property
+    def scales(self) -> Scales:
+        self._settle()
+        return self._scales
+
+    @property
+    def skipped_steps(self) -> int:
+        self._settle()
+        return self._skipped_steps + self._batch.skipped
+
+    def parameters(self, *more: Tensor) -> list[Tensor]:
+        stepped = (p for optimizer in self.stepper.records for p in optimizers.parameters(optimizer))
+        return list({id(p): p for p in (*self.models.parameters(), *stepped, *more)}.values())
+
+    def begin_batch(self) -> None:
+        """Before a training forward. Further calls before `end_batch` do nothing."""
+        if self._statistics is None and not self.policy.passthrough:
+            self._statistics = Statistics(self.models.refresh())
+
+    @contextmanager
+    def backward(self, loss: Tensor, loss_id: LossId, reveal: bool, inputs: Any = None) -> Iterator[Tensor]:
+        """Yield the loss to call backward on.
+
+        With `reveal`, gradients are true on exit and this backward alone moves its scale.
+        Without, they stay scaled for the step, whose verdict moves it.
+        """
+        scale = self.scales.use(loss_id)
+        if self.policy.passthrough:
+            yield loss
+            return
+        self.stepper.abandon()
+        with self.diagnosis.backward([loss], loss_id, scale), casts_disabled():
+            drop_casts()
+            params = (
+                self.parameters(*gradients.leaves(loss), *_as_list(inputs)) if reveal else self.parameters()
+            )
+            self._batch.losses.setdefault(loss_id, []).append(loss.detach())
+            try:
+                with self._ledger.backward(params, scale, reveal, self.ranks.syncs()):
+                    yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
+            finally:
+                if reveal:
+                    self._batch.note(loss_id, self.reveal(params))
+
+    def reveal(self, params: list[Tensor] | None = None) -> float:
+        """Make all gradients true, for user code to see."""
+        widen = self.policy.master_weights or self.policy.loss_scale is not None
+        return self._ledger.reveal(self.parameters() if params is None else params, widen)
+
+    def clip(self, optimizer: Optimizer, clip: Clip) -> Verdict:
+        """Clip now. The verdict holds the norm from before."""
+        params = optimizers.parameters(optimizer)
+        verdict = self._judge.verdict(params, doomed=False)
+        self._judge.make_true(params, verdict, clip)
+        return verdict
+
+    def overflowed(self, optimizer: Optimizer) -> bool:
+        """Whether a backward on this rank has left a non-finite gradient for the optimizer."""
+        return bool(self._ledger.tainted_among(optimizers.parameters(optimizer)))
+
+    def grad(self, outputs: Any, inputs: Any, loss_id: LossId, training: bool, **kwargs: Any) -> Any:
+        """`torch.autograd.grad` under a scale. After an overflow every value is NaN, so no clamp hides it."""
+        scale = self.scales.use(loss_id) if training else self.scales.get(loss_id)
+        if self.policy.passthrough:
+            return torch.autograd.grad(outputs, inputs, **kwargs)
+        outputs = _as_list(outputs)
+        if not training:  # there is no step to skip, so search for a scale here
+            kwargs["retain_graph"] = True
+        with self.diagnosis.backward(outputs, loss_id, scale) as found, casts_disabled():
+            while True:
+                scaled = torch.autograd.grad([_float32(out) * scale for out in outputs], inputs, **kwargs)
+                present = [
+                    g.detach().coalesce().values() if g.is_sparse else g.detach()
+                    for g in _as_list(scaled)
+                    if g is not None
+                ]
+                largest = float(_kernels.measure(present)[0, LARGEST]) / scale
+                if training or largest < math.inf or scale <= self.policy.min_scale:
+                    break
+                scale /= 4
+            factor = 1.0 / scale if largest < math.inf else math.nan
+            results = [None if g is None else _float32(g) * factor for g in _as_list(scaled)]
+        if training:
+            self._batch.losses.setdefault(loss_id, []).extend(out.detach() for out in outputs)
+            self._batch.note(loss_id, largest)
+        if found and self.diagnosis.probe is not None:
+            self.diagnosis.probe.blame([g for g in results if g is not None], found[0])
+        return dict(zip(scaled, results, strict=True)) if isinstance(scaled, dict) else tuple(results)
+
+    def doom_together(self, together: Sequence[Optimizer]) -> None:
+        """If one of these would skip its next step, all will."""
+        if not self.policy.passthrough and any([self.stepper.verdict(one).skipped for one in together]):
+            for optimizer in together:
+                self.stepper.watch(optimizer).doomed = True
+
+    def step_was_skipped(self, optimizer: Optimizer) -> bool:
+        return optimizer in self.stepper.last and self.stepper.last[optimizer].skipped
+
+    def _on_step(self, record: Record, verdict: Verdict) -> None:
+        self._batch.steps.append((record, verdict))
+        self.stepper.doom_all |= self.policy.skip_together and verdict.skipped
+        if self._steps_end_batches:
+            self.end_batch()
+
+    def end_batch(self) -> None:
+        """Move the scales, and raise if too many steps have been skipped."""
+        self._settle()
+        self._ended, self._batch = self._batch, Batch()
+        self.stepper.doom_all = False
+        if self._statistics:
+            self._statistics.restore_if(self._ended.bad())
+        self._statistics = None
+        # A lone, healthy run leaves the verdict unread until the next backward needs its scale.
+        if self.ranks.size > 1 or self._streak() or (self.policy.max_consecutive_skips or 3) < 3:
+            self._settle()
+        self.diagnosis.review(self._streak(), self.ranks.first_text)
+
+    def _streak(self) -> int:
+        return max((record.streak for record in self.stepper.records.values()), default=0)
+
+    def _settle(self) -> None:
+        batch, self._ended = self._ended, None
+        if batch is not None:
+            batch.teach(self._scales, self.ranks)
+            self._skipped_steps += batch.skipped
+            for record, verdict in batch.steps:
+                record.streak = record.streak + 1 if verdict.skipped else 0
+
+    def release(self) -> None:
+        """Give models and optimizers back, with true gradients, unrounded weights and no hooks."""
+        self._settle()
+        self.stepper.abandon()
+        with torch.inference_mode(False):
+            self._judge.unscale_all_but([])
+        for optimizer in list(self.stepper.records):
+            self.stepper.forget(optimizer)
+        self.models.release()
+
+    def successor(self, policy: Policy) -> "Engine":
+        """An engine with this one's scales and count, but with no model and no run under way."""
+        engine = _rebuild(policy, self._steps_end_batches, self.state_dict())
+        engine.stepper.last = self.stepper.last
+        return engine
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.dump(self.scales, self.skipped_steps)
+
+    def load_state_dict(self, state: Any, path: str) -> None:
+        saved = checkpoint.parse(state, path)
+        self.scales.load(checkpoint.usable(saved.scales, self.policy.init_scale))
+        self._skipped_steps, self._batch, self._statistics = saved.skipped_steps, Batch(), None
+        for record in self.stepper.records.values():
+            record.streak = 0
+
+
+def _rebuild(policy: Policy, steps_end_batches: bool, state: dict[str, Any]) -> Engine:
+    engine = Engine(policy, steps_end_batches)
+    engine.load_state_dict(state, "state")
+    return engine

@@ -1,0 +1,76 @@
+"""What the ranks of a distributed run tell each other."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precision_plugin._kernels.interface import COLUMNS, LARGEST, SQUARES
+
+
+class Ranks:
+    """Alone until a front end calls `join` or `follow`."""
+
+    def __init__(self) -> None:
+        self.size = 1
+        self.sharded = False
+        self.same_gradients = False  # DDP leaves every rank with the same bits, so verdicts agree unasked
+        self._group: Any = None
+        self._device = torch.device("cpu")
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def join(self, device: torch.device, group: Any = None) -> None:
+        self._group, self._device, self.size = group, device, dist.get_world_size(group)
+
+    def follow(self, ddp: Any) -> None:
+        if ddp not in self._wrappers:
+            self._wrappers.add(ddp)
+            self.join(ddp.device, ddp.process_group)
+
+    def syncs(self) -> tuple[bool, bool]:
+        """Whether DDP may, and whether it surely will, average the next backward."""
+        flags = [
+            flag
+            for ddp in self._wrappers
+            for flag in (ddp.require_backward_grad_sync, ddp.require_forward_param_sync)
+        ]
+        return any(flags), all(flags)
+
+    def largest(self, values: Tensor) -> Tensor:
+        """The elementwise maximum over the ranks."""
+        values = values.to(self._device, copy=True)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
+        return values
+
+    def first_text(self, text: str | None) -> str | None:
+        """This rank's text, or else that of the lowest rank that has one."""
+        if self.size == 1:
+            return text
+        texts: list[str | None] = [None] * self.size
+        dist.all_gather_object(texts, text, self._group)
+        return text or next((f"On rank {rank}: {other}" for rank, other in enumerate(texts) if other), None)
+
+    def over_shards(self, params: list[Tensor], sums: Tensor) -> Tensor:
+        """Pass one's total for the whole model, from each rank's rows, in one collective."""
+        own = sums[0].to(self._device, copy=True)
+        shares = [self._share(p) for p in params]
+        if len(set(shares)) > 1:
+            own[SQUARES] = sums[1:, SQUARES] @ sums.new_tensor(shares)
+        elif shares:
+            own[SQUARES] *= shares[0]
+        parts = own.new_empty(self.size, COLUMNS)
+        dist.all_gather(list(parts), own, self._group)
+        total = parts.sum(0)
+        total[LARGEST] = parts[:, LARGEST].max()
+        return total
+
+    def _share(self, p: Any) -> float:
+        """One over the number of ranks that hold the same values."""
+        placements = getattr(p, "placements", ())
+        pieces = math.prod(
+            p.device_mesh.size(dim) for dim, how in enumerate(placements) if not how.is_replicate()
+        )
+        return float(pieces / self.size)

@@ -1,0 +1,146 @@
+"""Runs a module's forward under other casts than those around it.
+
+This is done with forward hooks, which hold in any thread and on DataParallel's replicas, and
+which are copied and pickled with the module.
+"""
+
+import copy
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from precision_plugin._torch_shim import own_parameters, version
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[int, int, str, bool, torch.dtype]] = []
+        self.versions: dict[int, int] = {}
+        self.disabled = False
+
+
+_thread = _Thread()
+
+
+def cast(data: Any, dtype: torch.dtype) -> Any:
+    """`data` with each floating tensor in it cast. Containers with nothing to cast stay the same objects."""
+    if isinstance(data, Tensor):
+        return data.to(dtype) if data.is_floating_point() else data
+    if isinstance(data, list | tuple):
+        items = [cast(item, dtype) for item in data]
+        if all(new is old for new, old in zip(items, data, strict=True)):
+            return data
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if isinstance(data, Mapping):
+        old, put = dict(data.items()), type(data).__setitem__ if hasattr(data, "__setitem__") else None
+    elif is_dataclass(data) and not isinstance(data, type):
+        old, put = {field.name: getattr(data, field.name) for field in fields(data)}, object.__setattr__
+    else:
+        return data
+    changed = {key: new for key, value in old.items() if (new := cast(value, dtype)) is not value}
+    if not changed or put is None:
+        return {**old, **changed} if changed else data
+    data = copy.copy(data)
+    for key, new in changed.items():
+        put(data, key, new)
+    return data
+
+
+def flatten(data: Any) -> list[Any]:
+    if isinstance(data, Mapping):
+        data = list(data.values())
+    return [leaf for item in data for leaf in flatten(item)] if isinstance(data, list | tuple) else [data]
+
+
+def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
+    """By the weights, since a forward may move its input. DataParallel's replicas list none."""
+    candidates: list[Any] = own_parameters(module)
+    for tensor in candidates or [*itertools.islice(module.parameters(), 1), *flatten(args)]:
+        if isinstance(tensor, Tensor):
+            return tensor.device.type
+    return "cpu"
+
+
+@contextmanager
+def casts_disabled() -> Iterator[None]:
+    """Turn off autocast, and the optional regions, in this thread."""
+    before, _thread.disabled = _thread.disabled, True
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        _thread.disabled = before
+
+
+def casts_are_disabled() -> bool:
+    return _thread.disabled
+
+
+@dataclass(frozen=True)
+class Region:
+    dtype: torch.dtype  # autocast's; float32 turns it off
+    inputs: torch.dtype | None = None
+    outputs: torch.dtype | None = None
+    fallback: bool = False  # act only where autocast is off
+    optional: bool = False  # give way to `casts_disabled`
+
+    def install(self, module: nn.Module) -> list[RemovableHandle]:
+        """Around the module's present hooks, since some of them compute its weight."""
+        return [
+            module.register_forward_pre_hook(self.enter, with_kwargs=True, prepend=True),
+            module.register_forward_hook(self.leave, always_call=True),
+        ]
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        device = _device_type(module, (args, kwargs))
+        enabled = torch.is_autocast_enabled(device)
+        if (self.fallback and enabled) or (self.optional and _thread.disabled):
+            return None
+        _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device)))
+        torch.set_autocast_enabled(device, self.dtype is not torch.float32)
+        if self.dtype is not torch.float32:
+            torch.set_autocast_dtype(device, self.dtype)
+        torch.autocast_increment_nesting()
+        return None if self.inputs is None else cast((args, kwargs), self.inputs)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not _thread.open or _thread.open[-1][:2] != (id(self), id(module)):
+            return None
+        _, _, device, enabled, dtype = _thread.open.pop()
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+        if torch.autocast_decrement_nesting() == 0:
+            drop_casts()
+        return None if self.outputs is None else cast(output, self.outputs)
+
+
+def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A pre-hook for recurrent layers, which pick their kernel by the input's dtype before autocast acts."""
+    device = _device_type(module, (args, kwargs))
+    return (
+        cast((args, kwargs), torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+    )
+
+
+def drop_casts() -> None:
+    """Empty autocast's cache of cast weights."""
+    torch.clear_autocast_cache()
+    _thread.versions.clear()
+
+
+def drop_stale_casts(module: nn.Module, args: Any) -> None:
+    """A pre-hook: autocast would go on serving the old cast of a weight that was written in place."""
+    if torch.compiler.is_compiling():
+        return
+    now = sum(map(version, own_parameters(module)))
+    if _thread.versions.setdefault(id(module), now) != now:
+        drop_casts()
+        _thread.versions[id(module)] = now

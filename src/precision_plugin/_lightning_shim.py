@@ -1,0 +1,81 @@
+"""The one patch to Lightning, and every use of its private names.
+
+Lightning refuses `precision=` beside a precision plugin, yet `Trainer(precision=16,
+plugins=[AmpPrecision()])` is how this package is used. `lift_refusal` wraps the method that
+refuses. If one of our plugins is among the arguments, it is handed the precision and
+Lightning is told that none was given. Every other call passes through unchanged.
+"""
+
+import functools
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+_PARCEL = "_precision_plugin_state"
+
+
+class Guest:
+    """A plugin for which the refusal is lifted."""
+
+    def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
+        raise NotImplementedError
+
+
+def lift_refusal(namespace: str) -> None:
+    if namespace.endswith("fabric"):
+        connector = importlib.import_module(f"{namespace}.connector")._Connector
+    else:
+        connector = importlib.import_module(
+            f"{namespace}.trainer.connectors.accelerator_connector"
+        )._AcceleratorConnector
+    original = connector._check_config_and_set_final_flags
+    if getattr(original, "_lifted", False):
+        return
+
+    @functools.wraps(original)
+    def check(self: Any, *, strategy: Any, precision: Any, plugins: Any, **others: Any) -> None:
+        if isinstance(plugins, Iterable) and not isinstance(plugins, str):
+            plugins = list(plugins)
+        given = plugins if isinstance(plugins, list) else [plugins]
+        held = [getattr(strategy, name, None) for name in ("_precision_plugin", "_precision")]
+        ours = [plugin for plugin in (*given, *held) if isinstance(plugin, Guest)]
+        for plugin in ours:
+            plugin._join_host(precision, strategy, self)
+        original(self, strategy=strategy, precision=None if ours else precision, plugins=plugins, **others)
+
+    check._lifted = True  # type: ignore[attr-defined]
+    connector._check_config_and_set_final_flags = check
+
+
+def run_hooks_and_clip(plugin: Any, model: Any, optimizer: Any) -> None:
+    """`on_before_optimizer_step`, then `configure_gradient_clipping`."""
+    plugin._after_closure(model, optimizer)
+
+
+def is_clipping(module: Any) -> bool:
+    """Whether `configure_gradient_clipping` is running, after which no hook sees the gradients."""
+    return bool(module._current_fx_name == "configure_gradient_clipping")
+
+
+def logging_step(trainer: Any) -> int | None:
+    """The step to log this batch at, if it is one that the Trainer logs."""
+    if not trainer.loggers or not trainer._logger_connector.should_update_logs:
+        return None
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def averages_plainly(strategy: Any) -> bool:
+    """A communication hook may leave the ranks with different gradients."""
+    return getattr(strategy, "_ddp_comm_hook", None) is None
+
+
+def send_to_parent(trainer: Any, state: dict[str, Any]) -> None:
+    """Of a spawned worker's Trainer, only `trainer.state` travels back whole, so ride on that."""
+    if type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher":
+        setattr(trainer.state, _PARCEL, state)
+
+
+def receive_from_workers(connector: Any) -> dict[str, Any] | None:
+    module = getattr(getattr(connector, "strategy", None), "lightning_module", None)
+    trainer = getattr(module, "_trainer", None)
+    return None if trainer is None else vars(trainer.state).pop(_PARCEL, None)

@@ -1,0 +1,213 @@
+"""What the Trainer's and Fabric's plugins share: their arguments, their state, and the user's questions."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin import _lightning_shim
+from precision_plugin._core import checkpoint
+from precision_plugin._core.engine import Engine
+from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
+from precision_plugin._core.scale import LossId
+from precision_plugin._kernels.backends import backend_name
+
+_REFUSED = {
+    "xla": 'XLA steps by itself. Drop the plugin and use precision="bf16-true"',
+    "deepspeed": 'DeepSpeed scales and steps by itself. Drop the plugin, or use strategy="ddp" with '
+    "ZeroRedundancyOptimizer, or ModelParallelStrategy",
+    "fsdp": "FSDP1 takes only its own precision plugin. Use FSDP2, through ModelParallelStrategy",
+}
+
+
+def refuse_unsupported(strategy: object) -> None:
+    """`strategy` is an instance, or a name such as "deepspeed_stage_2"."""
+    lightnings = [c.__name__ for c in type(strategy).__mro__ if "lightning" in c.__module__.split(".")[0]]
+    names = strategy if isinstance(strategy, str) else " ".join(lightnings)
+    for kind, reason in _REFUSED.items():
+        if kind in names.lower():
+            raise ValueError(f"AmpPrecision does not support this strategy: {reason}.")
+
+
+def unwrap(optimizer: Any) -> Optimizer:
+    """The user's optimizer inside Lightning's or Fabric's wrapper."""
+    wrapped = any(
+        kind.__name__ in ("LightningOptimizer", "_FabricOptimizer") for kind in type(optimizer).__mro__
+    )
+    return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
+
+
+class Scaler:
+    """`trainer.scaler`: the part of `torch.amp.GradScaler` that code written for it reads."""
+
+    def __init__(self, plugin: "PluginBase") -> None:
+        self._plugin = plugin
+
+    def get_scale(self) -> float:
+        return self._plugin.get_scale()
+
+    def is_enabled(self) -> bool:
+        return self._plugin._engine.policy.loss_scale is not None
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Gradients that user code can see are true already; this makes sure of it anywhere."""
+        self._plugin._engine.reveal()
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.as_grad_scaler(self._plugin._engine.scales)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._plugin.load_state_dict(state_dict)
+
+
+class PluginBase(_lightning_shim.Guest):
+    _steps_end_batches = False
+
+    def __init__(
+        self,
+        precision: str | int | None = None,
+        *,
+        opt_level: str | None = None,
+        master_weights: bool | None = None,
+        loss_scale: float | str | None = None,
+        init_scale: float = INIT_SCALE,
+        growth_interval: int | float = 2000,
+        min_scale: float = MIN_SCALE,
+        max_scale: float = MAX_SCALE,
+        hysteresis: int = 1,
+        max_consecutive_skips: int | float | None = 100,
+        skip_together: bool = False,
+        fuse_optimizers: bool | None = None,
+        keep_float32: Sequence[str] | None = None,
+        cache_casts: bool = True,
+        diagnose: bool = True,
+    ) -> None:
+        """Mixed precision that keeps a float32 module right.
+
+        Args:
+            precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true" or "32-true". None takes the
+                Trainer's, else "16-mixed".
+            opt_level: apex's name for a precision, "O0" to "O3".
+            master_weights: Keep float32 masters behind half weights. On, except at O3.
+            loss_scale: "dynamic", "adaptive" or a number. None is "dynamic" for float16, else no scaling.
+            init_scale: Where a moving scale starts.
+            growth_interval: Clean batches before a dynamic scale doubles.
+            min_scale: The scale's floor.
+            max_scale: The scale's ceiling.
+            hysteresis: Overflows in a row before the scale is lowered.
+            max_consecutive_skips: Then training stops with a diagnosis. None never stops.
+            skip_together: Once an optimizer skips, the later ones in that batch skip too.
+            fuse_optimizers: Run plain Adam, AdamW and SGD on the kernels. On, except for "32-true".
+            keep_float32: Modules to run in float32: dotted names, patterns with *, or class names.
+            cache_casts: Cast each weight once per forward, however often it is used.
+            diagnose: Look for the cause when steps keep being skipped.
+        """
+        self._arguments: dict[str, Any] = dict(
+            precision=precision, opt_level=opt_level, master_weights=master_weights, loss_scale=loss_scale,
+            init_scale=init_scale, growth_interval=growth_interval, min_scale=min_scale, max_scale=max_scale,
+            hysteresis=hysteresis, max_consecutive_skips=max_consecutive_skips, skip_together=skip_together,
+            fuse_optimizers=fuse_optimizers, keep_float32=keep_float32, cache_casts=cache_casts, diagnose=diagnose,
+        )  # fmt: skip
+        self._own_engine = Engine(make_policy(**self._arguments), self._steps_end_batches)
+        self._connector: Any = None
+        self._device = torch.device("cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_own_engine": self._engine, "_connector": None}
+
+    @property
+    def _engine(self) -> Engine:
+        if self._connector is not None and (state := _lightning_shim.receive_from_workers(self._connector)):
+            self._own_engine.load_state_dict(state, checkpoint.KEY)
+        return self._own_engine
+
+    def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
+        refuse_unsupported(strategy)
+        policy = make_policy(**self._arguments, host_precision=precision)
+        self._own_engine, self._connector = self._engine.successor(policy), connector
+
+    @property
+    def precision(self) -> str:
+        return self._own_engine.policy.precision
+
+    @property
+    def device(self) -> str:
+        return self._device.type
+
+    @property
+    def scaler(self) -> Scaler:
+        return Scaler(self)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many optimizer steps have been skipped, those before a resume included."""
+        return self._engine.skipped_steps
+
+    @property
+    def backend(self) -> str:
+        """What runs the step: "native-cuda", "native-avx512", "native-avx2", "native-portable" or "torch"."""
+        return "torch" if self._engine.policy.passthrough else backend_name(self._device)
+
+    def get_scale(self, loss_id: LossId = 0) -> float:
+        """The scale that this loss's next backward will use."""
+        return self._engine.scales.get(loss_id)
+
+    def step_was_skipped(self, optimizer: Optimizer) -> bool:
+        """Whether this optimizer's last step was skipped."""
+        return self._engine.step_was_skipped(unwrap(optimizer))
+
+    def step_together(self, *optimizers: Any) -> bool:
+        """Step all of the optimizers or none, and say whether they stepped."""
+        self._engine.doom_together([unwrap(optimizer) for optimizer in optimizers])
+        for optimizer in optimizers:
+            optimizer.step()
+        return not any(self.step_was_skipped(optimizer) for optimizer in optimizers)
+
+    @torch.compiler.disable
+    def grad(
+        self,
+        outputs: Tensor | Sequence[Tensor],
+        inputs: Tensor | Sequence[Tensor],
+        grad_outputs: Tensor | Sequence[Tensor] | None = None,
+        *,
+        create_graph: bool = True,
+        loss_id: LossId = "grad",
+        **kwargs: Any,
+    ) -> tuple[Tensor, ...]:
+        """`torch.autograd.grad` under the scale of `loss_id`. The results are true gradients, in float32.
+
+        After an overflow they are NaN, so that the step which depends on them is skipped.
+        """
+        kwargs.update(grad_outputs=grad_outputs, create_graph=create_graph)
+        return self._engine.grad(outputs, inputs, loss_id, self._is_training(), **kwargs)  # type: ignore[no-any-return]
+
+    def _is_training(self) -> bool:
+        raise NotImplementedError
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        policy = self._own_engine.policy
+        if policy.compute_dtype is torch.float32:
+            return nullcontext()
+        return torch.autocast(self._device.type, policy.compute_dtype, cache_enabled=policy.cache_casts)
+
+    def _refuse_half_shards(self, module: torch.nn.Module) -> bool:
+        """Say whether the module is sharded."""
+        sharded = any(hasattr(p, "to_local") for p in module.parameters())
+        if sharded and self._engine.policy.half_weights:
+            raise ValueError(
+                f"AmpPrecision({self.precision!r}) does not support sharded parameters, whose float32 shards are "
+                f"masters already. Use {self.precision.replace('true', 'mixed')!r}; for half weights in the forward, "
+                "add fully_shard(..., mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))."
+            )
+        return sharded
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._engine.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes our own state, GradScaler's and apex's. The constructor's arguments win over saved settings."""
+        if state_dict != {}:
+            self._engine.load_state_dict(state_dict, checkpoint.KEY)

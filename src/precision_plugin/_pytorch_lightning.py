@@ -1,0 +1,22 @@
+"""The plugin and the report for `pytorch_lightning`."""
+
+import pytorch_lightning as pl
+
+from precision_plugin._lightning_shim import lift_refusal as _lift_refusal
+from precision_plugin._report import ReportCallback as _ReportCallback
+from precision_plugin._trainer_plugin import TrainerPlugin as _TrainerPlugin
+
+__all__ = ["AmpPrecision", "PrecisionReport"]
+
+
+class AmpPrecision(_TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[misc, override]
+    """`Trainer(precision=16, plugins=[AmpPrecision()])`."""
+
+    _lightning = pl
+
+
+class PrecisionReport(_ReportCallback, pl.Callback):
+    """`Trainer(callbacks=[PrecisionReport("report.html")])`."""
+
+
+_lift_refusal(pl.__name__)

@@ -1,0 +1,100 @@
+"""Gathers what the HTML report shows."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin import _report_page
+from precision_plugin._core.gradients import values
+from precision_plugin._core.policy import parse_count
+from precision_plugin._plugin import PluginBase
+from precision_plugin._report_page import HIGHEST, LOWEST, Layer, Point
+
+_MAX_POINTS = 2000
+
+
+class ReportCallback:
+    def __init__(
+        self, path: str | os.PathLike[str] = "precision-report.html", every_n_steps: int = 50
+    ) -> None:
+        """Writes one self-contained HTML page when training ends, also by an error.
+
+        Args:
+            path: The file to write.
+            every_n_steps: How often the gradients of each layer are sampled.
+        """
+        self._path = Path(path)
+        self._every = parse_count("every_n_steps", every_n_steps)
+        self._points: list[Point] = []
+        self._layers: dict[str, Layer] = {}
+        self._batches = 0
+        self._stride = 1
+        self._steps: dict[int, int] = {}  # by optimizer, since the last sample
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not isinstance(trainer.precision_plugin, PluginBase):
+            raise ValueError(
+                "PrecisionReport reports on AmpPrecision. Add plugins=[AmpPrecision()] to the Trainer."
+            )
+        if self._path.is_dir():
+            raise ValueError(f"PrecisionReport's path {str(self._path)!r} is a folder. Name a file in it.")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        waited = self._steps.get(id(optimizer), self._every)
+        self._steps[id(optimizer)] = waited + 1
+        if waited < self._every or not trainer.is_global_zero:
+            return
+        own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        grads = {
+            name: values(p) for name, p in pl_module.named_parameters() if id(p) in own and p.grad is not None
+        }
+        if all(grad.isfinite().all() for grad in grads.values()):  # else try again at the next step
+            self._steps[id(optimizer)] = 1
+            scale = min(self._scales(trainer).values())
+            for name, grad in grads.items():
+                self._layers.setdefault(name.rpartition(".")[0] or name, Layer()).add(
+                    *_histogram(grad, scale)
+                )
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._batches += 1
+        if self._batches % self._stride == 0:
+            self._points.append(self._point(trainer))
+        if len(self._points) >= _MAX_POINTS:
+            self._points, self._stride = self._points[1::2], 2 * self._stride
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._write(trainer, None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(trainer.precision_plugin, PluginBase) and self._batches:
+            self._write(trainer, f"{type(exception).__name__}: {exception}")
+
+    @staticmethod
+    def _scales(trainer: Any) -> dict[str, float]:
+        scales = trainer.precision_plugin._engine.scales
+        return {repr(loss_id): scales.get(loss_id) for loss_id in scales.in_use or [0]}
+
+    def _point(self, trainer: Any) -> Point:
+        return Point(self._batches, self._scales(trainer), trainer.precision_plugin.skipped_steps)
+
+    def _write(self, trainer: Any, error: str | None) -> None:
+        if trainer.is_global_zero:
+            title = f"{type(trainer.lightning_module).__name__} in {trainer.precision_plugin.precision}"
+            page = _report_page.render(title, [*self._points, self._point(trainer)], self._layers, error)
+            self._path.write_text(page, encoding="utf-8")
+
+
+def _histogram(grad: Tensor, scale: float) -> tuple[list[int], int]:
+    """How many scaled values lie in each power of two from LOWEST to HIGHEST, and how many are zero."""
+    magnitudes = grad.detach().abs().flatten().float()
+    present = magnitudes[magnitudes > 0]
+    powers = (present.log2() + math.log2(scale)).floor().clamp(LOWEST, HIGHEST).long()
+    return torch.bincount(powers - LOWEST, minlength=HIGHEST - LOWEST + 1).tolist(), len(magnitudes) - len(
+        present
+    )

@@ -1,0 +1,241 @@
+"""The Trainer's plugin, as a mixin that each of Lightning's two namespaces completes."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning_utilities.core.overrides import is_overridden
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from precision_plugin import _lightning_shim, _schedules
+from precision_plugin._core import checkpoint
+from precision_plugin._core.judge import Clip
+from precision_plugin._core.regions import casts_disabled, drop_casts
+from precision_plugin._core.scale import LossId
+from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
+
+# Where user code can look at gradients. If it looks nowhere, they are never unscaled in memory.
+_AFTER_BACKWARD = ("on_after_backward",)
+_CLIPPING = ("configure_gradient_clipping", "clip_gradients")
+_BEFORE_STEP = ("on_before_optimizer_step", *_CLIPPING)
+_AFTER_STEP = ("optimizer_step", "on_train_batch_end", "on_before_zero_grad", "optimizer_zero_grad")
+
+
+class _Run:
+    """What lasts from a Trainer's set-up to its teardown."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.proxy(module)
+        self.same_gradients = False
+        self.in_training_step = False
+        self.fold_clip = False
+        self.until_next_batch = ExitStack()
+        self.until_step_ends = ExitStack()
+
+
+class TrainerPlugin(PluginBase):
+    _lightning: Any  # the namespace
+    _run: _Run | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": None}
+
+    def convert_module(self, module: Any) -> nn.Module:
+        if not isinstance(module, self._lightning.LightningModule):  # an earlier run's DDP wrapper
+            module = module.module
+        trainer = module.trainer
+        refuse_unsupported(trainer.strategy)
+        sharded = self._refuse_half_shards(module)
+        self._device = trainer.strategy.root_device
+        self._engine.models.add(module)
+        self._engine.ranks.sharded = sharded and trainer.world_size > 1
+        self._run = _Run(module)
+        return module  # type: ignore[no-any-return]
+
+    def connect(
+        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
+    ) -> tuple[Any, ...]:
+        assert self._run is not None
+        trainer, ranks = self._run.module.trainer, self._engine.ranks
+        if isinstance(model, DistributedDataParallel):
+            ranks.follow(model)
+            self._run.same_gradients = _lightning_shim.averages_plainly(trainer.strategy)
+        elif trainer.world_size > 1:
+            ranks.join(self._device)
+        for optimizer in optimizers:
+            self._engine.stepper.watch(optimizer)
+        return model, optimizers, lr_schedulers
+
+    def teardown(self) -> None:
+        engine, run, self._run = self._engine, self._run, None
+        engine.release()
+        self._own_engine = engine.successor(engine.policy)
+        if run is not None:
+            run.until_next_batch.close()
+            _lightning_shim.send_to_parent(run.module.trainer, self.state_dict())
+
+    def autocast_context_manager(self) -> Any:
+        return self._autocast()
+
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        drop_casts()
+        with self._autocast():
+            yield
+
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        run, engine = self._run, self._engine
+        assert run is not None
+        run.until_next_batch.close()
+        self._watch_optimizers()
+        engine.begin_batch()
+        with run.until_step_ends as stack:
+            run.in_training_step = True
+            stack.callback(setattr, run, "in_training_step", False)
+            stack.enter_context(self.forward_context())
+            stack.callback(engine.stepper.abandon)
+            if engine.diagnosis.probe is not None:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(engine.diagnosis.probe.observing())
+            if not run.module.automatic_optimization and not engine.policy.passthrough:
+                self._gate_schedulers(run)
+            yield
+        if not run.module.automatic_optimization:
+            self._end_batch(run.module.trainer)
+
+    def _gate_schedulers(self, run: _Run) -> None:
+        for optimizer in run.module.trainer.optimizers:
+            for config in _schedules.per_step(run.module.trainer, optimizer):
+                _schedules.gate(
+                    config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends
+                )
+
+    def _watch_optimizers(self) -> None:
+        """The user may have added or replaced some."""
+        assert self._run is not None
+        for optimizer in self._run.module.trainer.optimizers:
+            self._engine.stepper.watch(unwrap(optimizer))
+
+    def _is_training(self) -> bool:
+        return self._run is not None and self._run.in_training_step
+
+    def _user_overrides(self, module: Any, hooks: tuple[str, ...]) -> bool:
+        lightning = self._lightning
+        users = [c for c in module.trainer.callbacks if not self._is_lightnings(type(c), hooks)]
+        return any(
+            hasattr(parent, hook) and (hook in vars(one) or is_overridden(hook, one, parent))
+            for one, parent in (
+                (module, lightning.LightningModule),
+                *((c, lightning.Callback) for c in users),
+            )
+            for hook in hooks
+        )
+
+    def _is_lightnings(self, callback: type, hooks: tuple[str, ...]) -> bool:
+        """Lightning's own callbacks read no gradients, unless they are made of the user's functions."""
+        own = self._lightning.__name__
+        methods = (getattr(callback, hook) for hook in hooks if hasattr(callback, hook))
+        return not issubclass(callback, self._lightning.callbacks.LambdaCallback) and all(
+            method.__module__.startswith(own) for method in methods
+        )
+
+    def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        return self._lightning.plugins.Precision.pre_backward(self, tensor, module)  # type: ignore[no-any-return]
+
+    @torch.compiler.disable
+    def backward(
+        self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, loss_id: LossId = 0, **kwargs: Any
+    ) -> None:
+        engine, manual = self._engine, not model.automatic_optimization
+        self._watch_optimizers()
+        with engine.backward(tensor, loss_id, reveal=manual, inputs=kwargs.get("inputs")) as scaled:
+            model.backward(scaled, *args, **kwargs)
+        if not manual and not engine.policy.passthrough and self._user_overrides(model, _AFTER_BACKWARD):
+            engine.reveal()
+
+    @torch.compiler.disable
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        engine, run = self._engine, self._run
+        assert run is not None
+        if engine.policy.passthrough:
+            return self._lightning.plugins.Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
+        automatic = model.automatic_optimization
+        looks = automatic and self._user_overrides(model, _BEFORE_STEP)
+        may_differ = not automatic or looks or self._user_overrides(model, _AFTER_BACKWARD)
+        engine.ranks.same_gradients = run.same_gradients and not may_differ
+        engine.stepper.watch(optimizer).keep_grads = automatic and self._user_overrides(model, _AFTER_STEP)
+
+        def evaluate() -> Any:
+            loss = closure()
+            if looks:
+                engine.reveal()
+            run.fold_clip = automatic and not (looks and self._user_overrides(model, _CLIPPING))
+            with casts_disabled():
+                _lightning_shim.run_hooks_and_clip(self, model, optimizer)
+            run.fold_clip = False
+            return loss
+
+        first = automatic or closure is self._lightning.core.optimizer.do_nothing_closure
+        result = engine.stepper.step(optimizer, evaluate, closure_first=first, **kwargs)
+        if automatic:
+            configs = _schedules.per_step(model.trainer, optimizer)
+            for config in configs if configs and engine.step_was_skipped(optimizer) else ():
+                _schedules.hold(config, run.until_next_batch)
+            self._end_batch(model.trainer)
+        return result
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._clip(optimizer, Clip(max_norm=float(clip_val)), "clip_grad_by_norm")
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._clip(optimizer, Clip(max_value=float(clip_val)), "clip_grad_by_value")
+
+    @torch.compiler.disable
+    def _clip(self, optimizer: Optimizer, clip: Clip, method: str) -> None:
+        engine = self._engine
+        if engine.policy.passthrough:
+            getattr(self._lightning.plugins.Precision, method)(self, optimizer, max(clip))
+        elif self._run is not None and self._run.fold_clip and _lightning_shim.is_clipping(self._run.module):
+            engine.stepper.watch(unwrap(optimizer)).clip = clip
+        else:
+            engine.clip(unwrap(optimizer), clip)
+
+    def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self._lightning.plugins.Precision.clip_gradients(self, optimizer, *args, **kwargs)
+
+    def _end_batch(self, trainer: Any) -> None:
+        engine = self._engine
+        if engine.policy.passthrough:
+            return
+        engine.end_batch()
+        step = _lightning_shim.logging_step(trainer)
+        if step is None:
+            return
+        metrics = {"amp/skipped_steps": float(engine.skipped_steps)}
+        for loss_id in engine.scales.in_use:
+            metrics["amp/loss_scale" + ("" if loss_id == 0 else f"/{loss_id}")] = self.get_scale(loss_id)
+        for index, optimizer in enumerate(trainer.optimizers):
+            verdict = engine.stepper.last.get(unwrap(optimizer))
+            if verdict is not None and not verdict.skipped:
+                metrics["amp/grad_norm" + (f"/{index}" if len(trainer.optimizers) > 1 else "")] = verdict.norm
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=step)
+
+    def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
+        saved[checkpoint.KEY] = self.state_dict()  # a subclass's own key would hide it from this class
+        if for_lightning := self.scaler.state_dict():
+            saved[checkpoint.LIGHTNING_KEY] = for_lightning
+
+    def on_load_checkpoint(self, saved: dict[str, Any]) -> None:
+        # Lightning itself hands these two keys to `load_state_dict`, right after this call.
+        key = checkpoint.find(saved)
+        if key == "native_amp_scaling_state":
+            checkpoint.parse(saved[key], key)
+        elif key is not None and key != type(self).__qualname__:
+            self._engine.load_state_dict(saved[key], key)

@@ -1,0 +1,130 @@
+"""The plugin for Fabric, from `lightning.fabric` or `lightning_fabric`."""
+
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from precision_plugin._core import loops, optimizers
+from precision_plugin._core.regions import cast
+from precision_plugin._core.scale import LossId
+from precision_plugin._kernels.masters import HALF
+from precision_plugin._lightning_shim import lift_refusal
+from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
+
+__all__ = ["AmpPrecision"]
+
+_NAMESPACES = ["lightning_fabric", *(["lightning.fabric"] if importlib.util.find_spec("lightning") else [])]
+_BASES = tuple(importlib.import_module(f"{name}.plugins").Precision for name in _NAMESPACES)
+
+
+class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
+    """`Fabric(precision=16, plugins=[AmpPrecision()])`.
+
+    Gradients are true as soon as `fabric.backward(loss, loss_id=...)` returns. Fabric knows no
+    batches, so scales move at each optimizer step. To save them, put the plugin into the state.
+    """
+
+    _steps_end_batches = True
+    _loaded_moments: dict[str, dict[str, Tensor]] | None = None
+
+    def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
+        if self._engine.policy.skip_together:
+            raise ValueError(
+                "skip_together needs batches, which Fabric does not know. Use plugin.step_together."
+            )
+        super()._join_host(precision, strategy, connector)
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        if self._connector is not None:
+            refuse_unsupported(self._connector.strategy)
+            self._device = self._connector.strategy.root_device
+        self._refuse_half_shards(module)
+        loops.adopt(self._engine, module)
+        return module
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return self._autocast()
+
+    def convert_output(self, data: Any) -> Any:
+        return data if self._engine.policy.passthrough else cast(data, torch.get_default_dtype())
+
+    def _is_training(self) -> bool:
+        return any(root.training for root in self._engine.models.roots)
+
+    def backward(
+        self, tensor: Tensor, model: nn.Module | None, *args: Any, loss_id: LossId = 0, **kwargs: Any
+    ) -> None:
+        with self._engine.backward(tensor, loss_id, reveal=True, inputs=kwargs.get("inputs")) as scaled:
+            scaled.backward(*args, **kwargs)
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        if self._engine.policy.passthrough:
+            return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
+        self._meet(optimizer)
+        return self._engine.stepper.step(optimizer, closure, closure_first=False, **kwargs)
+
+    def step_together(self, *optimizers: Any) -> bool:
+        """Step all of the optimizers or none, and say whether they stepped."""
+        for optimizer in optimizers:
+            self._meet(unwrap(optimizer))
+        return super().step_together(*optimizers)
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        """Fabric shows us an optimizer only when it steps: after a load, torch has rounded its state."""
+        engine = self._engine
+        if optimizer in engine.stepper.records:
+            return
+        if any(hasattr(p, "to_local") for p in optimizers.parameters(optimizer)):
+            for root in engine.models.roots:
+                self._refuse_half_shards(root)
+            engine.ranks.join(self._device)
+            engine.ranks.sharded = True
+        rounded = False
+        for name, p in self._half_parameters().items():
+            state = optimizers.local_optimizer(optimizer).state.get(p, {})
+            exact = (self._loaded_moments or {}).pop(name, {}) if state else {}
+            state.update({key: value.to(p.device) for key, value in exact.items() if key in state})
+            rounded |= any(
+                isinstance(v, Tensor) and v.dtype in HALF and bool(v.any()) for v in state.values()
+            )
+        if rounded:
+            warnings.warn(
+                "The optimizer's state was rounded to half precision when it was loaded. To resume exactly, put "
+                'the plugin into the state, as in fabric.load(path, {"model": ..., "optimizer": ..., "amp": plugin}).',
+                stacklevel=2,
+            )
+
+    def _half_parameters(self) -> dict[str, Tensor]:
+        roots = enumerate(self._engine.models.roots)
+        return {
+            f"{i}.{name}": p for i, root in roots for name, p in root.named_parameters() if p.dtype in HALF
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also names the optimizers' float32 moments. They are the same tensors, so the file does not grow."""
+        moments = dict(self._loaded_moments or {})
+        for optimizer in self._engine.stepper.records:
+            for i, root in enumerate(self._engine.models.roots):
+                for name, p in root.named_parameters():
+                    state = optimizers.local_optimizer(optimizer).state.get(p, {})
+                    if own := {k: v for k, v in state.items() if isinstance(v, Tensor) and k != "step"}:
+                        moments[f"{i}.{name}"] = own if not hasattr(p, "to_local") else {}
+        return {**super().state_dict(), "moments": moments}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        half, met = self._half_parameters(), bool(self._engine.stepper.records)
+        self._loaded_moments = {
+            k: v for k, v in state_dict.get("moments", {}).items() if k in half and not met
+        }
+
+
+for _name in _NAMESPACES:
+    lift_refusal(_name)

@@ -1,0 +1,122 @@
+"""apex's `fp16_utils`, on the same engine as `amp`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from precision_plugin._core import models, optimizers
+from precision_plugin._core.engine import Engine
+from precision_plugin._core.policy import make_policy
+from precision_plugin._core.regions import Region
+from precision_plugin._kernels.masters import HALF, fitted_master, join, split
+from precision_plugin.optim._base import OptimizerWrapper
+
+__all__ = ["FP16_Optimizer", "network_to_half"]
+
+_SCALE_ARGUMENTS = {"init_scale": "init_scale", "scale_window": "growth_interval"}
+
+
+def network_to_half(network: nn.Module) -> nn.Module:
+    """Give the network half weights and inputs, in place. Normalisation layers stay in float32."""
+    models.unfit(network)
+    models.fit(network, make_policy("16-true"))
+    models.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
+    return network
+
+
+class FP16_Optimizer(OptimizerWrapper):
+    """Adds loss scaling and float32 masters to an optimizer over half weights."""
+
+    def __init__(
+        self,
+        init_optimizer: Optimizer,
+        static_loss_scale: float = 1.0,
+        dynamic_loss_scale: bool = False,
+        dynamic_loss_args: dict[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        arguments = dict(dynamic_loss_args or {})
+        if arguments.pop("scale_factor", 2) != 2 or not arguments.keys() <= _SCALE_ARGUMENTS.keys():
+            raise ValueError(
+                f"dynamic_loss_args={dynamic_loss_args} is not supported. "
+                "Pass init_scale and scale_window; scale_factor must stay 2."
+            )
+        policy = make_policy(
+            "16-true",
+            loss_scale="dynamic" if dynamic_loss_scale else static_loss_scale,
+            **{_SCALE_ARGUMENTS[name]: value for name, value in arguments.items()},
+        )
+        super().__init__(init_optimizer)
+        self._engine = Engine(policy, steps_end_batches=True)
+        self._stepped = False
+        self._engine.stepper.watch(init_optimizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_engine": self._engine, "_stepped": self._stepped}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._engine.stepper.watch(self.optimizer)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._engine.scales.get(0)
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the coming step will be skipped or, once it is taken, whether it was."""
+        return self._engine.overflowed(self.optimizer) or (
+            self._stepped and self._engine.step_was_skipped(self.optimizer)
+        )
+
+    def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
+        """The gradients are true, and summed in float32, when this returns."""
+        self._stepped = False
+        with self._engine.backward(loss, 0, reveal=True) as scaled:
+            scaled.backward(retain_graph=retain_graph)
+
+    def update_master_grads(self) -> None:
+        """Kept for apex programs. `backward` leaves nothing to be done here."""
+
+    def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
+        """Clip, and return the norm from before, or -1 after an overflow."""
+        if self._engine.overflowed(self.optimizer):
+            return -1
+        return float(nn.utils.clip_grad_norm_(optimizers.parameters(self.optimizer), max_norm, norm_type))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        result = self._engine.stepper.step(self.optimizer, closure, closure_first=False)
+        self._stepped = True
+        return result
+
+    def zero_grad(self, set_to_none: bool = True, set_grads_to_None: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def _half_groups(self) -> list[list[Tensor]]:
+        return [[p for p in group["params"] if p.dtype in HALF] for group in self.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "loss_scaler": self._engine.state_dict(),
+            "optimizer_state_dict": self.optimizer.state_dict(),
+            "fp32_from_fp16": [[join(p, fitted_master(p)) for p in group] for group in self._half_groups()],
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        groups, saved = self._half_groups(), state_dict.get("fp32_from_fp16", ())
+        if [[p.shape for p in group] for group in groups] != [
+            [value.shape for value in group] for group in saved
+        ]:
+            raise ValueError(
+                "The state's 'fp32_from_fp16' does not match this optimizer's half parameters. "
+                "Load the state of an FP16_Optimizer over the same model."
+            )
+        self._engine.load_state_dict(state_dict["loss_scaler"], "loss_scaler")
+        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
+        for group, values in zip(groups, saved, strict=True):
+            optimizers.give_masters(group)
+            for p, value in zip(group, values, strict=True):
+                split(value.detach().to(p.device), p, fitted_master(p))

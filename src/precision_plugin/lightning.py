@@ -1,0 +1,28 @@
+"""The plugin and the report for `lightning.pytorch`."""
+
+try:
+    import lightning.pytorch as pl
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "precision_plugin.lightning needs the `lightning` package: pip install lightning. "
+        "With pytorch_lightning, use `from precision_plugin import AmpPrecision`."
+    ) from error
+
+from precision_plugin._lightning_shim import lift_refusal as _lift_refusal
+from precision_plugin._report import ReportCallback as _ReportCallback
+from precision_plugin._trainer_plugin import TrainerPlugin as _TrainerPlugin
+
+__all__ = ["AmpPrecision", "PrecisionReport"]
+
+
+class AmpPrecision(_TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[misc, override]
+    """`Trainer(precision=16, plugins=[AmpPrecision()])`."""
+
+    _lightning = pl
+
+
+class PrecisionReport(_ReportCallback, pl.Callback):
+    """`Trainer(callbacks=[PrecisionReport("report.html")])`."""
+
+
+_lift_refusal(pl.__name__)
