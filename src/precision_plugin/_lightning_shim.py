@@ -3,12 +3,14 @@
 Lightning refuses `precision=` beside a precision plugin, yet `Trainer(precision=16,
 plugins=[AmpPrecision()])` is how this package is used. `lift_refusal` wraps the method that
 refuses. If one of our plugins is among the arguments, it is handed the precision and
-Lightning is told that none was given. Every other call passes through unchanged.
+Lightning is told that none was given; the plugin also supplies the default CheckpointIO.
+Every other call passes through unchanged.
 """
 
 import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _PARCEL = "_precision_plugin_state"
@@ -16,6 +18,8 @@ _PARCEL = "_precision_plugin_state"
 
 class Guest:
     """A plugin for which the refusal is lifted."""
+
+    _default_io: type | None = None  # the CheckpointIO to use where the user names none
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         raise NotImplementedError
@@ -42,6 +46,8 @@ def lift_refusal(namespace: str) -> None:
         for plugin in ours:
             plugin._join_host(precision, strategy, self)
         original(self, strategy=strategy, precision=None if ours else precision, plugins=plugins, **others)
+        if ours and ours[0]._default_io is not None and self.checkpoint_io is None:
+            self.checkpoint_io = ours[0]._default_io()
 
     check._lifted = True  # type: ignore[attr-defined]
     connector._check_config_and_set_final_flags = check
@@ -67,6 +73,20 @@ def logging_step(trainer: Any) -> int | None:
 def averages_plainly(strategy: Any) -> bool:
     """A communication hook may leave the ranks with different gradients."""
     return getattr(strategy, "_ddp_comm_hook", None) is None
+
+
+@contextmanager
+def fabric_allows_backward(namespaces: list[str]) -> Iterator[None]:
+    """Fabric raises at any backward through its models unless it has set this flag itself."""
+    modules: list[Any] = [importlib.import_module(f"{name}.wrappers") for name in namespaces]
+    before = [module._in_fabric_backward for module in modules]
+    try:
+        for module in modules:
+            module._in_fabric_backward = True
+        yield
+    finally:
+        for module, flag in zip(modules, before, strict=True):
+            module._in_fabric_backward = flag
 
 
 def send_to_parent(trainer: Any, state: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from precision_plugin import _lightning_shim, _schedules
 from precision_plugin._core import checkpoint
+from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.judge import Clip
 from precision_plugin._core.regions import casts_disabled, drop_casts
 from precision_plugin._core.scale import LossId
@@ -38,6 +39,16 @@ class _Run:
         self.until_step_ends = ExitStack()
 
 
+class CheckedLoading:
+    """For a CheckpointIO. Lightning shows a plugin its state only after it has loaded the weights."""
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        saved: dict[str, Any] = super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
+        if (key := checkpoint.find(saved)) is not None:
+            checkpoint.parse(saved[key], key)
+        return saved
+
+
 class TrainerPlugin(PluginBase):
     _lightning: Any  # the namespace
     _run: _Run | None = None
@@ -46,13 +57,14 @@ class TrainerPlugin(PluginBase):
         return {**super().__getstate__(), "_run": None}
 
     def convert_module(self, module: Any) -> nn.Module:
-        if not isinstance(module, self._lightning.LightningModule):  # an earlier run's DDP wrapper
-            module = module.module
         trainer = module.trainer
         refuse_unsupported(trainer.strategy)
         sharded = self._refuse_half_shards(module)
         self._device = trainer.strategy.root_device
         self._engine.models.add(module)
+        for callback in trainer.callbacks if self._engine.policy.half_weights else ():
+            for value in vars(callback).values():
+                accept_half_weights(value)
         self._engine.ranks.sharded = sharded and trainer.world_size > 1
         self._run = _Run(module)
         return module  # type: ignore[no-any-return]

@@ -193,7 +193,7 @@ def scale_loss(
         _State.by_owner.setdefault(optimizer, engine)
     with engine.backward(loss, loss_id, reveal=True) as scaled:
         yield scaled
-    if any(engine.overflowed(optimizer) for optimizer in named):
+    if engine.backward_overflowed and any(engine.overflowed(optimizer) for optimizer in named):
         for record in records:
             record.doomed = True
     if not delay_unscale and not delay_overflow_check:

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +15,7 @@ from precision_plugin._core import loops, optimizers
 from precision_plugin._core.regions import cast
 from precision_plugin._core.scale import LossId
 from precision_plugin._kernels.masters import HALF
-from precision_plugin._lightning_shim import lift_refusal
+from precision_plugin._lightning_shim import fabric_allows_backward, lift_refusal
 from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
 
 __all__ = ["AmpPrecision"]
@@ -32,6 +32,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     """
 
     _steps_end_batches = True
+    _spoilt = False
     _loaded_moments: dict[str, dict[str, Tensor]] | None = None
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
@@ -69,6 +70,26 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
         self._meet(optimizer)
         return self._engine.stepper.step(optimizer, closure, closure_first=False, **kwargs)
+
+    def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """`torch.autograd.grad` under a scale of its own, as under the Trainer."""
+        with fabric_allows_backward(_NAMESPACES):
+            return super().grad(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        """Fabric calls this before each clip. The gradients are true already."""
+        engine = self._engine
+        if not engine.policy.passthrough:
+            self._meet(optimizer)
+            self._spoilt = engine.stepper.verdict(optimizer).skipped if engine.ranks.sharded else engine.overflowed(optimizer)
+
+    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        if not self._spoilt:
+            return iter(optimizers.parameters(optimizer))
+        # Fabric's clip would raise at an overflow, which only calls for a skip. Let it clip a zero instead.
+        self._spoilt, zero = False, torch.zeros(1, device=self._device)
+        zero.grad = torch.zeros_like(zero)
+        return iter([zero])
 
     def step_together(self, *optimizers: Any) -> bool:
         """Step all of the optimizers or none, and say whether they stepped."""

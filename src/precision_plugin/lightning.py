@@ -10,15 +10,21 @@ except ModuleNotFoundError as error:
 
 from precision_plugin._lightning_shim import lift_refusal as _lift_refusal
 from precision_plugin._report import ReportCallback as _ReportCallback
+from precision_plugin._trainer_plugin import CheckedLoading as _CheckedLoading
 from precision_plugin._trainer_plugin import TrainerPlugin as _TrainerPlugin
 
 __all__ = ["AmpPrecision", "PrecisionReport"]
+
+
+class _CheckpointIO(_CheckedLoading, pl.plugins.TorchCheckpointIO):
+    pass
 
 
 class AmpPrecision(_TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[misc, override]
     """`Trainer(precision=16, plugins=[AmpPrecision()])`."""
 
     _lightning = pl
+    _default_io = _CheckpointIO
 
 
 class PrecisionReport(_ReportCallback, pl.Callback):

@@ -50,6 +50,7 @@ class Engine:
         self._ledger = gradients.Gradients()
         self._judge = Judge(self._ledger, self.ranks, self.parameters)
         self.stepper = Stepper(policy, self._judge, self._on_step)
+        self.backward_overflowed = False  # the last one that revealed its gradients, on this rank
         self._steps_end_batches = steps_end_batches
         self._batch = Batch()
         self._ended: Batch | None = None  # its verdicts may still be on their way from the device
@@ -101,7 +102,9 @@ class Engine:
                     yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
             finally:
                 if reveal:
-                    self._batch.note(loss_id, self.reveal(params))
+                    largest = self.reveal(params)
+                    self._batch.note(loss_id, largest)
+                    self.backward_overflowed = largest == math.inf
 
     def reveal(self, params: list[Tensor] | None = None) -> float:
         """Make all gradients true, for user code to see."""

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._core import half_weights
+from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.regions import Region, drop_stale_casts, follow_autocast
 from precision_plugin._kernels.masters import HALF
@@ -67,6 +69,9 @@ def fit(root: nn.Module, policy: Policy) -> None:
     inside = {inner for module in kept for inner in module.modules()}
     modules = all_modules(root)
     exempt = inside | {module for module in modules if policy.float32_norms and _sensitive(module)}
+    for average in (module for module in modules if isinstance(module, AveragedModel) and policy.half_weights):
+        accept_half_weights(average)
+        exempt |= set(average.modules())
     float32 = {id(p) for module in exempt for p in own_parameters(module)}  # a tied weight is kept for all
     for module in modules:
         if _FITTING not in vars(module):

@@ -44,7 +44,8 @@ def cast(data: Any, dtype: torch.dtype) -> Any:
         old, put = {field.name: getattr(data, field.name) for field in fields(data)}, object.__setattr__
     else:
         return data
-    changed = {key: new for key, value in old.items() if (new := cast(value, dtype)) is not value}
+    changed = {key: cast(value, dtype) for key, value in old.items()}
+    changed = {key: new for key, new in changed.items() if new is not old[key]}
     if not changed or put is None:
         return {**old, **changed} if changed else data
     data = copy.copy(data)

@@ -1,0 +1,66 @@
+import math
+import os
+from pathlib import Path
+
+import pytest
+import pytorch_lightning
+import torch
+
+from precision_plugin import AmpPrecision
+from precision_plugin._cli import main
+
+FIXTURE = Path(__file__).parent / "fixtures/version-1.ckpt"
+
+
+def test_doctor_ends_with_a_line_that_runs(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("torch: 2.", "back end for cpu: native-", "back end for cuda", "bfloat16"))
+    trainer = eval(output.splitlines()[-1], {"Trainer": pytorch_lightning.Trainer, "AmpPrecision": AmpPrecision})
+    assert isinstance(trainer.precision_plugin, AmpPrecision)
+
+
+def test_inspect(capsys):
+    assert main(["inspect", str(FIXTURE)]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "precision: 16-true",
+        "weights: 4 float32",
+        "scale of loss_id=0: 512 (under 'AmpPrecision')",
+        "skipped steps: 1",
+        "non-finite tensors: none",
+    ]
+    saved = torch.load(FIXTURE, weights_only=True)
+    del saved["AmpPrecision"]
+    saved["state_dict"]["net.0.bias"][:2] = math.nan
+    saved["optimizer_states"][0]["state"][1]["exp_avg"][0] = math.inf
+    torch.save(saved, "bad.ckpt")
+    main(["inspect", "bad.ckpt"])
+    output = capsys.readouterr().out
+    assert "512 (under 'MixedPrecision')" in output and "state_dict/net.0.bias: 2 of 16" in output
+    assert "optimizer_states/0/state/1/exp_avg: 1 of 16" in output
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: None,
+        Path.mkdir,
+        Path.touch,
+        lambda path: path.write_text("epoch,loss\n"),
+        lambda path: path.write_bytes(FIXTURE.read_bytes()[:2000]),
+        lambda path: torch.save([1, 2], path),
+        lambda path: torch.save({"state_dict": MakesAFolder()}, path),
+        lambda path: torch.save({"AmpPrecision": {"version": 9}}, path),
+    ],
+)
+def test_a_file_that_is_no_checkpoint_gets_one_line(capsys, make):
+    make(Path("file"))
+    assert main(["inspect", "file"]) == 1
+    output = capsys.readouterr()
+    assert not output.out and output.err.startswith("precision-plugin: cannot inspect 'file'") and output.err.count("\n") == 1
+    assert not Path("ran").exists()

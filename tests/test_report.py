@@ -1,0 +1,47 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from harness import mlp
+from test_diagnosis import masked, planted
+from torch import nn
+
+HOSTILE = "<script>alert(1)<\\script>&"
+
+
+def test_the_page_is_self_contained_and_keeps_names_as_text(host):
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch), loss_id=HOSTILE)
+        self.optimizers().step()
+
+    net = nn.Sequential()
+    net.add_module(HOSTILE, mlp())
+    module = host.module(lambda: net, overflows=[0, 3], manual=True, training_step=training_step)
+    host.fit("16-mixed", module, callbacks=[host.PrecisionReport("new/report.html")])
+    page = Path("new/report.html").read_text()
+    assert "2 in 6 batches" in page and "ends at 256" in page and page.count("&lt;script&gt;") == 3
+    assert not re.search("<script|https?:|src=|href=", page)
+
+
+def test_the_shares_are_those_of_the_scaled_gradients(host):
+    def loss(self, batch):
+        return (self.net.weight * torch.tensor([0.0, 1e-12, 1e-9, 1.0], device=self.device)).sum()
+
+    module = host.module(lambda: nn.Linear(4, 1, bias=False), loss=loss)
+    host.fit("16-mixed", module, callbacks=[host.PrecisionReport("report.html", every_n_steps=2)])
+    assert re.findall(r">([\d.]+%)<", Path("report.html").read_text()) == ["50.0%", "25.0%"]
+
+
+def test_a_run_that_stops_is_reported_with_its_error(host):
+    with pytest.raises(FloatingPointError):
+        host.fit(dict(max_consecutive_skips=3), host.module(planted(masked)), callbacks=[host.PrecisionReport("report.html")])
+    assert "net.1.1" in Path("report.html").read_text()
+
+
+def test_bad_set_ups_are_refused_before_training(host):
+    with pytest.raises(ValueError, match="Add plugins"):
+        host.fit(None, callbacks=[host.PrecisionReport("report.html")])
+    with pytest.raises(ValueError, match="is a folder"):
+        host.fit("16-mixed", callbacks=[host.PrecisionReport(".")])

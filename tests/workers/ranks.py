@@ -1,0 +1,264 @@
+"""Scenarios for two gloo ranks. Each compares a run with its float32 twin under the same strategy.
+
+Lightning starts the second rank by running this script again. Rank 0 records each scenario that
+held on both ranks; the first that fails ends the run.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+os.environ["PRECISION_PLUGIN_TEST_DEVICE"] = "cpu"
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import loops
+import pytest
+from harness import EXACT, Host, adamw, assert_identical, assert_same_update, batches, mlp, mse, overflow, sgd, tolerance, weights
+from test_diagnosis import Apply, masked
+from test_manual import pair
+
+host = Host()
+RANK = int(os.environ.get("LOCAL_RANK", 0))
+TIMEOUT = timedelta(seconds=60)
+
+
+def own_batches(count, without=()):
+    return [(number, x + RANK, y) for number, x, y in batches(count, without)]
+
+
+def fit(plugin, module, data, strategy=None, ckpt_path=None, **options):
+    strategy = strategy or ddp()
+    return host.fit(plugin, module, data, ckpt_path, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
+
+
+def ddp(**options):
+    return host.pl.strategies.DDPStrategy(timeout=TIMEOUT, **options)
+
+
+def fsdp(sharded_files=False):
+    return host.pl.strategies.ModelParallelStrategy(2, 1, save_distributed_checkpoint=sharded_files, timeout=TIMEOUT)
+
+
+def whole(state):
+    return {name: getattr(value, "full_tensor", lambda v=value: v)() for name, value in state.items()}
+
+
+def assert_ranks_agree(*values):
+    both = [None, None]
+    dist.all_gather_object(both, values)
+    assert_identical(*both)
+
+
+def check(run, oracle, skipped, scales):
+    found = whole(run.module.state_dict())
+    assert_same_update(found, whole(oracle.module.state_dict()), oracle.start, tolerance(run.plugin.precision))
+    assert_ranks_agree(found)
+    assert run.plugin.skipped_steps == skipped
+    if not run.plugin.precision.startswith("bf16"):
+        assert {loss_id: run.plugin.get_scale(loss_id) for loss_id in scales} == scales
+
+
+def troubled(self, batch):
+    """An overflow on rank 1 in batch 2, and a NaN loss on rank 0 in batch 6."""
+    loss = overflow(mse(self(batch[1]), batch[2]), (RANK, batch[0]) == (1, 2))
+    return loss * math.nan if (RANK, batch[0]) == (0, 6) else loss
+
+
+def automatic(plugin, strategy, accumulate=1, **methods):
+    options = dict(accumulate_grad_batches=accumulate, gradient_clip_val=0.1)
+    good = own_batches(10, [2, 6] if accumulate == 1 else [2, 3, 6, 7])
+    oracle = fit(None, host.module(**methods), good, strategy(), **options)
+    check(fit(plugin, host.module(loss=troubled, **methods), own_batches(10), strategy(), **options), oracle, 2, {0: 512})
+
+
+def ddp_automatic():
+    for plugin, accumulate, view in itertools.product([EXACT, "16-mixed", "16-true", "bf16-true"], [1, 2], [False, True]):
+        automatic(plugin, functools.partial(ddp, gradient_as_bucket_view=view), accumulate)
+
+
+def ddp_unused_parameters():
+    def forward(self, x):
+        return self.net[RANK](x)
+
+    for plugin in ("16-mixed", "16-true"):
+        net = lambda: nn.ModuleList(mlp() for _ in range(3))  # noqa: E731
+        automatic(plugin, functools.partial(ddp, find_unused_parameters=True), 2, net=net, forward=forward)
+
+
+def ddp_a_hook_that_spoils_one_ranks_gradient():
+    def on_after_backward(self):
+        if (RANK, self.global_step) == (1, 2):
+            self.net[0].bias.grad[0] = math.inf
+
+    run = fit("16-mixed", host.module(on_after_backward=on_after_backward), own_batches(5))
+    check(run, fit(None, host.module(), own_batches(5, [2])), 1, {0: 512})
+
+
+def ddp_manual():
+    for plugin, view, sync_first, culprit in itertools.product([EXACT, "16-true"], [False, True], [False, True], "ab"):
+
+        def training_step(self, batch, index, sync_first=sync_first, culprit=culprit):
+            self.zero_grad(set_to_none=bool(index % 2))
+            for number, loss_id in enumerate("ab"):
+                loss = overflow(self.net.losses(batch)[number], (RANK, batch[0], loss_id) == (1, 2, culprit))
+                with contextlib.nullcontext() if number or sync_first else self.trainer.model.no_sync():
+                    self.manual_backward(loss, **({} if self.trainer.scaler is None else {"loss_id": loss_id}))
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        strategy = functools.partial(ddp, find_unused_parameters=True, gradient_as_bucket_view=view)
+        plugin = {**(plugin if isinstance(plugin, dict) else {"precision": plugin}), "init_scale": 16, "growth_interval": 1}
+        run = fit(plugin, pair(host, training_step, share=True), own_batches(5), strategy())
+        oracle = fit(None, pair(host, training_step, share=True), own_batches(5, [2]), strategy())
+        check(run, oracle, 2, {"a": 512, "b": 512, culprit: 128})
+
+
+def ddp_a_toggled_gan_with_a_penalty():
+    def training_step(self, batch, index):
+        number, x, y = batch
+        for optimizer, head in zip(self.optimizers(), (self.net.a, self.net.b), strict=True):
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                grad = getattr(self.trainer.precision_plugin, "grad", torch.autograd.grad)
+                score = overflow(head(x.requires_grad_()).float().sum(), (RANK, number) == (1, 2))
+                (slope,) = grad(score, x, create_graph=True)
+                self.manual_backward(slope.square().mean() + mse(self.net.a(x) + self.net.b(x), y))
+                optimizer.step()
+
+    runs = [
+        fit(plugin, pair(host, training_step), own_batches(5, without), ddp(find_unused_parameters=True))
+        for plugin, without in (("16-mixed", []), (None, [2]))
+    ]
+    check(*runs, 2, {0: 1024, "grad": 512})
+
+
+def ddp_stops_on_all_ranks_with_the_diagnosis():
+    net = lambda: nn.Sequential(nn.Linear(8, 4), Apply(masked if RANK else nn.Tanh()))  # noqa: E731
+    module = host.module(net)
+    start = weights(module)
+    with warnings.catch_warnings(), pytest.raises(FloatingPointError, match=r"forward.*module 'net\.1'.*mask"):
+        warnings.simplefilter("ignore")
+        fit(dict(max_consecutive_skips=5), module, own_batches(9))
+    assert_identical(weights(module), start)
+
+
+def collectives(plugin, module, strategy):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        fit(plugin, module, own_batches(5), strategy, gradient_clip_val=plugin and 1.0)
+    return sum(event.name.startswith("gloo:") for event in profile.events())
+
+
+def a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp():
+    assert collectives("16-mixed", host.module(), ddp()) == collectives(None, host.module(), ddp()) > 0
+    ours, theirs = (collectives(p, host.module(configure_model=shard), fsdp()) for p in ("16-mixed", None))
+    assert ours == theirs + 5
+
+
+@contextlib.contextmanager
+def kernels_only():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("precision_plugin._kernels.torch_ops.update")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+            yield
+    assert not any("addcdiv" in event.name for event in profile.events())
+
+
+def zero(params, inner=torch.optim.AdamW):
+    return ZeroRedundancyOptimizer(list(params), inner, lr=1e-2, eps=1e-3)
+
+
+def zero_redundancy():
+    for plugin, inner in itertools.product(["16-mixed", "16-true", "bf16-true"], [torch.optim.AdamW, torch.optim.Adamax]):
+        automatic(plugin, ddp, optimizer=functools.partial(zero, inner=inner))
+    with kernels_only():
+        fit("16-true", host.module(optimizer=zero), own_batches(2))
+
+
+def shard(self):
+    if self.trainer.world_size > 1 and not hasattr(self.net[0].weight, "to_local"):
+        for part in (self.net[0], self.net[2], self):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+def narrow():
+    """With one output row, rank 1's shard of the last layer is empty."""
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+
+
+def fsdp2():
+    for plugin, make, accumulate in itertools.product([EXACT, "16-mixed", "bf16-mixed"], [sgd, adamw, torch.optim.Adagrad], [1, 2]):
+        automatic(plugin, fsdp, accumulate, net=narrow, optimizer=make, configure_model=shard)
+    with kernels_only():
+        fit("16-mixed", host.module(narrow, adamw, configure_model=shard), own_batches(2), fsdp())
+    with pytest.raises(ValueError, match="Use 'bf16-mixed'"):
+        fit("bf16-true", host.module(configure_model=shard), own_batches(2), fsdp())
+
+
+def fsdp2_an_inf_in_one_shard():
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        if (RANK, batch[0]) == (1, 2):
+            self.net[0].weight.grad.to_local()[0, 0] = math.inf
+        self.clip_gradients(self.optimizers(), 0.1, "norm")
+        self.optimizers().step()
+
+    module = functools.partial(host.module, manual=True, training_step=training_step, configure_model=shard)
+    check(fit("16-mixed", module(), own_batches(5), fsdp()), fit(None, module(), own_batches(5, [2]), fsdp()), 1, {0: 1024})
+
+
+def checkpoints():
+    """`one.ckpt` comes from one rank, and the test resumes the others on one. All ranks see the same data."""
+    oracle = fit(None, host.module(optimizer=adamw), batches(3, [1]) + batches(3))
+    kinds = {
+        "ddp": ("bf16-true", ddp, dict(optimizer=adamw)),
+        "zero": ("16-true", ddp, dict(optimizer=zero)),
+        "fsdp": ("16-mixed", fsdp, dict(optimizer=adamw, configure_model=shard)),
+        "sharded": ("16-mixed", lambda: fsdp(True), dict(optimizer=adamw, configure_model=shard)),
+    }
+    for name, (precision, strategy, methods) in kinds.items():
+        check(fit(precision, host.module(**methods), 3, strategy(), "one.ckpt", max_epochs=2), oracle, 1, {0: 512})
+        save = lambda self, name=name: self.trainer.save_checkpoint(f"{name}.ckpt")  # noqa: E731
+        first = dict(precision=precision, loss_scale="dynamic")
+        uninterrupted = fit(first, host.module(overflows=[1], **methods), 3, strategy(), max_epochs=2)
+        fit(first, host.module(overflows=[1], on_train_end=save, **methods), 3, strategy())
+        resumed = fit(first, host.module(overflows=[1], **methods), 3, strategy(), f"{name}.ckpt", max_epochs=2)
+        assert_identical(whole(resumed.module.state_dict()), whole(uninterrupted.module.state_dict()))
+
+
+def amp_under_ddp():
+    for level, view in itertools.product(["O1", "O2"], [False, True]):
+        wrap = functools.partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=view)
+        found = loops.train_critic(level, wrap, RANK, overflows=[2] if RANK else [])
+        assert loops.scales() == [1024, 512, 1024]
+        assert_ranks_agree(found)
+        assert_same_update(found, loops.train_critic(None, wrap, RANK, without=[2]), weights(loops.made(loops.critic)), 0.01)
+    with pytest.raises(ValueError, match="then wrap"):
+        loops.amp.initialize(wrap(mlp()), opt_level="O2")
+
+
+SCENARIOS = [
+    ddp_automatic, ddp_unused_parameters, ddp_a_hook_that_spoils_one_ranks_gradient, ddp_manual,
+    ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
+    a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,
+    checkpoints, amp_under_ddp,
+]  # fmt: skip
+
+if __name__ == "__main__":
+    fit("16-mixed", host.module(), 1)  # launches rank 1
+    for scenario in SCENARIOS:
+        if scenario.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            scenario()
+            dist.barrier()
+            Path(f"{scenario.__name__}.passed").touch()
