@@ -42,6 +42,7 @@ nb::dict drivers() {
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // the chosen back ends live until the interpreter ends
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
   nb::class_<Viewer>(m, "Viewer").def(nb::init<nb::handle, nb::handle>());

@@ -16,13 +16,13 @@ SCENARIOS = re.findall(r"\w+", re.search(r"SCENARIOS = \[(.*?)\]", (WORKERS / "r
 pytestmark = pytest.mark.xdist_group("ranks")
 
 
-def launch(script, folder):
+def launch(script, folder, *arguments):
     loopback = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     environment = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     log = folder / "log.txt"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, WORKERS / script], cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+            [sys.executable, WORKERS / script, *arguments], cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
         )
         try:
             process.wait(900)
@@ -36,6 +36,8 @@ def launch(script, folder):
 def two_ranks(tmp_path_factory):
     folder, host = tmp_path_factory.mktemp("ranks"), Host()
     host.fit("16-true", host.module(optimizer=adamw, overflows=[1]), 3).trainer.save_checkpoint(folder / "one.ckpt")
+    code, log = launch("sharded_alone.py", folder, "write")
+    assert code == 0, log
     return folder, launch("ranks.py", folder)[1]
 
 
@@ -45,16 +47,18 @@ def test_on_two_ranks(two_ranks, scenario):
     assert (folder / f"{scenario}.passed").exists(), log
 
 
-@pytest.mark.parametrize("name", ["ddp", "zero", "fsdp", "sharded"])
+@pytest.mark.parametrize("name", ["ddp", "zero", "fsdp"])
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 def test_a_checkpoint_of_two_ranks_resumes_on_one(one_host, two_ranks, name, precision):
     path = two_ranks[0] / f"{name}.ckpt"
-    if name == "sharded":
-        subprocess.run([sys.executable, "-m", "pytorch_lightning.utilities.consolidate_checkpoint", path, "--output_file", "full.ckpt"], check=True)
-        path = "full.ckpt"
     run = one_host.fit(dict(precision=precision, loss_scale="dynamic"), one_host.module(optimizer=adamw), 3, path, max_epochs=2)
     run.assert_like(one_host.fit(None, one_host.module(optimizer=adamw), batches(3, [1]) + batches(3)), 0.05)
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
+
+
+def test_a_sharded_checkpoint_of_two_ranks_resumes_on_one(two_ranks):
+    code, log = launch("sharded_alone.py", two_ranks[0], "resume")
+    assert code == 0, log
 
 
 def test_spawn(tmp_path):

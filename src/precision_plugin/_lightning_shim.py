@@ -9,11 +9,11 @@ Every other call passes through unchanged.
 
 import functools
 import importlib
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_PARCEL = "_precision_plugin_state"
 
 
 class Guest:
@@ -89,13 +89,8 @@ def fabric_allows_backward(namespaces: list[str]) -> Iterator[None]:
             module._in_fabric_backward = flag
 
 
-def send_to_parent(trainer: Any, state: dict[str, Any]) -> None:
-    """Of a spawned worker's Trainer, only `trainer.state` travels back whole, so ride on that."""
-    if type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher":
-        setattr(trainer.state, _PARCEL, state)
-
-
-def receive_from_workers(connector: Any) -> dict[str, Any] | None:
-    module = getattr(getattr(connector, "strategy", None), "lightning_module", None)
-    trainer = getattr(module, "_trainer", None)
-    return None if trainer is None else vars(trainer.state).pop(_PARCEL, None)
+def may_spawn(strategy: Any) -> bool:
+    """Whether this strategy, an instance or a name, may train in child processes."""
+    method = str(getattr(strategy, "_start_method", strategy)).lower()
+    interactive = hasattr(sys, "ps1") or bool(sys.flags.interactive)
+    return any(word in method for word in ("spawn", "fork", "notebook")) or (method == "auto" and interactive)

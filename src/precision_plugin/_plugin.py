@@ -14,6 +14,7 @@ from precision_plugin._core.engine import Engine
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._core.scale import LossId
 from precision_plugin._kernels.backends import backend_name
+from precision_plugin._mailbox import Mailbox
 
 _REFUSED = {
     "xla": 'XLA steps by itself. Drop the plugin and use precision="bf16-true"',
@@ -112,22 +113,23 @@ class PluginBase(_lightning_shim.Guest):
             fuse_optimizers=fuse_optimizers, keep_float32=keep_float32, cache_casts=cache_casts, diagnose=diagnose,
         )  # fmt: skip
         self._own_engine = Engine(make_policy(**self._arguments), self._steps_end_batches)
-        self._connector: Any = None
+        self._mailbox: Mailbox | None = None
         self._device = torch.device("cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_own_engine": self._engine, "_connector": None}
+        return {**vars(self), "_own_engine": self._engine}
 
     @property
     def _engine(self) -> Engine:
-        if self._connector is not None and (state := _lightning_shim.receive_from_workers(self._connector)):
+        if self._mailbox is not None and (state := self._mailbox.collect()):
             self._own_engine.load_state_dict(state, checkpoint.KEY)
         return self._own_engine
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         refuse_unsupported(strategy)
         policy = make_policy(**self._arguments, host_precision=precision)
-        self._own_engine, self._connector = self._engine.successor(policy), connector
+        self._own_engine = self._engine.successor(policy)
+        self._mailbox = Mailbox() if _lightning_shim.may_spawn(strategy) else None
 
     @property
     def precision(self) -> str:

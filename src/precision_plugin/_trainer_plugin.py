@@ -89,7 +89,8 @@ class TrainerPlugin(PluginBase):
         self._own_engine = engine.successor(engine.policy)
         if run is not None:
             run.until_next_batch.close()
-            _lightning_shim.send_to_parent(run.module.trainer, self.state_dict())
+            if self._mailbox is not None and run.module.trainer.local_rank == 0:
+                self._mailbox.post(self.state_dict())
 
     def autocast_context_manager(self) -> Any:
         return self._autocast()

@@ -32,6 +32,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     """
 
     _steps_end_batches = True
+    _connector: Any = None
     _spoilt = False
     _loaded_moments: dict[str, dict[str, Tensor]] | None = None
 
@@ -41,6 +42,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
                 "skip_together needs batches, which Fabric does not know. Use plugin.step_together."
             )
         super()._join_host(precision, strategy, connector)
+        self._connector = connector
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         if self._connector is not None:

@@ -45,4 +45,6 @@ class Emulated(Native):
 @functools.cache
 def emulated_backend(path):
     spec = importlib.util.spec_from_file_location("_native", path)
-    return Emulated(importlib.util.module_from_spec(spec), "cuda", torch.device("cpu"))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return Emulated(module, "cuda", torch.device("cpu"))

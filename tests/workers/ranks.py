@@ -186,7 +186,7 @@ def zero_redundancy():
 
 
 def shard(self):
-    if self.trainer.world_size > 1 and not hasattr(self.net[0].weight, "to_local"):
+    if not hasattr(self.net[0].weight, "to_local"):
         for part in (self.net[0], self.net[2], self):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
@@ -219,7 +219,7 @@ def fsdp2_an_inf_in_one_shard():
 
 
 def checkpoints():
-    """`one.ckpt` comes from one rank, and the test resumes the others on one. All ranks see the same data."""
+    """`one*.ckpt` come from one rank, and the tests resume the others on one. All ranks see the same data."""
     oracle = fit(None, host.module(optimizer=adamw), batches(3, [1]) + batches(3))
     kinds = {
         "ddp": ("bf16-true", ddp, dict(optimizer=adamw)),
@@ -228,7 +228,8 @@ def checkpoints():
         "sharded": ("16-mixed", lambda: fsdp(True), dict(optimizer=adamw, configure_model=shard)),
     }
     for name, (precision, strategy, methods) in kinds.items():
-        check(fit(precision, host.module(**methods), 3, strategy(), "one.ckpt", max_epochs=2), oracle, 1, {0: 512})
+        path = "one-sharded.ckpt" if name == "sharded" else "one.ckpt"
+        check(fit(precision, host.module(**methods), 3, strategy(), path, max_epochs=2), oracle, 1, {0: 512})
         save = lambda self, name=name: self.trainer.save_checkpoint(f"{name}.ckpt")  # noqa: E731
         first = dict(precision=precision, loss_scale="dynamic")
         uninterrupted = fit(first, host.module(overflows=[1], **methods), 3, strategy(), max_epochs=2)

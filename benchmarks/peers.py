@@ -1,0 +1,101 @@
+"""What people write by hand with torch alone, as plugins, so that it runs in the same Trainer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import measuring
+import torch
+from pytorch_lightning.plugins import Precision
+from torch import Tensor
+from torch.optim import Optimizer
+
+MAX_NORM = 1.0
+
+
+class ForeachLamb(Optimizer):
+    """torch has no LAMB. This one leaves the clipping to its caller."""
+
+    def __init__(self, params: Iterable[Tensor], **_: bool) -> None:
+        super().__init__(params, {})
+        self.params = self.param_groups[0]["params"]
+        self.count = torch.zeros(())
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        if not self.state:
+            self.state.update({p: {"m": torch.zeros_like(p), "v": torch.zeros_like(p)} for p in self.params})
+            self.first, self.second = ([self.state[p][key] for p in self.params] for key in "mv")
+        grads = [p.grad for p in self.params]
+        self.count += 1
+        torch._foreach_lerp_(self.first, grads, 0.1)
+        torch._foreach_mul_(self.second, 0.999)
+        torch._foreach_addcmul_(self.second, grads, grads, 0.001)
+        for p, first, second in zip(self.params, self.first, self.second, strict=True):
+            update = (second / (1 - 0.999**self.count)).sqrt_().add_(1e-6).reciprocal_().mul_(first)
+            update.div_(1 - 0.9**self.count).add_(p, alpha=0.01)
+            p.sub_(update.mul_(1e-3 * p.norm() / update.norm()))
+
+
+class HandWritten(Precision):
+    """GradScaler, `clip_grad_norm_` and the step. With half weights: copies to and from float32 masters."""
+
+    def __init__(self, make: Callable[[list[Tensor]], Optimizer], params: list[Tensor]) -> None:
+        self.half = params[0].dtype is torch.bfloat16
+        self.params = params
+        self.masters = [p.detach().float() for p in params] if self.half else params
+        for master in self.masters if self.half else ():
+            master.grad = torch.zeros_like(master)
+        self.optimizer = make(self.masters)
+        self.scaler = torch.amp.GradScaler(measuring.DEVICE, enabled=not self.half)
+
+    def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        return self.scaler.scale(tensor)
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> None:
+        closure()
+        with torch.no_grad():
+            self.step()
+
+    def step(self) -> None:
+        if self.half:
+            torch._foreach_copy_([m.grad for m in self.masters], [p.grad for p in self.params])
+        self.scaler.unscale_(self.optimizer)
+        torch.nn.utils.clip_grad_norm_(self.masters, MAX_NORM, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.half:
+            torch._foreach_copy_(self.params, self.masters)
+
+
+class Compiled(HandWritten):
+    """The same work as two compiled passes, with the skip and the scale decided between them."""
+
+    scale = 65536.0
+
+    def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        return tensor * self.scale
+
+    @torch.compile
+    def norm(self, grads: list[Tensor]) -> Tensor:
+        return torch.stack([grad.float().square().sum() for grad in grads]).sum().sqrt()
+
+    @torch.compile
+    def clip(self, grads: list[Tensor], factor: Tensor) -> None:
+        for master, grad in zip(self.masters, grads, strict=True):
+            master.grad.copy_(grad.float() * factor)
+
+    @torch.compile
+    def update(self) -> None:
+        self.optimizer.step()
+        if self.half:
+            torch._foreach_copy_(self.params, self.masters)
+
+    def step(self) -> None:
+        grads = [p.grad for p in self.params]
+        norm = self.norm(grads) / self.scale
+        if not norm.isfinite():
+            self.scale /= 2
+            return
+        factor = (MAX_NORM / (norm + 1e-6)).clamp(max=1.0) / self.scale
+        self.clip(grads, factor) if self.half else torch._foreach_mul_(grads, factor)
+        self.update() if self.optimizer.state else self.optimizer.step()

@@ -1,0 +1,57 @@
+"""The adaptive scale beside the usual rule, and what diagnosis costs a healthy run.
+
+python benchmarks/scales.py [rules] [diagnosis]
+"""
+
+import sys
+from collections import defaultdict
+from statistics import median
+
+import measuring  # first: it puts the examples on the path
+import pytorch_lightning as pl
+from dcgan import Dcgan
+from digits import Classifier
+from gan_base import frechet_distance
+from wgan_gp import WganGp
+
+from precision_plugin import AmpPrecision
+
+RULES = {"float32": dict(precision="32-true"), "dynamic": {}, "adaptive": dict(loss_scale="adaptive")}
+
+
+def rules() -> None:
+    rows = []
+    for weight in (1e-11, 1e-6, 1.0, 1e4):
+        rows.append([f"digits, loss times {weight:g}"])
+        for options in RULES.values():
+            pl.seed_everything(0, verbose=False)
+            trainer = measuring.trainer(plugin := AmpPrecision(**options), max_steps=300)
+            trainer.fit(model := Classifier("sgd", 0.1 / weight, weight))
+            result = trainer.test(model, verbose=False)[0]
+            rows[-1].append(f"{result['accuracy']:.1%}, loss {result['test_loss']:.3f}, {plugin.skipped_steps} skipped")
+    for module in (Dcgan, WganGp):
+        rows.append([f"{module.__name__}, 20 epochs"])
+        for options in RULES.values():
+            pl.seed_everything(0, verbose=False)
+            measuring.trainer(plugin := AmpPrecision(**options), max_epochs=20).fit(gan := module())
+            rows[-1].append(f"distance {frechet_distance(gan.samples(2000)):.2f}, {plugin.skipped_steps} skipped")
+    measuring.print_table(["16-mixed", *RULES], rows)
+
+
+def diagnosis() -> None:
+    times = defaultdict(list)
+    for turn in range(60):
+        for diagnose in (True, False)[:: 1 if turn % 2 else -1]:
+            pl.seed_everything(0, verbose=False)
+            clock = measuring.BatchClock()
+            measuring.trainer(AmpPrecision(diagnose=diagnose), max_epochs=3, callbacks=[clock]).fit(Classifier())
+            times[diagnose] += clock.times(warm_up=5)
+    on, off = median(times[True]), median(times[False])
+    measuring.print_table(["digits batch, diagnosis on", "off", "ratio"], [[f"{1e3 * on:.3f} ms", f"{1e3 * off:.3f} ms", f"{on / off:.3f}"]])
+
+
+if __name__ == "__main__":
+    print(measuring.hardware(), end="\n\n")
+    for part in (rules, diagnosis):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

@@ -1,0 +1,203 @@
+"""Times unscale, clip, update and scale update inside a real `Trainer.fit`, beside torch's best.
+
+    python benchmarks/step.py [case ...] [--no-compile] [--rounds 5] [--plot step.png]
+
+The clock runs from the end of backward to the end of the plugin's step. Contenders take turns,
+one short fit each per round. The floor is the bytes that two passes must move, over the
+bandwidth of an in-place multiplication measured in the same rounds.
+"""
+
+import argparse
+import functools
+import gc
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import median
+from typing import Any, NamedTuple
+
+import measuring
+import peers
+import pytorch_lightning as pl
+import shapes
+import torch
+from matplotlib import pyplot
+from measuring import DEVICE, now
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW
+
+from precision_plugin import AmpPrecision
+from precision_plugin.optim import FusedLAMB
+
+WARM_UP = 3
+
+
+class Case(NamedTuple):
+    shapes: shapes.Shapes
+    optimizer: Callable[..., torch.optim.Optimizer] = AdamW
+    traffic: int = 32  # bytes per parameter
+    precision: str = "16-mixed"
+    only: tuple[str, ...] = ()
+
+
+SCALING = ("ours", "torch fused")
+CASES = {
+    "gpt2": Case(shapes.gpt2()),
+    "small": Case([(1024,)] * 1000),
+    "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
+    "bert-lamb": Case(shapes.bert_base(), peers.ForeachLamb, 44),
+    "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
+    "100x250k": Case([(250_000,)] * 100, only=SCALING),
+    "100x2500k": Case([(2_500_000,)] * 100, only=SCALING),
+    "1000x25k": Case([(25_000,)] * 1000, only=SCALING),
+    "10000x25k": Case([(25_000,)] * 10_000, only=SCALING),
+    "gpt2-1.5b": Case(shapes.gpt2(1600, 48), only=(*SCALING, "lightning")),
+}
+
+
+class Gradients(torch.autograd.Function):
+    """A backward that costs little and leaves new gradients, with a norm that needs clipping."""
+
+    @staticmethod
+    def forward(ctx: Any, *params: Tensor) -> Tensor:
+        ctx.params = params
+        return torch.zeros((), device=DEVICE)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, ...]:
+        return tuple(p.detach() * scale for p in ctx.params)
+
+
+class Module(pl.LightningModule):
+    def __init__(self, case: Case, make: Callable[..., torch.optim.Optimizer], dtype: torch.dtype) -> None:
+        super().__init__()
+        values = (torch.empty(shape, device=DEVICE, dtype=dtype).uniform_(-0.1, 0.1) for shape in case.shapes)
+        self.weights, self.make = nn.ParameterList(values), make
+        self.times: list[float] = []
+
+    def training_step(self, batch: object, index: int) -> Tensor:
+        return Gradients.apply(*self.weights)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        self.in_use = measuring.reset_peak() if self.global_step == 1 else 0
+        self.started = now()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.make(self.parameters())
+
+    def stop(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.global_step >= WARM_UP:
+            self.times.append(now() - self.started)
+        if self.global_step == 1:
+            state = [t for one in optimizer.state.values() for t in one.values()]
+            self.memory = sum(t.nbytes for t in state), max(0, measuring.peak() - self.in_use)
+
+    def cpu(self) -> "Module":
+        return self  # the Trainer's teardown need not copy it
+
+
+class Watching(Module):
+    def on_before_optimizer_step(self, optimizer: object) -> None:
+        """Its mere presence makes the plugin unscale in memory."""
+
+
+def timed(plugin: Any) -> Any:
+    class Timed(type(plugin)):
+        def optimizer_step(self, optimizer: Any, model: Module, **arguments: Any) -> None:
+            super().optimizer_step(optimizer, model=model, **arguments)
+            model.stop(getattr(self, "optimizer", optimizer))
+
+    plugin.__class__ = Timed
+    return plugin
+
+
+def set_up(case: Case, name: str) -> tuple[Module, Any]:
+    half, lamb = case.precision == "bf16-true", case.optimizer is peers.ForeachLamb
+    if name.startswith("ours"):
+        make = functools.partial(FusedLAMB, max_grad_norm=None) if lamb else case.optimizer
+        return (Module if name == "ours" else Watching)(case, make, torch.float32), timed(AmpPrecision(case.precision))
+    if name == "lightning":
+        plugin = pl.plugins.MixedPrecision(case.precision.replace("true", "mixed"), DEVICE)
+        return Module(case, case.optimizer, torch.float32), timed(plugin)
+    module = Module(case, SGD, torch.bfloat16 if half else torch.float32)
+    make = functools.partial(case.optimizer, **({"fused": True} if name == "torch fused" else {"foreach": True}))
+    return module, timed((peers.Compiled if name == "torch.compile" else peers.HandWritten)(make, list(module.weights)))
+
+
+def bandwidth() -> float:
+    """Bytes per second of an in-place multiplication; on a GPU, of a copy if that is faster."""
+    values = torch.ones(2**27, device=DEVICE)
+    jobs = [lambda: values.mul_(1.0001), *([functools.partial(values.clone().copy_, values)] * (DEVICE == "cuda"))]
+
+    def seconds(job: Callable[[], object]) -> float:
+        start = now()
+        job()
+        return now() - start
+
+    return 2 * values.nbytes / min(median(seconds(job) for _ in range(7)) for job in jobs)
+
+
+def run(case: Case, names: list[str], rounds: int) -> tuple[dict[str, float], dict[str, tuple[int, int]], float]:
+    count = sum(map(math.prod, case.shapes))
+    times, memory, speeds = defaultdict(list), {}, []
+    compiled = functools.cache(functools.partial(set_up, case))  # so that it is compiled once
+    for _ in range(rounds):
+        for name in names:
+            module, plugin = compiled(name) if name == "torch.compile" else set_up(case, name)
+            clip = None if isinstance(plugin, peers.HandWritten) else peers.MAX_NORM
+            batches = range(WARM_UP + (4 if count > 1e7 else 40))
+            measuring.trainer(plugin, max_epochs=1, gradient_clip_val=clip).fit(module, batches)
+            assert not getattr(plugin, "skipped_steps", 0)
+            times[name] += module.times
+            memory[name], module.times = module.memory, []
+            del module, plugin
+            gc.collect()
+        speeds.append(bandwidth())
+    torch.compiler.reset()
+    return {name: median(times[name]) for name in names}, memory, count * case.traffic / median(speeds)
+
+
+def plot(results: dict[str, dict[str, float]], path: str) -> None:
+    figure, axes = pyplot.subplots(len(results), figsize=(7, 1.7 * len(results)), squeeze=False, layout="constrained")
+    for (axis,), (title, times) in zip(axes, results.items(), strict=True):
+        colours = ["#1f5fa8" if name.startswith("ours") else "#444" if name == "floor" else "#aab" for name in times]
+        axis.bar_label(axis.barh(list(times), [1e3 * t for t in times.values()], color=colours), fmt=" %.1f")
+        axis.set_title(f"{title} (ms per step)", loc="left", fontsize=10)
+        axis.invert_yaxis()
+        axis.margins(x=0.12)
+        axis.set_xticks([])
+        axis.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(measuring.hardware(), fontsize=9)
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plot", default="step.png")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
+    print(measuring.hardware(), end="\n\n")
+    results = {}
+    for title in arguments.cases or [title for title in CASES if title != "gpt2-1.5b" or DEVICE == "cuda"]:
+        case = CASES[title]
+        names = list(case.only or ("ours", "ours, with a hook", "lightning", "torch foreach", "torch fused", "torch.compile"))
+        left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.optimizer is peers.ForeachLamb)
+        times, memory, floor = run(case, [name for name in names if name not in left_out], arguments.rounds)
+        rows = [
+            [name, f"{1e3 * t:.2f}", f"{t / times['ours']:.2f}", f"{floor / t:.0%}", *(f"{b / 1e6:.0f}" for b in memory[name])]
+            for name, t in times.items()
+        ]
+        measuring.print_table([title, "ms", "times ours", "of the floor's speed", "state MB", "peak on top MB"], rows)
+        if not case.only or DEVICE == "cuda":
+            results[title] = {"floor": floor, **times}
+    if results:
+        plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Fine-tune distilbert/distilgpt2 on a text file.
+
+python examples/finetune_gpt2.py --config configs/gpt2.yaml --model.text my-text.txt
+"""
+
+from pathlib import Path
+
+import command_line
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def read(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SystemExit(f"Cannot read {path}: {error.strerror}. Name a text file with --model.text.") from None
+    except UnicodeDecodeError:
+        raise SystemExit(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+class LanguageModel(LightningModule):
+    def __init__(
+        self, text: str, name: str = "distilbert/distilgpt2", length: int = 128, batch_size: int = 4, lr: float = 5e-5
+    ) -> None:
+        """A causal language model and its training text.
+
+        Args:
+            text: The path of a UTF-8 text file.
+            name: A model on the Hugging Face hub, or a folder that holds one.
+            length: Tokens per sequence.
+            batch_size: Sequences per batch.
+            lr: AdamW's learning rate.
+        """
+        super().__init__()
+        self.save_hyperparameters()
+        content = read(text)
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        tokens = torch.tensor(self.tokenizer(content, verbose=False).input_ids)
+        if len(tokens) < length:
+            raise SystemExit(f"{text} has {len(tokens)} tokens, fewer than {length}. Lower --model.length.")
+        self.sequences = tokens.unfold(0, length, length)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        self.losses: list[float] = []
+
+    def training_step(self, batch: Tensor, index: int) -> Tensor:
+        loss = self.model(batch, labels=batch).loss
+        self.losses.append(loss.item())
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), self.hparams.lr)
+
+    def train_dataloader(self) -> DataLoader:
+        return DataLoader(self.sequences, self.hparams.batch_size, shuffle=True)
+
+
+def main() -> None:
+    cli = command_line.parse(LanguageModel)
+    cli.trainer.fit(cli.model)
+    folder = Path(cli.trainer.default_root_dir, "model")
+    cli.model.model.save_pretrained(folder)
+    cli.model.tokenizer.save_pretrained(folder)
+    losses = cli.model.losses
+    print(f"loss from {losses[0]:.3f} to {losses[-1]:.3f}, {command_line.summary(cli.trainer)}, saved in {folder}")
+
+
+if __name__ == "__main__":
+    main()
