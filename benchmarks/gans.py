@@ -21,7 +21,10 @@ def speed() -> None:
     for precision, width in (("16-mixed", 8), ("16-mixed", 64), ("bf16-mixed", 8)):
         times = defaultdict(list)
         for _ in range(7):
-            for name, plugin in (("ours", AmpPrecision(precision)), ("lightning", pl.plugins.MixedPrecision(precision, measuring.DEVICE))):
+            for name, plugin in (
+                ("ours", AmpPrecision(precision)),
+                ("lightning", pl.plugins.MixedPrecision(precision, measuring.DEVICE)),
+            ):
                 pl.seed_everything(0, verbose=False)
                 clock = measuring.BatchClock()
                 measuring.trainer(plugin, max_epochs=1, callbacks=[clock]).fit(Dcgan(width))

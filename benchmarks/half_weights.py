@@ -30,7 +30,11 @@ class Weighing(LanguageModel):
 
 
 def run(name: str, seed: int, steps: int, length: int) -> tuple[float, int, list[float], list[float]]:
-    plugin = AmpPrecision("bf16-true") if name.startswith("ours") else pl.plugins.MixedPrecision("bf16-mixed", measuring.DEVICE)
+    plugin = (
+        AmpPrecision("bf16-true")
+        if name.startswith("ours")
+        else pl.plugins.MixedPrecision("bf16-mixed", measuring.DEVICE)
+    )
     model, clock = Weighing(str(Path(__file__).parents[1] / "LICENSE"), length=length), measuring.BatchClock()
     pl.seed_everything(seed, verbose=False)
     trainer = measuring.trainer(plugin, max_epochs=1, gradient_clip_val=1.0, callbacks=[clock])
@@ -51,7 +55,17 @@ def main() -> None:
                 size, peak, times, losses = pool.apply(run, (name, seed, arguments.steps, arguments.length))
             first = first or losses
             gap = mean(abs(a - b) for a, b in zip(losses, first, strict=True))
-            rows.append([name, seed, f"{size:.2f}", f"{peak / 1e6:.0f}", f"{median(times):.2f}", f"{mean(losses):.3f}", f"{gap:.3f}"])
+            rows.append(
+                [
+                    name,
+                    seed,
+                    f"{size:.2f}",
+                    f"{peak / 1e6:.0f}",
+                    f"{median(times):.2f}",
+                    f"{mean(losses):.3f}",
+                    f"{gap:.3f}",
+                ]
+            )
     header = ["distilgpt2", "seed", "bytes per parameter", "peak MB", "s per step", "mean loss", "mean gap to row 1"]
     measuring.print_table(header, rows)
 

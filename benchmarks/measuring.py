@@ -76,4 +76,6 @@ class BatchClock(pl.Callback):
         self.starts.append(now())
 
     def times(self, warm_up: int) -> list[float]:
-        return [later - earlier for earlier, later in zip(self.starts[warm_up:], self.starts[warm_up + 1 :], strict=False)]
+        return [
+            later - earlier for earlier, later in zip(self.starts[warm_up:], self.starts[warm_up + 1 :], strict=False)
+        ]

@@ -47,7 +47,10 @@ def diagnosis() -> None:
             measuring.trainer(AmpPrecision(diagnose=diagnose), max_epochs=3, callbacks=[clock]).fit(Classifier())
             times[diagnose] += clock.times(warm_up=5)
     on, off = median(times[True]), median(times[False])
-    measuring.print_table(["digits batch, diagnosis on", "off", "ratio"], [[f"{1e3 * on:.3f} ms", f"{1e3 * off:.3f} ms", f"{on / off:.3f}"]])
+    measuring.print_table(
+        ["digits batch, diagnosis on", "off", "ratio"],
+        [[f"{1e3 * on:.3f} ms", f"{1e3 * off:.3f} ms", f"{on / off:.3f}"]],
+    )
 
 
 if __name__ == "__main__":

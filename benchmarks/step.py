@@ -1,6 +1,6 @@
 """Times unscale, clip, update and scale update inside a real `Trainer.fit`, beside torch's best.
 
-    python benchmarks/step.py [case ...] [--no-compile] [--rounds 5] [--plot step.png]
+    python benchmarks/step.py [case ...] [--no-compile] [--rounds 3] [--plot step.png]
 
 The clock runs from the end of backward to the end of the plugin's step. Contenders take turns,
 one short fit each per round. The floor is the bytes that two passes must move, over the
@@ -37,13 +37,14 @@ class Case(NamedTuple):
     optimizer: Callable[..., torch.optim.Optimizer] = AdamW
     traffic: int = 32  # bytes per parameter
     precision: str = "16-mixed"
-    only: tuple[str, ...] = ()
+    only: tuple[str, ...] | None = None
 
 
+EVERYONE = ("ours", "ours, with a hook", "lightning", "torch foreach", "torch fused", "torch.compile")
 SCALING = ("ours", "torch fused")
 CASES = {
     "gpt2": Case(shapes.gpt2()),
-    "small": Case([(1024,)] * 1000),
+    "small": Case([(1024,)] * 1000, only=EVERYONE[:-1]),  # too many tensors to compile in reasonable time
     "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
     "bert-lamb": Case(shapes.bert_base(), peers.ForeachLamb, 44),
     "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
@@ -176,7 +177,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", default="step.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
@@ -185,15 +186,21 @@ def main() -> None:
     results = {}
     for title in arguments.cases or [title for title in CASES if title != "gpt2-1.5b" or DEVICE == "cuda"]:
         case = CASES[title]
-        names = list(case.only or ("ours", "ours, with a hook", "lightning", "torch foreach", "torch fused", "torch.compile"))
+        names = case.only or EVERYONE
         left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.optimizer is peers.ForeachLamb)
         times, memory, floor = run(case, [name for name in names if name not in left_out], arguments.rounds)
         rows = [
-            [name, f"{1e3 * t:.2f}", f"{t / times['ours']:.2f}", f"{floor / t:.0%}", *(f"{b / 1e6:.0f}" for b in memory[name])]
+            [
+                name,
+                f"{1e3 * t:.2f}",
+                f"{t / times['ours']:.2f}",
+                f"{floor / t:.0%}",
+                *(f"{b / 1e6:.0f}" for b in memory[name]),
+            ]
             for name, t in times.items()
         ]
         measuring.print_table([title, "ms", "times ours", "of the floor's speed", "state MB", "peak on top MB"], rows)
-        if not case.only or DEVICE == "cuda":
+        if case.only is not SCALING:
             results[title] = {"floor": floor, **times}
     if results:
         plot(results, arguments.plot)

@@ -106,6 +106,20 @@ struct Prepare {
   PP_INLINE void operator()(int64_t tensor) const { prepare(table.entries[tensor], rule, control); }
 };
 
+PP_INLINE bool is_usual(const Entry& e, Dtype type) {
+  return e.weight_type == type && e.grad_type == type && !e.peak && e.c.max_value == 0.0f && e.hyper.grad_averaging;
+}
+
+template <class Op>
+PP_INLINE Op as_usual(Op op, Dtype type) {
+  op.e.weight_type = op.e.grad_type = type;
+  op.e.peak = nullptr;
+  op.e.c.max_value = 0.0f;
+  op.e.hyper.grad_averaging = true;
+  if (type == Dtype::f32) op.e.master = nullptr;
+  return op;
+}
+
 template <class Op>
 struct UpdateChunk {
   Table table;
@@ -116,6 +130,12 @@ struct UpdateChunk {
     if (table.entries[tensor].c.skip) return {};
     Op op{{table.entries[tensor]}};  // a copy, which the loop's stores cannot alias
     if constexpr (std::is_same_v<Op, LambMove>) op.trust(table.per_tensor[tensor]);
+#ifndef __CUDACC__
+    // A CPU feels the loop's branches. In the usual cases, let the compiler see that they are constant.
+    if (is_usual(op.e, Dtype::f32)) return sweep_chunk<L>(as_usual(op, Dtype::f32), op.e, chunk, worker);
+    if (is_usual(op.e, Dtype::f16)) return sweep_chunk<L>(as_usual(op, Dtype::f16), op.e, chunk, worker);
+    if (is_usual(op.e, Dtype::bf16)) return sweep_chunk<L>(as_usual(op, Dtype::bf16), op.e, chunk, worker);
+#endif
     return sweep_chunk<L>(op, op.e, chunk, worker);
   }
 };

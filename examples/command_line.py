@@ -20,4 +20,6 @@ def summary(trainer: Trainer) -> str:
         return f"precision {plugin.precision}, without AmpPrecision"
     scales = {entry["id"]: entry["scale"] for entry in plugin.state_dict()["scales"]}
     shown = ", ".join(f"{name} {plugin.get_scale(name):g}" for name in scales if name != 0) or f"{plugin.get_scale():g}"
-    return f"precision {plugin.precision}, scale {shown}, skipped steps {plugin.skipped_steps}, back end {plugin.backend}"
+    return (
+        f"precision {plugin.precision}, scale {shown}, skipped steps {plugin.skipped_steps}, back end {plugin.backend}"
+    )

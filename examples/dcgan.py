@@ -48,7 +48,9 @@ class Dcgan(gan_base.Gan):
         self.log("discriminator_loss", loss, prog_bar=True)
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        return [torch.optim.Adam(net.parameters(), self.lr, (0.5, 0.999)) for net in (self.discriminator, self.generator)]
+        return [
+            torch.optim.Adam(net.parameters(), self.lr, (0.5, 0.999)) for net in (self.discriminator, self.generator)
+        ]
 
 
 if __name__ == "__main__":

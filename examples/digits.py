@@ -20,7 +20,9 @@ from precision_plugin import AmpPrecision
 class Classifier(LightningModule):
     """An ordinary module, with nothing in it about precision."""
 
-    def __init__(self, optimizer: Literal["adamw", "sgd"] = "adamw", lr: float = 3e-3, loss_weight: float = 1.0) -> None:
+    def __init__(
+        self, optimizer: Literal["adamw", "sgd"] = "adamw", lr: float = 3e-3, loss_weight: float = 1.0
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 
 def network(inputs: int, width: int, outputs: int) -> list[nn.Module]:
-    return [nn.Linear(inputs, width), nn.LeakyReLU(0.2), nn.Linear(width, width), nn.LeakyReLU(0.2), nn.Linear(width, outputs)]
+    return [
+        nn.Linear(inputs, width),
+        nn.LeakyReLU(0.2),
+        nn.Linear(width, width),
+        nn.LeakyReLU(0.2),
+        nn.Linear(width, outputs),
+    ]
 
 
 class WganGp(gan_base.Gan):

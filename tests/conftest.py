@@ -38,6 +38,14 @@ def one_host():
     return _host("pytorch_lightning")
 
 
+@pytest.fixture
+def new_back_end():
+    """The back end is chosen once per process; let this test choose again."""
+    backends.backend_for.cache_clear()
+    yield
+    backends.backend_for.cache_clear()
+
+
 @pytest.fixture(params=["emulated"] if EMULATOR else ["avx512", "avx2", "portable", "torch", "cuda"])
 def device(request, monkeypatch):
     """Selects each back end in turn, and gives its device."""
@@ -50,6 +58,7 @@ def device(request, monkeypatch):
         pytest.skip("no GPU")
     if name.startswith("avx") and name not in backends.extension().drivers():
         pytest.skip(f"this processor lacks {name}")
+    request.getfixturevalue("new_back_end")
     monkeypatch.setenv(backends.VARIABLE, "" if name == "cuda" else name)
     device = torch.device("cuda:0" if name == "cuda" else "cpu")
     assert backends.backend_name(device).removeprefix("native-") == name

@@ -43,7 +43,9 @@ def test_a_critic_with_three_losses(level):
 def test_a_shared_embedding_under_o2_clipped_through_master_params(half):
     def net():
         table = nn.Embedding(16, 8)
-        return nn.ModuleDict(dict(encoder=nn.Sequential(table, nn.Linear(8, 8)), decoder=nn.Sequential(table, nn.Linear(8, 4))))
+        return nn.ModuleDict(
+            dict(encoder=nn.Sequential(table, nn.Linear(8, 8)), decoder=nn.Sequential(table, nn.Linear(8, 4)))
+        )
 
     def run(level):
         both = made(net)
@@ -108,7 +110,9 @@ def test_a_gan_that_grows_and_initializes_again(levels):
 @pytest.mark.parametrize("culprit", [0, 1, 2])
 def test_exactly_the_named_optimizers_skip_and_only_that_scale_halves(level, culprit):
     nets = made(lambda: nn.ModuleList(mlp() for _ in range(3)))
-    models, optimizers = initialize(level, list(nets), [sgd(n.parameters()) for n in nets], num_losses=3, loss_scale="dynamic")
+    models, optimizers = initialize(
+        level, list(nets), [sgd(n.parameters()) for n in nets], num_losses=3, loss_scale="dynamic"
+    )
     reaches, before = [[0], [1], [1, 2]], [weights(model) for model in models]
     _, x, y = data()[0]
     for loss_id, reached in enumerate(reaches):
@@ -136,7 +140,9 @@ def test_save_and_resume_are_bit_identical(level, make):
     torch.save([model.state_dict(), optimizer.state_dict(), amp.state_dict()], file)
     expected = train(level, model, optimizer, data(9)[4:]), amp.state_dict()
     model, optimizer = set_up(level, normed_mlp, make, growth_interval=3)
-    for target, state in zip((model, optimizer, amp), torch.load(io.BytesIO(file.getvalue()), weights_only=True), strict=True):
+    for target, state in zip(
+        (model, optimizer, amp), torch.load(io.BytesIO(file.getvalue()), weights_only=True), strict=True
+    ):
         target.load_state_dict(state)
     assert_identical(train(level, model, optimizer, data(9)[4:]), expected[0])
     assert amp.state_dict() == expected[1]
@@ -158,7 +164,14 @@ def test_apexs_state_loads_by_order():
         (dict(), "float32", "float32", "float16", "float32", 65536),
         (dict(opt_level="O2", loss_scale="128.0"), "float16", "float32", "float16", "float32", 128),
         (dict(opt_level="O3"), "float16", "float16", "float16", "float32", 1),
-        (dict(opt_level="O3", keep_batchnorm_fp32="True", cast_model_outputs=torch.half), "float16", "float32", "float16", "float16", 1),
+        (
+            dict(opt_level="O3", keep_batchnorm_fp32="True", cast_model_outputs=torch.half),
+            "float16",
+            "float32",
+            "float16",
+            "float16",
+            1,
+        ),
         (dict(opt_level="O2", cast_model_type=torch.bfloat16), "bfloat16", "float32", "bfloat16", "float32", 1),
         (dict(half_dtype=torch.bfloat16), "float32", "float32", "bfloat16", "float32", 1),
         (dict(patch_torch_functions=False, max_loss_scale=64.0), "float32", "float32", "float32", "float32", 64),

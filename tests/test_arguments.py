@@ -36,7 +36,10 @@ def test_opt_levels(host, level, precision, scale):
         *[({name: 0.0}, f"{name}.*positive") for name in ("init_scale", "min_scale", "max_scale")],
         (dict(min_scale=8, max_scale=4), "Lower min_scale"),
         (dict(loss_scale=128, max_scale=64), "widen the range"),
-        *[({name: 0.5}, f"{name}.*whole number") for name in ("growth_interval", "hysteresis", "max_consecutive_skips")],
+        *[
+            ({name: 0.5}, f"{name}.*whole number")
+            for name in ("growth_interval", "hysteresis", "max_consecutive_skips")
+        ],
         (dict(skip_together="maybe"), "True or False"),
         (dict(keep_float32=[int]), "module names"),
     ],
@@ -62,7 +65,9 @@ def test_lightning_still_refuses_other_plugins(host):
         host.trainer(host.pl.plugins.HalfPrecision(), precision="16-true")
 
 
-@pytest.mark.parametrize(("strategy", "instead"), [("deepspeed_stage_2", "ZeroRedundancy"), ("fsdp", "FSDP2"), ("xla", "bf16-true")])
+@pytest.mark.parametrize(
+    ("strategy", "instead"), [("deepspeed_stage_2", "ZeroRedundancy"), ("fsdp", "FSDP2"), ("xla", "bf16-true")]
+)
 def test_unsupported_strategies_name_the_alternative(host, strategy, instead):
     with pytest.raises(ValueError, match=instead):
         host.trainer("16-mixed", strategy=host.pl.strategies.FSDPStrategy() if strategy == "fsdp" else strategy)

@@ -5,7 +5,19 @@ import random
 
 import pytest
 import torch
-from harness import DEVICE, EXACT, HALF_PRECISIONS, adamw, assert_identical, batches, mse, normed_mlp, overflow, sgd, weights
+from harness import (
+    DEVICE,
+    EXACT,
+    HALF_PRECISIONS,
+    adamw,
+    assert_identical,
+    batches,
+    mse,
+    normed_mlp,
+    overflow,
+    sgd,
+    weights,
+)
 from reference import Lamb, Lookahead
 from torch import nn
 
@@ -56,7 +68,11 @@ def test_autocast_covers_the_four_steps_and_nothing_else(host, precision):
     steps = {f"{name}_step": noting(name) for name in ("validation", "test", "predict")}
     run = host.fit(precision, host.module(optimizer=Noting, training_step=training_step, **steps))
     for stage in (run.trainer.validate, run.trainer.test, run.trainer.predict):
-        stage(run.module, torch.utils.data.DataLoader(range(1)), **({} if stage == run.trainer.predict else {"verbose": False}))
+        stage(
+            run.module,
+            torch.utils.data.DataLoader(range(1)),
+            **({} if stage == run.trainer.predict else {"verbose": False}),
+        )
     half = torch.float16 if precision == "16-mixed" else torch.bfloat16
     assert seen == dict(train=half, validation=half, test=half, predict=half, backward=False, step=False)
 
@@ -116,6 +132,17 @@ def test_callbacks_see_true_gradients_also_after_the_step(host, plugin, hook):
     for made in (callback(), host.pl.callbacks.LambdaCallback(**{hook: look})):
         run, oracle = host.compare(plugin, trainer=dict(callbacks=[made], gradient_clip_val=0.1))
         assert run.module.seen == pytest.approx(oracle.module.seen, rel=0.01) and oracle.module.seen
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_an_optimizer_step_that_runs_the_closure_itself(host, bare):
+    def optimizer_step(self, epoch, index, optimizer, closure):
+        closure()
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+        (optimizer.optimizer if bare else optimizer).step()
+
+    run, _ = host.compare("16-mixed", skipped=[2], optimizer_step=optimizer_step)
+    assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
 
 
 def test_gradients_are_true_after_the_fit(host):
@@ -290,7 +317,10 @@ def test_parameters_that_no_kernel_takes(host):
 @pytest.mark.parametrize("clip", CLIPS, ids=str)
 @pytest.mark.parametrize("overflows", [[], [4]])
 def test_float32_is_bit_identical_to_no_plugin(host, clip, overflows):
-    runs = [host.fit(p, host.module(normed_mlp, adamw, overflows), accumulate_grad_batches=2, **clip) for p in (None, "32-true")]
+    runs = [
+        host.fit(p, host.module(normed_mlp, adamw, overflows), accumulate_grad_batches=2, **clip)
+        for p in (None, "32-true")
+    ]
     torch.testing.assert_close(*([run.weights, run.optimizer_state] for run in runs), rtol=0, atol=0, equal_nan=True)
 
 

@@ -54,7 +54,9 @@ def test_every_pair_resumes_with_moments_and_schedule(host, first):
         run = host.fit(plugin_of(host, second), module, 3, "a.ckpt", max_epochs=2)
         run.assert_like(oracle, 0.15 if "stock half" in (first, second) else 0.05)
         exactly = {} if second == "stock half" else dict(rtol=0, atol=0)
-        torch.testing.assert_close(module.seen, saved, check_dtype=False, check_device=False, **{"rtol": 0.01, "atol": 0, **exactly})
+        torch.testing.assert_close(
+            module.seen, saved, check_dtype=False, check_device=False, **{"rtol": 0.01, "atol": 0, **exactly}
+        )
         assert run.trainer.lr_scheduler_configs[0].scheduler.last_epoch == 6
 
 
@@ -139,7 +141,15 @@ GRAD_SCALER = dict(scale=32.0, growth_factor=2.0, backoff_factor=0.5, growth_int
 @pytest.mark.parametrize(
     ("key", "state"),
     [
-        *[(key, GRAD_SCALER) for key in ("native_amp_scaling_state", "NativeMixedPrecisionPlugin", "MixedPrecisionPlugin", "MixedPrecision")],
+        *[
+            (key, GRAD_SCALER)
+            for key in (
+                "native_amp_scaling_state",
+                "NativeMixedPrecisionPlugin",
+                "MixedPrecisionPlugin",
+                "MixedPrecision",
+            )
+        ],
         ("ApexMixedPrecisionPlugin", {"loss_scaler0": {"loss_scale": 32.0, "unskipped": 5}}),
         ("native_amp_scaling_state", {}),
     ],
@@ -191,7 +201,13 @@ def test_damaged_state_is_named_and_changes_nothing(host, at_512, damage, messag
 
 def test_the_version_1_fixture_opens(host):
     """Written by `16-true` with `scheduled`, after three batches of which the second overflowed."""
-    run = host.fit(host.AmpPrecision("16-true"), host.module(optimizer=scheduled), 3, TESTS / "fixtures/version-1.ckpt", max_epochs=2)
+    run = host.fit(
+        host.AmpPrecision("16-true"),
+        host.module(optimizer=scheduled),
+        3,
+        TESTS / "fixtures/version-1.ckpt",
+        max_epochs=2,
+    )
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
     oracle = host.fit(None, host.module(optimizer=scheduled), batches(3, without=[1]) + batches(3))
     assert_same_update(run.weights, oracle.weights, oracle.start, 0.01)

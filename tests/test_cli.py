@@ -62,5 +62,9 @@ def test_a_file_that_is_no_checkpoint_gets_one_line(capsys, make):
     make(Path("file"))
     assert main(["inspect", "file"]) == 1
     output = capsys.readouterr()
-    assert not output.out and output.err.startswith("precision-plugin: cannot inspect 'file'") and output.err.count("\n") == 1
+    assert (
+        not output.out
+        and output.err.startswith("precision-plugin: cannot inspect 'file'")
+        and output.err.count("\n") == 1
+    )
     assert not Path("ran").exists()

@@ -59,7 +59,15 @@ def test_kernels_pass_on_an_emulated_grid_under_address_sanitizer(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", Path(__file__).with_name("test_kernels.py")]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qsx",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("test_kernels.py"),
+    ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout[-4000:] + result.stderr[-4000:]
 

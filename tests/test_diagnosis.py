@@ -56,15 +56,40 @@ def bce(output, target):
 AT_FAULT = "module 'net.1.1'"
 FAULTS = {
     "row 28, mask": (dict(net=planted(masked)), "forward", AT_FAULT, "mask constant"),
-    "masked row": (dict(net=planted(lambda x: x.masked_fill(x < 99, -math.inf).softmax(-1))), "forward", AT_FAULT, "unmasked"),
-    "sum": (dict(net=planted(lambda x: x / 9 + (x + 9000).sum(1, keepdim=True, dtype=x.dtype))), "forward", AT_FAULT, "sum overflows"),
+    "masked row": (
+        dict(net=planted(lambda x: x.masked_fill(x < 99, -math.inf).softmax(-1))),
+        "forward",
+        AT_FAULT,
+        "unmasked",
+    ),
+    "sum": (
+        dict(net=planted(lambda x: x / 9 + (x + 9000).sum(1, keepdim=True, dtype=x.dtype))),
+        "forward",
+        AT_FAULT,
+        "sum overflows",
+    ),
     "logarithm": (dict(net=planted(lambda x: x.relu().log())), "forward", AT_FAULT, "epsilon"),
     "range": (dict(net=planted(lambda x: x * 3000 * 3000)), "forward", AT_FAULT, r"keep_float32=\['net.1.1'\]"),
     "root": (dict(net=planted(lambda x: (x * x.gt(0)).sqrt())), "backward", AT_FAULT, "SqrtBackward.*epsilon"),
     "custom backward": (dict(net=planted(BadBackward.apply)), "backward", AT_FAULT, "custom backward"),
-    "input": (dict(loss=lambda self, batch: mse(self(self.bad), batch[2]), bad=property(lambda self: NANS)), "forward", "module 'net.0'", "input data"),
-    "loss forward": (with_loss(lambda out, y: out.float().sqrt().mean()), "forward", "the loss, outside any module", "epsilon"),
-    "loss backward": (with_loss(lambda out, y: (out - out.detach()).float().sqrt().mean()), "backward", "the loss, outside any module", "epsilon"),
+    "input": (
+        dict(loss=lambda self, batch: mse(self(self.bad), batch[2]), bad=property(lambda self: NANS)),
+        "forward",
+        "module 'net.0'",
+        "input data",
+    ),
+    "loss forward": (
+        with_loss(lambda out, y: out.float().sqrt().mean()),
+        "forward",
+        "the loss, outside any module",
+        "epsilon",
+    ),
+    "loss backward": (
+        with_loss(lambda out, y: (out - out.detach()).float().sqrt().mean()),
+        "backward",
+        "the loss, outside any module",
+        "epsilon",
+    ),
     "row 32, BCELoss": (with_loss(bce), "backward", "the loss, outside any module", "BCEWithLogitsLoss"),
 }
 NANS = torch.full((16, 8), math.nan, device=DEVICE)
@@ -83,7 +108,10 @@ def test_faults_are_traced_warned_of_once_and_stop_the_run(host, fault, manual):
         self.optimizers().step()
 
     module = host.module(manual=manual, **methods, **({"training_step": training_step} if manual else {}))
-    start, plugin = {k: v.clone() for k, v in module.state_dict().items()}, host.AmpPrecision(init_scale=64, max_consecutive_skips=12)
+    start, plugin = (
+        {k: v.clone() for k, v in module.state_dict().items()},
+        host.AmpPrecision(init_scale=64, max_consecutive_skips=12),
+    )
     diagnosis = f"The {phase} pass .* first in {place}, .*loss_id={'.main.' if manual else 0}.*{advice}"
     if fault == "root":
         diagnosis = f"The backward pass is not finite at any loss scale, first in {place}, at `{advice}"
@@ -115,8 +143,14 @@ def test_row_29_resuming_a_stopped_run_with_the_mask_mended(host):
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
 def test_a_scale_that_is_too_high_is_quiet(host, rule, precision):
     plugin = dict(precision=precision, loss_scale=rule, init_scale=2.0**24)
-    run = host.fit(plugin, host.module(optimizer=lambda p: torch.optim.SGD(p, 1e-5), **with_loss(lambda out, y: mse(out, y) * 1e4)), 30)
-    assert run.plugin.skipped_steps >= (14 if rule == "dynamic" else 2) and not run.plugin.step_was_skipped(run.trainer.optimizers[0])
+    run = host.fit(
+        plugin,
+        host.module(optimizer=lambda p: torch.optim.SGD(p, 1e-5), **with_loss(lambda out, y: mse(out, y) * 1e4)),
+        30,
+    )
+    assert run.plugin.skipped_steps >= (14 if rule == "dynamic" else 2) and not run.plugin.step_was_skipped(
+        run.trainer.optimizers[0]
+    )
 
 
 def test_a_fixed_scale_that_is_too_high_is_named(host):
@@ -191,9 +225,15 @@ def test_metrics_reach_the_logger_at_its_interval(host):
 
     logger = host.pl.loggers.CSVLogger("logs")
     host.fit("16-mixed", host.module(overflows=[2]), logger=logger, log_every_n_steps=2, gradient_clip_val=0.1)
-    norms = host.fit(None, host.module(on_after_backward=on_after_backward), batches(6, without=[2]), gradient_clip_val=0.1).module.seen
+    norms = host.fit(
+        None, host.module(on_after_backward=on_after_backward), batches(6, without=[2]), gradient_clip_val=0.1
+    ).module.seen
     rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
-    assert [(r["step"], float(r["amp/loss_scale"]), float(r["amp/skipped_steps"])) for r in rows] == [("1", 1024, 0), ("3", 512, 1), ("5", 512, 1)]
+    assert [(r["step"], float(r["amp/loss_scale"]), float(r["amp/skipped_steps"])) for r in rows] == [
+        ("1", 1024, 0),
+        ("3", 512, 1),
+        ("5", 512, 1),
+    ]
     assert [float(row["amp/grad_norm"]) for row in rows] == pytest.approx([norms[1], norms[2], norms[4]], rel=0.01)
 
 
@@ -202,5 +242,10 @@ def test_callbacks_can_ask_about_the_last_step(host):
         module.seen.append(trainer.precision_plugin.step_was_skipped(module.optimizers()))
 
     with warnings.catch_warnings(record=True) as caught:
-        run = host.fit("16-mixed", host.module(overflows=[1]), 3, callbacks=[host.pl.callbacks.LambdaCallback(on_train_batch_end=ask)])
+        run = host.fit(
+            "16-mixed",
+            host.module(overflows=[1]),
+            3,
+            callbacks=[host.pl.callbacks.LambdaCallback(on_train_batch_end=ask)],
+        )
     assert run.module.seen == [False, True, False] and not caught

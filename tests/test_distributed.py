@@ -22,7 +22,12 @@ def launch(script, folder, *arguments):
     log = folder / "log.txt"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, WORKERS / script, *arguments], cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
+            [sys.executable, WORKERS / script, *arguments],
+            cwd=folder,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
         try:
             process.wait(900)
@@ -51,7 +56,9 @@ def test_on_two_ranks(two_ranks, scenario):
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 def test_a_checkpoint_of_two_ranks_resumes_on_one(one_host, two_ranks, name, precision):
     path = two_ranks[0] / f"{name}.ckpt"
-    run = one_host.fit(dict(precision=precision, loss_scale="dynamic"), one_host.module(optimizer=adamw), 3, path, max_epochs=2)
+    run = one_host.fit(
+        dict(precision=precision, loss_scale="dynamic"), one_host.module(optimizer=adamw), 3, path, max_epochs=2
+    )
     run.assert_like(one_host.fit(None, one_host.module(optimizer=adamw), batches(3, [1]) + batches(3)), 0.05)
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
 

@@ -2,7 +2,19 @@ import importlib
 
 import pytest
 import torch
-from harness import DEVICE, HALF_PRECISIONS, adamw, assert_identical, assert_same_update, mse, normed_mlp, overflow, sgd, tolerance, weights
+from harness import (
+    DEVICE,
+    HALF_PRECISIONS,
+    adamw,
+    assert_identical,
+    assert_same_update,
+    mse,
+    normed_mlp,
+    overflow,
+    sgd,
+    tolerance,
+    weights,
+)
 from loops import data, made
 
 from precision_plugin.fabric import AmpPrecision
@@ -12,7 +24,9 @@ from precision_plugin.fabric import AmpPrecision
 def set_up(request):
     def set_up(precision, make=sgd):
         plugin = precision and AmpPrecision(init_scale=1024)
-        fabric = importlib.import_module(request.param).Fabric(accelerator=DEVICE, devices=1, precision=precision, plugins=plugin)
+        fabric = importlib.import_module(request.param).Fabric(
+            accelerator=DEVICE, devices=1, precision=precision, plugins=plugin
+        )
         model = made(normed_mlp)
         return fabric, plugin, *fabric.setup(model, make(model.parameters()))
 

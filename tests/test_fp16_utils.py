@@ -25,7 +25,9 @@ def test_a_dcgan_with_two_backwards_and_a_scheduler():
         g, d = map(network_to_half, nets) if half else nets
         optimizers = [sgd(net.parameters()) for net in (g, d)]
         if half:
-            optimizers = [FP16_Optimizer(o, dynamic_loss_scale=True, dynamic_loss_args={"init_scale": 256}) for o in optimizers]
+            optimizers = [
+                FP16_Optimizer(o, dynamic_loss_scale=True, dynamic_loss_args={"init_scale": 256}) for o in optimizers
+            ]
         schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in optimizers]
         for_g, for_d = optimizers
         for _, x, y in data():
@@ -53,7 +55,12 @@ def test_a_forward_with_two_inputs():
             return super().forward(a + b)
 
     x = data()[0][1]
-    torch.testing.assert_close(network_to_half(made(lambda: Two(8, 4)))(x, b=x).float(), made(lambda: nn.Linear(8, 4))(2 * x), atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        network_to_half(made(lambda: Two(8, 4)))(x, b=x).float(),
+        made(lambda: nn.Linear(8, 4))(2 * x),
+        atol=0.01,
+        rtol=0,
+    )
 
 
 def steps(model, optimizer, batches):

@@ -37,7 +37,9 @@ def test_masters_start_unrounded_and_the_optimizer_keeps_the_models_parameters(h
         assert list(map(id, self.trainer.optimizers[0].param_groups[0]["params"])) == list(map(id, self.parameters()))
         self.seen += [weights(self), weights(copy.deepcopy(self))]
 
-    module = host.module(optimizer=lambda params: torch.optim.RMSprop(params, lr=0.0), on_train_batch_end=on_train_batch_end)
+    module = host.module(
+        optimizer=lambda params: torch.optim.RMSprop(params, lr=0.0), on_train_batch_end=on_train_batch_end
+    )
     run = host.fit(precision, module, 1)
     assert_identical([*module.seen, dict(module.named_parameters())], [run.start] * 3)
     assert not any(m._forward_hooks or m._forward_pre_hooks or m._state_dict_hooks for m in module.modules())
@@ -85,7 +87,9 @@ def test_sensitive_layers_keep_float32(one_host, precision, kind):
 
 
 def test_sync_batch_norm_keeps_float32_and_a_wrong_name_is_refused(host, precision):
-    module = host.module(lambda: nn.SyncBatchNorm.convert_sync_batchnorm(normed_mlp()), on_train_batch_start=note_dtypes)
+    module = host.module(
+        lambda: nn.SyncBatchNorm.convert_sync_batchnorm(normed_mlp()), on_train_batch_start=note_dtypes
+    )
     with pytest.raises(ValueError, match=r"'net\.9'.*'net\.0'"):
         host.fit(dict(precision=precision, keep_float32=["net.9"]), module)
     assert module.net[0].weight.dtype is torch.float32
@@ -161,7 +165,9 @@ def test_clamping_at_every_step_keeps_the_small_updates_of_other_weights(host, p
         for p in self.parameters():
             p.data.clamp_(-1, 1)
 
-    host.compare(precision, within=0.1, optimizer=lambda p: torch.optim.SGD(p, lr=1e-4), on_train_batch_end=on_train_batch_end)
+    host.compare(
+        precision, within=0.1, optimizer=lambda p: torch.optim.SGD(p, lr=1e-4), on_train_batch_end=on_train_batch_end
+    )
 
 
 @pytest.mark.parametrize("manual", [False, True])
@@ -175,9 +181,13 @@ def test_row_22_micro_batches_are_summed_in_float32(host, precision, manual):
             self.optimizers().step()
 
     net = lambda: nn.Linear(2, 2, bias=False)  # noqa: E731
-    module = host.module(net, lambda params: torch.optim.SGD(params, lr=1.0), manual=manual, training_step=training_step)
+    module = host.module(
+        net, lambda params: torch.optim.SGD(params, lr=1.0), manual=manual, training_step=training_step
+    )
     run = host.fit(precision, module, [0] * 500, accumulate_grad_batches=1 if manual else 500)
-    torch.testing.assert_close(run.start["net.weight"] - run.weights["net.weight"], torch.full((2, 2), 1 + 499 * 2.0**-12))
+    torch.testing.assert_close(
+        run.start["net.weight"] - run.weights["net.weight"], torch.full((2, 2), 1 + 499 * 2.0**-12)
+    )
 
 
 def test_tiny_gradients_are_never_unscaled_in_float16(host, precision):
@@ -199,7 +209,9 @@ def test_bytes_per_parameter_with_adamw(host, precision):
         held = [(p, p.grad, master_of(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in self.parameters()]
         self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in self.parameters()))
 
-    run = host.fit(precision, host.module(optimizer=adamw, on_train_epoch_end=on_train_epoch_end), gradient_clip_val=1.0)
+    run = host.fit(
+        precision, host.module(optimizer=adamw, on_train_epoch_end=on_train_epoch_end), gradient_clip_val=1.0
+    )
     assert run.module.seen == [14 if precision == "bf16-true" else 16]
 
 
@@ -210,7 +222,11 @@ def test_row_27_add_param_group(host, precision, when):
             self.net[0].zero_grad()
             self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters(), "lr": 1e-4})
 
-    host.compare(precision, configure_optimizers=lambda self: sgd(self.net[2].parameters()), on_train_batch_start=on_train_batch_start)
+    host.compare(
+        precision,
+        configure_optimizers=lambda self: sgd(self.net[2].parameters()),
+        on_train_batch_start=on_train_batch_start,
+    )
 
 
 def test_finetuning_unfreezes_unrounded_weights(host, precision):
@@ -225,7 +241,9 @@ def test_finetuning_unfreezes_unrounded_weights(host, precision):
     def optimizer(params):
         return sgd(p for p in params if p.requires_grad)
 
-    run, oracle = (host.fit(p, host.module(optimizer=optimizer), callbacks=[Thaw()], max_epochs=2) for p in (precision, None))
+    run, oracle = (
+        host.fit(p, host.module(optimizer=optimizer), callbacks=[Thaw()], max_epochs=2) for p in (precision, None)
+    )
     run.assert_like(oracle)
 
 
@@ -234,7 +252,9 @@ def test_a_model_that_arrives_in_half_precision_gets_masters(host, precision):
         return lambda: mlp().to(HALF[precision]).to(dtype)
 
     tiny = lambda params: torch.optim.SGD(params, lr=1e-4)  # noqa: E731
-    host.fit(precision, host.module(net(HALF[precision]), tiny)).assert_like(host.fit(None, host.module(net(torch.float32), tiny)))
+    host.fit(precision, host.module(net(HALF[precision]), tiny)).assert_like(
+        host.fit(None, host.module(net(torch.float32), tiny))
+    )
 
 
 def test_lazy_layers_and_an_optimizer_that_raises(host, precision):

@@ -78,7 +78,9 @@ def test_drawn_steps_match_float64(device, data, name, specs):
     ]
     for _ in range(3):
         for p, twin, (shape, layout, _, grad_dtype, same_layout) in zip(ours, theirs, specs, strict=True):
-            scaled = ((torch.rand(shape, device=device) + 1) * torch.randn(shape, device=device).sign() * 8).to(grad_dtype)
+            scaled = ((torch.rand(shape, device=device) + 1) * torch.randn(shape, device=device).sign() * 8).to(
+                grad_dtype
+            )
             missing = data.draw(st.integers(0, 4)) == 0
             p.grad = None if missing else laid_out(scaled, layout if same_layout else "plain")
             twin.grad = None if missing else scaled.double() / 8

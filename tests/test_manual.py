@@ -28,7 +28,9 @@ def pair(host, step, overflows=(), share=False, **methods):
         shared = [*self.net.shared.parameters()] if share else []
         return [sgd([*head.parameters(), *shared]) for head in (self.net.a, self.net.b)]
 
-    return host.module(Pair, overflows=overflows, manual=True, training_step=step, configure_optimizers=configure_optimizers, **methods)
+    return host.module(
+        Pair, overflows=overflows, manual=True, training_step=step, configure_optimizers=configure_optimizers, **methods
+    )
 
 
 def simple(clip=None, raw=False):
@@ -228,7 +230,9 @@ def test_a_gan_with_five_critic_steps_and_stale_gradients(host, plugin, toggle, 
     def configure_optimizers(self):
         return [torch.optim.SGD(self.net[name].parameters(), lr=0.05) for name in "dg"]
 
-    run, _ = host.compare(plugin, 3, net=net, manual=True, training_step=training_step, configure_optimizers=configure_optimizers)
+    run, _ = host.compare(
+        plugin, 3, net=net, manual=True, training_step=training_step, configure_optimizers=configure_optimizers
+    )
     assert run.plugin.skipped_steps == 1
 
 
@@ -266,7 +270,15 @@ def test_closures(host, raw, plugin, make):
         closure(healthy=True)
         optimizer.step(closure=closure)
 
-    run, _ = host.compare(plugin, 3, [1], optimizer=make, manual=True, training_step=training_step, within=1e-4 if plugin is EXACT else 0.05)
+    run, _ = host.compare(
+        plugin,
+        3,
+        [1],
+        optimizer=make,
+        manual=True,
+        training_step=training_step,
+        within=1e-4 if plugin is EXACT else 0.05,
+    )
     assert run.plugin.skipped_steps == 1
 
 
@@ -340,7 +352,10 @@ def test_scales_are_saved_by_id_and_other_ids_load(host):
     assert [plugin.get_scale(loss_id) for loss_id in (1, "1", "new")] == [1024, 512, 8]
 
 
-@pytest.mark.parametrize(("loss_id", "error", "message"), [(lambda i: i, ValueError, "limit is 64.*batch index"), (lambda _: 0.5, TypeError, "string or an int")])
+@pytest.mark.parametrize(
+    ("loss_id", "error", "message"),
+    [(lambda i: i, ValueError, "limit is 64.*batch index"), (lambda _: 0.5, TypeError, "string or an int")],
+)
 def test_bad_loss_ids(host, loss_id, error, message):
     def training_step(self, batch, index):
         self.manual_backward(self.loss(batch), loss_id=loss_id(index))

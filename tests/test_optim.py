@@ -18,12 +18,21 @@ from precision_plugin._kernels.native import Native
 from precision_plugin.optim import LARC, FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
 
 PAIRS = {
-    "adam": (lambda p: FusedAdam(p, 0.01, weight_decay=0.1, adam_w_mode=False), lambda p: torch.optim.Adam(p, 0.01, weight_decay=0.1)),
-    "apex adam": (lambda p: FusedAdam(p, 0.01, weight_decay=0.1), lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0.1)),
+    "adam": (
+        lambda p: FusedAdam(p, 0.01, weight_decay=0.1, adam_w_mode=False),
+        lambda p: torch.optim.Adam(p, 0.01, weight_decay=0.1),
+    ),
+    "apex adam": (
+        lambda p: FusedAdam(p, 0.01, weight_decay=0.1),
+        lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0.1),
+    ),
     "adamw": (lambda p: FusedAdamW(p, amsgrad=True), lambda p: torch.optim.AdamW(p, amsgrad=True)),
     "sgd": (lambda p: FusedSGD(p, 0.1, 0.9, 0.2), lambda p: torch.optim.SGD(p, 0.1, 0.9, 0.2)),
     "lamb": (lambda p: FusedLAMB(p, 0.01), lambda p: Lamb(p, 0.01)),
-    "larc": (lambda p: LARC(FusedSGD(p, 0.1, 0.9, weight_decay=0.1)), lambda p: Larc(torch.optim.SGD(p, 0.1, 0.9, weight_decay=0.1))),
+    "larc": (
+        lambda p: LARC(FusedSGD(p, 0.1, 0.9, weight_decay=0.1)),
+        lambda p: Larc(torch.optim.SGD(p, 0.1, 0.9, weight_decay=0.1)),
+    ),
     "lars": (lambda p: LARC(torch.optim.SGD(p, 0.1), clip=False), lambda p: Larc(torch.optim.SGD(p, 0.1), clip=False)),
 }
 WITH_TWINS = ["adam", "apex adam", "adamw", "sgd"]
@@ -211,9 +220,7 @@ def test_bad_arguments(make, message):
         make(fresh())
 
 
-def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, request):
-    request.addfinalizer(backends.choose.cache_clear)
-    backends.choose.cache_clear()
+def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, new_back_end):
     monkeypatch.setattr(Native, "update", lambda *_: None)  # kernels that do nothing
     with pytest.warns(UserWarning, match="failed their self-check") as caught:
         params = train(FusedAdamW(fresh()), range(3))
@@ -221,7 +228,7 @@ def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, request):
     torch.testing.assert_close(params, train(torch.optim.AdamW(fresh()), range(3)))
 
 
-def test_an_unknown_back_end_is_refused(monkeypatch):
+def test_an_unknown_back_end_is_refused(monkeypatch, new_back_end):
     monkeypatch.setenv(backends.VARIABLE, "sse")
     with pytest.raises(ValueError, match="one of: avx512"):
         train(FusedSGD(fresh()), [0])

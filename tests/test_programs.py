@@ -33,7 +33,9 @@ def interpreter(host, owners, program):
                 x = batch[1]
                 for layer in path:
                     x = self.net[layer](x).tanh()
-                self.manual_backward(overflow(mse(x, 0.5), overflows and ours), **({"loss_id": loss_id} if ours else {}))
+                self.manual_backward(
+                    overflow(mse(x, 0.5), overflows and ours), **({"loss_id": loss_id} if ours else {})
+                )
                 verdicts[loss_id] = verdicts.get(loss_id, False) or overflows
                 dirty.update(path if overflows else ())
                 continue
@@ -47,7 +49,11 @@ def interpreter(host, owners, program):
                 optimizer.step()
             elif name == "step":
                 left_out.append(number)
-            elif name == "clip" and (ours or not reached) and any(p.grad is not None for p in optimizer.param_groups[0]["params"]):
+            elif (
+                name == "clip"
+                and (ours or not reached)
+                and any(p.grad is not None for p in optimizer.param_groups[0]["params"])
+            ):
                 self.clip_gradients(optimizer, 0.05, option)
         for loss_id, overflowed in verdicts.items():
             halvings[loss_id] += 1 if overflowed else -1
@@ -65,7 +71,9 @@ def interpreter(host, owners, program):
 @given(
     owners=st.lists(subsets, min_size=3, max_size=3),
     program=st.lists(st.lists(operations, min_size=3, max_size=8), min_size=2, max_size=4),
-    plugin=st.sampled_from([EXACT, {**EXACT, "fuse_optimizers": False}, {"precision": "16-mixed"}, {"precision": "16-true"}]),
+    plugin=st.sampled_from(
+        [EXACT, {**EXACT, "fuse_optimizers": False}, {"precision": "16-mixed"}, {"precision": "16-true"}]
+    ),
 )
 def test_drawn_programs(one_host, owners, program, plugin):
     module, halvings, left_out = interpreter(one_host, owners, program)

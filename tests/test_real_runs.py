@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE, EXACT, adamw, assert_identical, batches, mlp, mse, normed_mlp, overflow, sgd
+from harness import DEVICE, adamw, assert_identical, batches, mlp, mse, normed_mlp, overflow
 from test_diagnosis import masked, planted
 from test_manual import simple
 from torch import nn
@@ -42,7 +42,9 @@ def test_compile_gains_no_graph_break(one_host, plugin):
 
 @pytest.mark.filterwarnings("ignore")
 def test_compile_in_manual_optimization_and_with_a_fault(one_host):
-    runs = [compiled(one_host, p, one_host.module(manual=True, training_step=simple()), 3)[0] for p in ("16-true", None)]
+    runs = [
+        compiled(one_host, p, one_host.module(manual=True, training_step=simple()), 3)[0] for p in ("16-true", None)
+    ]
     runs[0].assert_like(runs[1])
     with pytest.raises(FloatingPointError, match=r"net\.1\.1"):
         compiled(one_host, dict(max_consecutive_skips=4), one_host.module(planted(masked)), 5)
@@ -93,11 +95,16 @@ def test_the_tuner_leaves_no_trace(host, precision):
 @pytest.mark.parametrize("precision", SOME)
 @pytest.mark.parametrize("kind", ["StochasticWeightAveraging", "WeightAveraging", "EMAWeightAveraging"])
 def test_weight_averaging(host, precision, kind):
-    options = {"StochasticWeightAveraging": dict(swa_lrs=0.05, swa_epoch_start=2), "EMAWeightAveraging": dict(decay=0.7)}
+    options = {
+        "StochasticWeightAveraging": dict(swa_lrs=0.05, swa_epoch_start=2),
+        "EMAWeightAveraging": dict(decay=0.7),
+    }
 
     def fit(plugin):
         callback = getattr(host.pl.callbacks, kind)(**options.get(kind, {}))
-        module = host.module(normed_mlp, validation_step=lambda self, batch, index: self.seen.append(float(self.loss(batch))))
+        module = host.module(
+            normed_mlp, validation_step=lambda self, batch, index: self.seen.append(float(self.loss(batch)))
+        )
         module.val_dataloader = lambda: DataLoader(batches(1), batch_size=None)
         return host.fit(plugin, module, 3, max_epochs=4, callbacks=[callback])
 
@@ -116,7 +123,9 @@ def test_an_average_inside_the_module_stays_in_float32(host, precision):
         self.net[1].update_parameters(self.net[0])
         assert self.net[1].module[0].weight.dtype is torch.float32
 
-    host.compare(precision, net=net, forward=lambda self, x: self.net[0](x), on_train_batch_end=on_train_batch_end, within=0.15)
+    host.compare(
+        precision, net=net, forward=lambda self, x: self.net[0](x), on_train_batch_end=on_train_batch_end, within=0.15
+    )
 
 
 @pytest.mark.parametrize("precision", SOME)
@@ -134,7 +143,9 @@ def test_the_model_summary(host, precision):
 @pytest.mark.parametrize("precision", SOME)
 def test_fit_test_fit_and_two_trainers(host, precision):
     def run(first, second, test):
-        module = host.module(normed_mlp, adamw, test_step=lambda self, batch, index: self.seen.append(float(self.loss(batch))))
+        module = host.module(
+            normed_mlp, adamw, test_step=lambda self, batch, index: self.seen.append(float(self.loss(batch)))
+        )
         loader, trainer = DataLoader(batches(3), batch_size=None), host.trainer(first)
         for epochs in (1, 2):
             if test:
@@ -171,7 +182,14 @@ class Residual(nn.Module):
 @pytest.mark.parametrize("precision", SOME)
 def test_a_resnet_in_channels_last_stays_on_the_kernels(one_host, precision, monkeypatch):
     def net():
-        layers = [nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 4, 3, padding=1), Residual(), Residual(), nn.Flatten(), nn.Linear(16, 4)]
+        layers = [
+            nn.Unflatten(1, (2, 2, 2)),
+            nn.Conv2d(2, 4, 3, padding=1),
+            Residual(),
+            Residual(),
+            nn.Flatten(),
+            nn.Linear(16, 4),
+        ]
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
     assert one_host.fit(precision, data=1).plugin.backend != "torch"

@@ -48,9 +48,7 @@ def _seconds(device: torch.device, dtype: torch.dtype) -> float:
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
         start = time.perf_counter()
-        with torch.autocast(
-            device.type, None if dtype is torch.float32 else dtype, dtype is not torch.float32
-        ):
+        with torch.autocast(device.type, None if dtype is torch.float32 else dtype, dtype is not torch.float32):
             loss = model(batch).float().square().mean()
         loss.backward()
         loss.item() if device.type == "cpu" else torch.accelerator.synchronize()
@@ -65,9 +63,7 @@ def _doctor() -> None:
     for kind in ("cpu", "cuda:0"):
         print(f"back end for {kind.removesuffix(':0')}: {_backend(torch.device(kind))}")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    print(
-        f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:"
-    )
+    print(f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:")
     base, gains = _seconds(device, torch.float32), {}
     print(f"  float32   {base * 1e3:8.2f} ms")
     for precision, dtype in (("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)):
@@ -129,9 +125,7 @@ def _inspect(path: str) -> None:
         print(f"skipped steps: {state.skipped_steps}")
     # Callbacks keep infinities of their own, such as ModelCheckpoint's best score so far.
     tensors = _tensors({name: part for name, part in saved.items() if name not in ("callbacks", "loops")})
-    dense = (
-        (name, t.coalesce().values() if t.is_sparse else t) for name, t in tensors if t.is_floating_point()
-    )
+    dense = ((name, t.coalesce().values() if t.is_sparse else t) for name, t in tensors if t.is_floating_point())
     bad = [(name, count, t.numel()) for name, t in dense if (count := int((~t.double().isfinite()).sum()))]
     print(f"non-finite tensors: {len(bad) or 'none'}")
     for name, count, size in bad:
@@ -139,14 +133,10 @@ def _inspect(path: str) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="precision-plugin", description="Mixed precision for PyTorch Lightning."
-    )
+    parser = argparse.ArgumentParser(prog="precision-plugin", description="Mixed precision for PyTorch Lightning.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="show versions and back ends, and find the fastest precision here")
-    inspect = commands.add_parser(
-        "inspect", help="show a checkpoint's precision, scales and non-finite tensors"
-    )
+    inspect = commands.add_parser("inspect", help="show a checkpoint's precision, scales and non-finite tensors")
     inspect.add_argument("file")
     parsed = parser.parse_args(arguments)
     try:

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import Any
 
 
-
 class Guest:
     """A plugin for which the refusal is lifted."""
 

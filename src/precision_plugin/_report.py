@@ -18,9 +18,7 @@ _MAX_POINTS = 2000
 
 
 class ReportCallback:
-    def __init__(
-        self, path: str | os.PathLike[str] = "precision-report.html", every_n_steps: int = 50
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str] = "precision-report.html", every_n_steps: int = 50) -> None:
         """Writes one self-contained HTML page when training ends, also by an error.
 
         Args:
@@ -37,9 +35,7 @@ class ReportCallback:
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not isinstance(trainer.precision_plugin, PluginBase):
-            raise ValueError(
-                "PrecisionReport reports on AmpPrecision. Add plugins=[AmpPrecision()] to the Trainer."
-            )
+            raise ValueError("PrecisionReport reports on AmpPrecision. Add plugins=[AmpPrecision()] to the Trainer.")
         if self._path.is_dir():
             raise ValueError(f"PrecisionReport's path {str(self._path)!r} is a folder. Name a file in it.")
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,16 +46,12 @@ class ReportCallback:
         if waited < self._every or not trainer.is_global_zero:
             return
         own = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        grads = {
-            name: values(p) for name, p in pl_module.named_parameters() if id(p) in own and p.grad is not None
-        }
+        grads = {name: values(p) for name, p in pl_module.named_parameters() if id(p) in own and p.grad is not None}
         if all(grad.isfinite().all() for grad in grads.values()):  # else try again at the next step
             self._steps[id(optimizer)] = 1
             scale = min(self._scales(trainer).values())
             for name, grad in grads.items():
-                self._layers.setdefault(name.rpartition(".")[0] or name, Layer()).add(
-                    *_histogram(grad, scale)
-                )
+                self._layers.setdefault(name.rpartition(".")[0] or name, Layer()).add(*_histogram(grad, scale))
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
@@ -95,6 +87,4 @@ def _histogram(grad: Tensor, scale: float) -> tuple[list[int], int]:
     magnitudes = grad.detach().abs().flatten().float()
     present = magnitudes[magnitudes > 0]
     powers = (present.log2() + math.log2(scale)).floor().clamp(LOWEST, HIGHEST).long()
-    return torch.bincount(powers - LOWEST, minlength=HIGHEST - LOWEST + 1).tolist(), len(magnitudes) - len(
-        present
-    )
+    return torch.bincount(powers - LOWEST, minlength=HIGHEST - LOWEST + 1).tolist(), len(magnitudes) - len(present)

@@ -58,9 +58,7 @@ def _chart(series: dict[str, list[tuple[int, float]]], last: int, logarithmic: b
     for index, line in enumerate(series.values()):
         corners = [place(batch, math.log2(y) if logarithmic else y) for batch, y in line]
         path = "M{:.1f} {:.1f}".format(*corners[0]) + "".join(f"H{x:.1f}V{y:.1f}" for x, y in corners[1:])
-        parts.append(
-            f'<path d="{path}" fill="none" stroke-width="2" stroke="{_COLOURS[index % len(_COLOURS)]}"/>'
-        )
+        parts.append(f'<path d="{path}" fill="none" stroke-width="2" stroke="{_COLOURS[index % len(_COLOURS)]}"/>')
     return f'<svg viewBox="0 0 900 192" role="img">{"".join(parts)}</svg>'
 
 
@@ -70,9 +68,7 @@ def _x(power: int) -> int:
 
 def _row(name: str, layer: Layer) -> str:
     zones = ((LOWEST, _FLUSHED, "#fdecea"), (_FLUSHED, _NORMAL, "#fff4d6"), (_TOP, HIGHEST + 1, "#fdecea"))
-    parts = [
-        f'<rect x="{_x(a)}" width="{_x(b) - _x(a)}" height="28" fill="{colour}"/>' for a, b, colour in zones
-    ]
+    parts = [f'<rect x="{_x(a)}" width="{_x(b) - _x(a)}" height="28" fill="{colour}"/>' for a, b, colour in zones]
     tallest = max(*layer.counts, 1)
     for power, count in enumerate(layer.counts, LOWEST):
         if count:
@@ -95,9 +91,7 @@ def render(title: str, points: list[Point], layers: dict[str, Layer], error: str
         for index, (name, scale) in enumerate(last.scales.items())
     )
     marks = ((_FLUSHED, "3e-8"), (_NORMAL, "6e-5"), (0, "1"), (_TOP, "65504"))
-    axis = "".join(
-        f'<text x="{_x(power)}" y="12" text-anchor="middle">{label}</text>' for power, label in marks
-    )
+    axis = "".join(f'<text x="{_x(power)}" y="12" text-anchor="middle">{label}</text>' for power, label in marks)
     return f"""<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(title)}</title><style>{_STYLE}</style>

@@ -17,20 +17,29 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def weights_version(module: nn.Module) -> int:
+    """A number that grows whenever one of the module's own parameters is written in place."""
+    total = 0
+    for p in module._parameters.values():
+        if p is not None and p.requires_grad and not p.is_inference():
+            total += p._version
+    return total
+
+
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     """`module.parameters(recurse=False)`, ten times as fast."""
     return [p for p in module._parameters.values() if p is not None]
 
 
-def all_modules(root: nn.Module) -> list[nn.Module]:
-    """The modules of `root.modules()`, without the cost of naming them."""
-    found, seen = [root], {id(root)}
-    for module in found:
+def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
+    """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
+    modules, seen = [root], {id(root)}
+    for module in modules:
         for child in module._modules.values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
-                found.append(child)
-    return found
+                modules.append(child)
+    return modules, [p for module in modules for p in module._parameters.values() if p is not None]
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

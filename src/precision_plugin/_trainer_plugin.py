@@ -34,6 +34,7 @@ class _Run:
         self.module = weakref.proxy(module)
         self.same_gradients = False
         self.in_training_step = False
+        self.in_optimizer_step = False
         self.fold_clip = False
         self.until_next_batch = ExitStack()
         self.until_step_ends = ExitStack()
@@ -69,13 +70,11 @@ class TrainerPlugin(PluginBase):
         self._run = _Run(module)
         return module  # type: ignore[no-any-return]
 
-    def connect(
-        self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
-    ) -> tuple[Any, ...]:
+    def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, ...]:
         assert self._run is not None
         trainer, ranks = self._run.module.trainer, self._engine.ranks
         if isinstance(model, DistributedDataParallel):
-            ranks.follow(model)
+            self._engine.follow(model)
             self._run.same_gradients = _lightning_shim.averages_plainly(trainer.strategy)
         elif trainer.world_size > 1:
             ranks.join(self._device)
@@ -106,6 +105,8 @@ class TrainerPlugin(PluginBase):
         run, engine = self._run, self._engine
         assert run is not None
         run.until_next_batch.close()
+        if engine.has_stepped:  # the module's own `optimizer_step` stepped the bare optimizer
+            engine.end_batch()
         self._watch_optimizers()
         engine.begin_batch()
         with run.until_step_ends as stack:
@@ -125,9 +126,7 @@ class TrainerPlugin(PluginBase):
     def _gate_schedulers(self, run: _Run) -> None:
         for optimizer in run.module.trainer.optimizers:
             for config in _schedules.per_step(run.module.trainer, optimizer):
-                _schedules.gate(
-                    config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends
-                )
+                _schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends)
 
     def _watch_optimizers(self) -> None:
         """The user may have added or replaced some."""
@@ -169,7 +168,11 @@ class TrainerPlugin(PluginBase):
         self._watch_optimizers()
         with engine.backward(tensor, loss_id, reveal=manual, inputs=kwargs.get("inputs")) as scaled:
             model.backward(scaled, *args, **kwargs)
-        if not manual and not engine.policy.passthrough and self._user_overrides(model, _AFTER_BACKWARD):
+        if manual or engine.policy.passthrough:
+            return
+        # A module's own `optimizer_step` may run the closure itself, and then look.
+        inside = self._run is not None and self._run.in_optimizer_step
+        if self._user_overrides(model, _AFTER_BACKWARD if inside else (*_AFTER_BACKWARD, "optimizer_step")):
             engine.reveal()
 
     @torch.compiler.disable
@@ -180,12 +183,15 @@ class TrainerPlugin(PluginBase):
             return self._lightning.plugins.Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
         automatic = model.automatic_optimization
         looks = automatic and self._user_overrides(model, _BEFORE_STEP)
-        may_differ = not automatic or looks or self._user_overrides(model, _AFTER_BACKWARD)
+        no_closure = closure is self._lightning.core.optimizer.do_nothing_closure
+        may_differ = not automatic or no_closure or looks or self._user_overrides(model, _AFTER_BACKWARD)
         engine.ranks.same_gradients = run.same_gradients and not may_differ
         engine.stepper.watch(optimizer).keep_grads = automatic and self._user_overrides(model, _AFTER_STEP)
 
         def evaluate() -> Any:
+            run.in_optimizer_step = True
             loss = closure()
+            run.in_optimizer_step = False
             if looks:
                 engine.reveal()
             run.fold_clip = automatic and not (looks and self._user_overrides(model, _CLIPPING))
@@ -194,8 +200,7 @@ class TrainerPlugin(PluginBase):
             run.fold_clip = False
             return loss
 
-        first = automatic or closure is self._lightning.core.optimizer.do_nothing_closure
-        result = engine.stepper.step(optimizer, evaluate, closure_first=first, **kwargs)
+        result = engine.stepper.step(optimizer, evaluate, closure_first=automatic or no_closure, **kwargs)
         if automatic:
             configs = _schedules.per_step(model.trainer, optimizer)
             for config in configs if configs and engine.step_was_skipped(optimizer) else ():

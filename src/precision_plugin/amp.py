@@ -39,13 +39,9 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else [value] if single else list(value)
 
 
-def _policy(
-    level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **arguments: Any
-) -> policy.Policy:
+def _policy(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **arguments: Any) -> policy.Policy:
     if cast_model_type not in (None, False, torch.float32, *HALF):
-        raise ValueError(
-            f"cast_model_type={cast_model_type!r} is invalid. Pass torch.float16, bfloat16 or float32."
-        )
+        raise ValueError(f"cast_model_type={cast_model_type!r} is invalid. Pass torch.float16, bfloat16 or float32.")
     if half not in HALF:
         raise ValueError(f"half_dtype={half!r} is invalid. Pass torch.float16 or torch.bfloat16.")
     half = cast_model_type if cast_model_type in HALF else half
@@ -104,13 +100,9 @@ def initialize(
     if not all(isinstance(m, nn.Module) for m in model_list) or not all(
         hasattr(o, "param_groups") for o in optimizer_list
     ):
-        raise TypeError(
-            "amp.initialize takes a module or a list of modules, then an optimizer or a list of them."
-        )
+        raise TypeError("amp.initialize takes a module or a list of modules, then an optimizer or a list of them.")
     if options.get("skip_together"):
-        raise ValueError(
-            "skip_together needs batches, which amp does not know. Name both optimizers in scale_loss."
-        )
+        raise ValueError("skip_together needs batches, which amp does not know. Name both optimizers in scale_loss.")
     wanted = policy.make_policy("32-true")
     if enabled:
         wanted = _policy(
@@ -130,9 +122,7 @@ def initialize(
     ) else optimizer_list
 
 
-def _start(
-    wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optimizer], outputs: Any
-) -> Engine:
+def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optimizer], outputs: Any) -> Engine:
     parts = [module for root in roots for module in root.modules()]
     engine = _engine_for(wanted, [*parts, *optimizers])
     for root in roots:
@@ -148,9 +138,7 @@ def _start(
             root = root.module
         if loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
             inputs = wanted.compute_dtype if wanted.half_weights else None
-            region = regions.Region(
-                wanted.compute_dtype, inputs, outputs or torch.float32, optional=inputs is None
-            )
+            region = regions.Region(wanted.compute_dtype, inputs, outputs or torch.float32, optional=inputs is None)
             models.add_hooks(root, region.install(root))
         _State.by_owner[root] = engine
     for optimizer in optimizers:
@@ -167,9 +155,7 @@ def _latest() -> Engine:
 
 def _engine_of(optimizers: list[Optimizer]) -> Engine:
     members = (member for optimizer in optimizers for member in _optimizers.family(optimizer))
-    return (
-        next((_State.by_owner[member] for member in members if member in _State.by_owner), None) or _latest()
-    )
+    return next((_State.by_owner[member] for member in members if member in _State.by_owner), None) or _latest()
 
 
 @contextmanager
@@ -235,9 +221,7 @@ def _casting() -> torch.dtype | None:
     return engine.policy.compute_dtype
 
 
-def _with_casts(
-    function: Callable[..., Any], choose: Callable[[torch.dtype, Any], torch.dtype]
-) -> Callable[..., Any]:
+def _with_casts(function: Callable[..., Any], choose: Callable[[torch.dtype, Any], torch.dtype]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         half = _casting()
@@ -332,8 +316,6 @@ def init(
     allow_banned: bool = False,
 ) -> _Handle:
     """apex's older interface. It scales losses; for casts, wrap the forward in `handle.autocast()`."""
-    wanted = (
-        policy.make_policy("16-mixed", loss_scale=loss_scale) if enabled else policy.make_policy("32-true")
-    )
+    wanted = policy.make_policy("16-mixed", loss_scale=loss_scale) if enabled else policy.make_policy("32-true")
     _State.latest, _State.num_losses = Engine(wanted, steps_end_batches=True), 1
     return _Handle(_State.latest)

@@ -38,9 +38,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         if self._engine.policy.skip_together:
-            raise ValueError(
-                "skip_together needs batches, which Fabric does not know. Use plugin.step_together."
-            )
+            raise ValueError("skip_together needs batches, which Fabric does not know. Use plugin.step_together.")
         super()._join_host(precision, strategy, connector)
         self._connector = connector
 
@@ -61,9 +59,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def _is_training(self) -> bool:
         return any(root.training for root in self._engine.models.roots)
 
-    def backward(
-        self, tensor: Tensor, model: nn.Module | None, *args: Any, loss_id: LossId = 0, **kwargs: Any
-    ) -> None:
+    def backward(self, tensor: Tensor, model: nn.Module | None, *args: Any, loss_id: LossId = 0, **kwargs: Any) -> None:
         with self._engine.backward(tensor, loss_id, reveal=True, inputs=kwargs.get("inputs")) as scaled:
             scaled.backward(*args, **kwargs)
 
@@ -83,7 +79,9 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         engine = self._engine
         if not engine.policy.passthrough:
             self._meet(optimizer)
-            self._spoilt = engine.stepper.verdict(optimizer).skipped if engine.ranks.sharded else engine.overflowed(optimizer)
+            self._spoilt = (
+                engine.stepper.verdict(optimizer).skipped if engine.ranks.sharded else engine.overflowed(optimizer)
+            )
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         if not self._spoilt:
@@ -114,9 +112,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             state = optimizers.local_optimizer(optimizer).state.get(p, {})
             exact = (self._loaded_moments or {}).pop(name, {}) if state else {}
             state.update({key: value.to(p.device) for key, value in exact.items() if key in state})
-            rounded |= any(
-                isinstance(v, Tensor) and v.dtype in HALF and bool(v.any()) for v in state.values()
-            )
+            rounded |= any(isinstance(v, Tensor) and v.dtype in HALF and bool(v.any()) for v in state.values())
         if rounded:
             warnings.warn(
                 "The optimizer's state was rounded to half precision when it was loaded. To resume exactly, put "
@@ -126,9 +122,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def _half_parameters(self) -> dict[str, Tensor]:
         roots = enumerate(self._engine.models.roots)
-        return {
-            f"{i}.{name}": p for i, root in roots for name, p in root.named_parameters() if p.dtype in HALF
-        }
+        return {f"{i}.{name}": p for i, root in roots for name, p in root.named_parameters() if p.dtype in HALF}
 
     def state_dict(self) -> dict[str, Any]:
         """Also names the optimizers' float32 moments. They are the same tensors, so the file does not grow."""
@@ -144,9 +138,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         half, met = self._half_parameters(), bool(self._engine.stepper.records)
-        self._loaded_moments = {
-            k: v for k, v in state_dict.get("moments", {}).items() if k in half and not met
-        }
+        self._loaded_moments = {k: v for k, v in state_dict.get("moments", {}).items() if k in half and not met}
 
 
 for _name in _NAMESPACES:

@@ -107,9 +107,7 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups, saved = self._half_groups(), state_dict.get("fp32_from_fp16", ())
-        if [[p.shape for p in group] for group in groups] != [
-            [value.shape for value in group] for group in saved
-        ]:
+        if [[p.shape for p in group] for group in groups] != [[value.shape for value in group] for group in saved]:
             raise ValueError(
                 "The state's 'fp32_from_fp16' does not match this optimizer's half parameters. "
                 "Load the state of an FP16_Optimizer over the same model."

@@ -24,7 +24,20 @@ os.environ["PRECISION_PLUGIN_TEST_DEVICE"] = "cpu"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import loops
 import pytest
-from harness import EXACT, Host, adamw, assert_identical, assert_same_update, batches, mlp, mse, overflow, sgd, tolerance, weights
+from harness import (
+    EXACT,
+    Host,
+    adamw,
+    assert_identical,
+    assert_same_update,
+    batches,
+    mlp,
+    mse,
+    overflow,
+    sgd,
+    tolerance,
+    weights,
+)
 from test_diagnosis import Apply, masked
 from test_manual import pair
 
@@ -39,7 +52,9 @@ def own_batches(count, without=()):
 
 def fit(plugin, module, data, strategy=None, ckpt_path=None, **options):
     strategy = strategy or ddp()
-    return host.fit(plugin, module, data, ckpt_path, strategy=strategy, devices=2, use_distributed_sampler=False, **options)
+    return host.fit(
+        plugin, module, data, ckpt_path, strategy=strategy, devices=2, use_distributed_sampler=False, **options
+    )
 
 
 def ddp(**options):
@@ -79,12 +94,25 @@ def automatic(plugin, strategy, accumulate=1, **methods):
     options = dict(accumulate_grad_batches=accumulate, gradient_clip_val=0.1)
     good = own_batches(10, [2, 6] if accumulate == 1 else [2, 3, 6, 7])
     oracle = fit(None, host.module(**methods), good, strategy(), **options)
-    check(fit(plugin, host.module(loss=troubled, **methods), own_batches(10), strategy(), **options), oracle, 2, {0: 512})
+    check(
+        fit(plugin, host.module(loss=troubled, **methods), own_batches(10), strategy(), **options), oracle, 2, {0: 512}
+    )
 
 
 def ddp_automatic():
-    for plugin, accumulate, view in itertools.product([EXACT, "16-mixed", "16-true", "bf16-true"], [1, 2], [False, True]):
+    for plugin, accumulate, view in itertools.product(
+        [EXACT, "16-mixed", "16-true", "bf16-true"], [1, 2], [False, True]
+    ):
         automatic(plugin, functools.partial(ddp, gradient_as_bucket_view=view), accumulate)
+
+
+def ddp_ranks_that_start_from_different_weights():
+    def net():
+        torch.manual_seed(RANK)
+        return mlp()
+
+    for plugin in ("16-true", "bf16-true"):
+        assert_ranks_agree(fit(plugin, host.module(net), own_batches(3)).weights)
 
 
 def ddp_unused_parameters():
@@ -118,7 +146,11 @@ def ddp_manual():
                 optimizer.step()
 
         strategy = functools.partial(ddp, find_unused_parameters=True, gradient_as_bucket_view=view)
-        plugin = {**(plugin if isinstance(plugin, dict) else {"precision": plugin}), "init_scale": 16, "growth_interval": 1}
+        plugin = {
+            **(plugin if isinstance(plugin, dict) else {"precision": plugin}),
+            "init_scale": 16,
+            "growth_interval": 1,
+        }
         run = fit(plugin, pair(host, training_step, share=True), own_batches(5), strategy())
         oracle = fit(None, pair(host, training_step, share=True), own_batches(5, [2]), strategy())
         check(run, oracle, 2, {"a": 512, "b": 512, culprit: 128})
@@ -179,7 +211,9 @@ def zero(params, inner=torch.optim.AdamW):
 
 
 def zero_redundancy():
-    for plugin, inner in itertools.product(["16-mixed", "16-true", "bf16-true"], [torch.optim.AdamW, torch.optim.Adamax]):
+    for plugin, inner in itertools.product(
+        ["16-mixed", "16-true", "bf16-true"], [torch.optim.AdamW, torch.optim.Adamax]
+    ):
         automatic(plugin, ddp, optimizer=functools.partial(zero, inner=inner))
     with kernels_only():
         fit("16-true", host.module(optimizer=zero), own_batches(2))
@@ -197,7 +231,9 @@ def narrow():
 
 
 def fsdp2():
-    for plugin, make, accumulate in itertools.product([EXACT, "16-mixed", "bf16-mixed"], [sgd, adamw, torch.optim.Adagrad], [1, 2]):
+    for plugin, make, accumulate in itertools.product(
+        [EXACT, "16-mixed", "bf16-mixed"], [sgd, adamw, torch.optim.Adagrad], [1, 2]
+    ):
         automatic(plugin, fsdp, accumulate, net=narrow, optimizer=make, configure_model=shard)
     with kernels_only():
         fit("16-mixed", host.module(narrow, adamw, configure_model=shard), own_batches(2), fsdp())
@@ -215,7 +251,12 @@ def fsdp2_an_inf_in_one_shard():
         self.optimizers().step()
 
     module = functools.partial(host.module, manual=True, training_step=training_step, configure_model=shard)
-    check(fit("16-mixed", module(), own_batches(5), fsdp()), fit(None, module(), own_batches(5, [2]), fsdp()), 1, {0: 1024})
+    check(
+        fit("16-mixed", module(), own_batches(5), fsdp()),
+        fit(None, module(), own_batches(5, [2]), fsdp()),
+        1,
+        {0: 1024},
+    )
 
 
 def checkpoints():
@@ -244,12 +285,15 @@ def amp_under_ddp():
         found = loops.train_critic(level, wrap, RANK, overflows=[2] if RANK else [])
         assert loops.scales() == [1024, 512, 1024]
         assert_ranks_agree(found)
-        assert_same_update(found, loops.train_critic(None, wrap, RANK, without=[2]), weights(loops.made(loops.critic)), 0.01)
+        assert_same_update(
+            found, loops.train_critic(None, wrap, RANK, without=[2]), weights(loops.made(loops.critic)), 0.01
+        )
     with pytest.raises(ValueError, match="then wrap"):
         loops.amp.initialize(wrap(mlp()), opt_level="O2")
 
 
 SCENARIOS = [
+    ddp_ranks_that_start_from_different_weights,
     ddp_automatic, ddp_unused_parameters, ddp_a_hook_that_spoils_one_ranks_gradient, ddp_manual,
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,

@@ -8,7 +8,9 @@ from ranks import adamw, assert_same_update, batches, host, shard, whole
 def fit(plugin, path=None, **methods):
     strategy = host.pl.strategies.ModelParallelStrategy(1, 1, save_distributed_checkpoint=True)
     module = host.module(optimizer=adamw, configure_model=shard, **methods)
-    return host.fit(plugin, module, 3, path, strategy=strategy, use_distributed_sampler=False, max_epochs=2 if path else 1)
+    return host.fit(
+        plugin, module, 3, path, strategy=strategy, use_distributed_sampler=False, max_epochs=2 if path else 1
+    )
 
 
 if sys.argv[1] == "write":

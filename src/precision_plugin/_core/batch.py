@@ -18,8 +18,8 @@ class Batch:
 
     losses: dict[LossId, list[Tensor]] = field(default_factory=dict)
     # The largest true gradient, or infinity, of each loss that this rank measured after its backward.
-    # A loss that is not here is judged by the step.
     largest: dict[LossId, float] = field(default_factory=dict)
+    judged_by_step: LossId | None = None  # the loss whose gradients stayed scaled until the step
     steps: list[tuple[Record, Verdict]] = field(default_factory=list)
 
     def note(self, loss_id: LossId, largest: float) -> None:
@@ -29,11 +29,11 @@ class Batch:
     def skipped(self) -> int:
         return sum(verdict.skipped for _, verdict in self.steps)
 
-    def bad(self) -> Tensor:
+    def bad(self) -> Tensor | bool:
         """Whether anything overflowed, without waiting for the device."""
-        flag = torch.tensor(math.inf in self.largest.values(), device="cpu")
+        flag: Tensor | bool = math.inf in self.largest.values()
         for _, verdict in self.steps:
-            flag = verdict.skipped_on_device() | flag
+            flag = verdict.skipped_without_waiting() | flag
         return flag
 
     def teach(self, scales: Scales, ranks: Ranks) -> None:
@@ -42,13 +42,10 @@ class Batch:
         if not ids or not scales.policy.moving_scale:
             return
         by_step = max((math.inf if v.skipped else v.largest for _, v in self.steps), default=0.0)
-        largest = [self.largest.get(loss_id, by_step) for loss_id in ids]
+        largest = [max(self.largest.get(i, 0.0), by_step if i == self.judged_by_step else 0.0) for i in ids]
         share = ranks.size > 1 and (bool(self.largest) or by_step == math.inf)
         broken = [
-            float(
-                (share or value == math.inf)
-                and not all(loss.isfinite().all() for loss in self.losses[loss_id])
-            )
+            float((share or value == math.inf) and not all(loss.isfinite().all() for loss in self.losses[loss_id]))
             for loss_id, value in zip(ids, largest, strict=True)
         ]
         if share:

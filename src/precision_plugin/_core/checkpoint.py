@@ -81,11 +81,7 @@ def _field(owner: Any, path: str, name: str, *kinds: type) -> Any:
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if type(value) not in kinds and not (float in kinds and type(value) is int):
         raise _damaged(f"{path}[{name!r}]", f"should be of type {kinds[0].__name__}, but is {value!r}")
-    if (
-        type(value) in (int, float)
-        and name not in ("id", "scale", "loss_scale")
-        and not 0 <= value < math.inf
-    ):
+    if type(value) in (int, float) and name not in ("id", "scale", "loss_scale") and not 0 <= value < math.inf:
         raise _damaged(f"{path}[{name!r}]", f"should be finite and not negative, but is {value!r}")
     return float(value) if float in kinds else value
 
@@ -111,9 +107,7 @@ def parse(state: Any, path: str) -> Saved:
     if isinstance(state, Mapping) and "version" not in state and "scales" not in state:
         if all(str(name).startswith("loss_scaler") for name in state):
             named = enumerate(state.items())
-            return Saved(
-                None, dict(_from_apex(i, entry, f"{path}[{name!r}]") for i, (name, entry) in named), 0
-            )
+            return Saved(None, dict(_from_apex(i, entry, f"{path}[{name!r}]") for i, (name, entry) in named), 0)
         return Saved(None, {0: _foreign(state, path, "scale", "_growth_tracker")}, 0)
     version = _field(state, path, "version", int)
     if version > VERSION:

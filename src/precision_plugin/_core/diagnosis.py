@@ -75,9 +75,7 @@ class Diagnosis:
             key = (finding.module, finding.phase)
             if key not in self._warned:
                 self._warned.add(key)
-                warnings.warn(
-                    f"precision-plugin skipped {streak} steps in a row. {text}", RuntimeWarning, stacklevel=2
-                )
+                warnings.warn(f"precision-plugin skipped {streak} steps in a row. {text}", RuntimeWarning, stacklevel=2)
 
     def _no_finding(self) -> str:
         if not self._policy.diagnose or self._policy.max_consecutive_skips == 1:

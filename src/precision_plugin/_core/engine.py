@@ -22,7 +22,7 @@ from precision_plugin._core.scale import LossId, Scales
 from precision_plugin._core.statistics import Statistics
 from precision_plugin._core.step import Record, Stepper
 from precision_plugin._kernels.interface import LARGEST
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.masters import HALF, master_of
 
 
 def _float32(tensor: Tensor) -> Tensor:
@@ -55,6 +55,7 @@ class Engine:
         self._batch = Batch()
         self._ended: Batch | None = None  # its verdicts may still be on their way from the device
         self._statistics: Statistics | None = None
+        self._model_parameters: list[Tensor] = []
         self._skipped_steps = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,13 +72,29 @@ class Engine:
         return self._skipped_steps + self._batch.skipped
 
     def parameters(self, *more: Tensor) -> list[Tensor]:
-        stepped = (p for optimizer in self.stepper.records for p in optimizers.parameters(optimizer))
-        return list({id(p): p for p in (*self.models.parameters(), *stepped, *more)}.values())
+        found = [*(self._model_parameters or self.models.parameters()), *more]
+        for optimizer in self.stepper.records:
+            found += optimizers.parameters(optimizer)
+        return list(dict(zip(map(id, found), found, strict=True)).values())
+
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._batch.steps)
+
+    def follow(self, ddp: Any) -> None:
+        """DDP has given every rank the first rank's weights. Their masters must go the same way."""
+        if self.ranks.follow(ddp):
+            for p in ddp.parameters():
+                if (master := master_of(p)) is not None:
+                    self.ranks.broadcast(master)
 
     def begin_batch(self) -> None:
         """Before a training forward. Further calls before `end_batch` do nothing."""
         if self._statistics is None and not self.policy.passthrough:
-            self._statistics = Statistics(self.models.refresh())
+            modules, params = self.models.refresh()
+            self._statistics = Statistics(modules)
+            if not self._steps_end_batches:  # there a batch may never end, and the model must stay collectable
+                self._model_parameters = params
 
     @contextmanager
     def backward(self, loss: Tensor, loss_id: LossId, reveal: bool, inputs: Any = None) -> Iterator[Tensor]:
@@ -93,10 +110,12 @@ class Engine:
         self.stepper.abandon()
         with self.diagnosis.backward([loss], loss_id, scale), casts_disabled():
             drop_casts()
-            params = (
-                self.parameters(*gradients.leaves(loss), *_as_list(inputs)) if reveal else self.parameters()
-            )
+            params = self.parameters(*gradients.leaves(loss), *_as_list(inputs)) if reveal else self.parameters()
+            if reveal and self._ledger.carried == 1.0:  # frozen float32 parameters can simply stay as they are
+                params = [p for p in params if p.requires_grad or p.dtype in HALF]
             self._batch.losses.setdefault(loss_id, []).append(loss.detach())
+            if not reveal:
+                self._batch.judged_by_step = loss_id
             try:
                 with self._ledger.backward(params, scale, reveal, self.ranks.syncs()):
                     yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
@@ -173,7 +192,7 @@ class Engine:
         self.stepper.doom_all = False
         if self._statistics:
             self._statistics.restore_if(self._ended.bad())
-        self._statistics = None
+        self._statistics, self._model_parameters = None, []
         # A lone, healthy run leaves the verdict unread until the next backward needs its scale.
         if self.ranks.size > 1 or self._streak() or (self.policy.max_consecutive_skips or 3) < 3:
             self._settle()

@@ -43,11 +43,7 @@ class Finding:
 
     def describe(self, loss_id: LossId | None, scale: float) -> str:
         if self.module is None:
-            place = (
-                "the batch, before any module"
-                if self.cause is Cause.INPUT
-                else "the loss, outside any module"
-            )
+            place = "the batch, before any module" if self.cause is Cause.INPUT else "the loss, outside any module"
         else:
             place = f"module {self.module!r}" if self.module else "the model's own forward"
         always = " at any loss scale" if self.phase == "backward" and self.certain else ""
@@ -57,9 +53,7 @@ class Finding:
             f"(loss_id={loss_id!r}, scale {scale:g}): {self.magnitudes}. {self.cause.value}"
         )
         if self.module and self.cause not in (Cause.INPUT, Cause.WEIGHT, Cause.HOOK, Cause.BCE):
-            text += (
-                f" If it is right in float32, keep it there: AmpPrecision(keep_float32=[{self.module!r}])."
-            )
+            text += f" If it is right in float32, keep it there: AmpPrecision(keep_float32=[{self.module!r}])."
         return text
 
 
@@ -67,9 +61,7 @@ _SUMS = ("sum", "cumsum", "mean", "norm", "vector_norm", "var", "std", "dot", "p
 _POLES = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "acos", "asin", "normalize")
 
 
-def forward_cause(
-    operation: str, inputs: list[tuple[float, float]], constants: list[Any], has_nan: bool
-) -> Cause:
+def forward_cause(operation: str, inputs: list[tuple[float, float]], constants: list[Any], has_nan: bool) -> Cause:
     """`inputs` are the lowest and highest values of the operation's finite tensors."""
     name = operation.strip("_").removeprefix("linalg_")
     lowest = min([low for low, _ in inputs] + constants, default=0.0)

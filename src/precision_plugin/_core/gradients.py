@@ -8,6 +8,7 @@ for powers of two, and it is all that shared parameters and mixed losses need.
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from precision_plugin import _kernels
 from precision_plugin._kernels.interface import LARGEST, local
 from precision_plugin._kernels.masters import HALF
 from precision_plugin._torch_shim import version
+
+_grad = attrgetter("grad")
 
 
 def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
@@ -62,15 +65,16 @@ def widen(p: Tensor) -> None:
 
 def rescale(params: list[Tensor], factor: float) -> Tensor:
     """Multiply the gradients by `factor`, in float32, and return pass one's sums of the result."""
-    if factor == 1.0:
-        return _kernels.measure([values(p) for p in params])
-    for p in params:
-        widen(p)
-    if not any(p.grad is not None and p.grad.requires_grad for p in params):
-        return _kernels.measure([values(p) for p in params], factor)
-    for p in params:  # after backward(create_graph=True), the product must be part of the graph
-        p.grad = None if p.grad is None else p.grad * factor
-    return rescale(params, 1.0)
+    grads = list(map(_grad, params))
+    if factor != 1.0 and any(grad.dtype in HALF or grad.requires_grad for grad in grads):
+        for p in params:
+            widen(p)
+        if any(grad.requires_grad for grad in grads):
+            for p in params:  # after backward(create_graph=True), the product must be part of the graph
+                p.grad = _grad(p) * factor
+            factor = 1.0
+        grads = list(map(_grad, params))
+    return _kernels.measure(grads, factor, lambda: [values(p) for p in params])
 
 
 def _stamp(p: Tensor) -> tuple[int, int]:
@@ -88,9 +92,7 @@ class Gradients:
         self._hidden: list[Tensor] = []
 
     @contextmanager
-    def backward(
-        self, params: list[Tensor], scale: float, alone: bool, syncs: tuple[bool, bool]
-    ) -> Iterator[None]:
+    def backward(self, params: list[Tensor], scale: float, alone: bool, syncs: tuple[bool, bool]) -> Iterator[None]:
         """Surround a backward at `scale`.
 
         With `alone`, earlier overflows are hidden until `reveal`, which then judges this backward
@@ -101,12 +103,12 @@ class Gradients:
         if held and (alone or scale != self.carried):
             sums = rescale(held, scale / self.carried)
             if alone:
-                self._hidden = self.taint(held, sums)
+                self._hidden = self._taint(held, [row[LARGEST] for row in sums.tolist()[1:]])
                 for p in self._hidden:
                     values(p).detach().zero_()
         self.carried = scale
         aside = self._set_aside([p for p in params if p.dtype in HALF], fold=self._unsynced and syncs[0])
-        self._stamps = {id(p): _stamp(p) for p in params} if alone else {}
+        self._stamps = {id(p): _stamp(p) for p in held} if alone else {}
         try:
             yield
         finally:
@@ -117,9 +119,7 @@ class Gradients:
                     p.grad = earlier
                     self._stamps[id(p)] = _stamp(p)
                 else:
-                    p.grad = (
-                        earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)
-                    )
+                    p.grad = earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)
 
     @staticmethod
     def _set_aside(params: list[Tensor], fold: bool) -> list[tuple[Tensor, Tensor]]:
@@ -146,20 +146,16 @@ class Gradients:
         for p in held:
             if widen_float16 and p.dtype is torch.float16:
                 widen(p)
-        sums = rescale(held, 1.0 / self.carried).cpu()
+        largest = [row[LARGEST] for row in rescale(held, 1.0 / self.carried).tolist()[1:]]
         self.carried, self._stamps = 1.0, {}
-        self.taint(held, sums)
+        self._taint(held, largest)
         self._poison(self._hidden)
         self._hidden = []
-        largest = sums[1:, LARGEST].tolist()
         return max((value for value, new in zip(largest, touched, strict=True) if new), default=0.0)
 
-    def taint(self, params: list[Tensor], sums: Tensor) -> list[Tensor]:
+    def _taint(self, params: list[Tensor], largest: list[float]) -> list[Tensor]:
         """Remember, and return, the parameters for which pass one found a non-finite value."""
-        largest = sums[:, LARGEST].tolist()
-        if largest[0] < math.inf:
-            return []
-        found = [p for p, value in zip(params, largest[1:], strict=True) if value == math.inf]
+        found = [p for p, value in zip(params, largest, strict=True) if value == math.inf]
         for p in found:
             self.tainted[p] = True
         return found

@@ -23,9 +23,7 @@ def _unrounded(p: Tensor) -> Tensor:
     """The master stays where it is: a frozen weight's never needs to reach the GPU."""
     master = master_of(p)
     fits = (
-        master is not None
-        and master.shape == p.shape
-        and (master.dtype is torch.int16) == (p.dtype is torch.bfloat16)
+        master is not None and master.shape == p.shape and (master.dtype is torch.int16) == (p.dtype is torch.bfloat16)
     )
     return join(p, master.to(p.device) if master is not None and fits else None)
 
@@ -58,9 +56,7 @@ def restore_weight(p: Tensor, dtype: torch.dtype) -> None:
 
 
 def _half_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    return [
-        (n, p) for n, p in module.named_parameters(recurse=False, remove_duplicate=False) if p.dtype in HALF
-    ]
+    return [(n, p) for n, p in module.named_parameters(recurse=False, remove_duplicate=False) if p.dtype in HALF]
 
 
 def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
@@ -73,11 +69,7 @@ def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: 
     """Fill the master, and let torch load the matching rounded weight. The caller's dict is a copy."""
     for name, p in _half_parameters(module):
         value = state_dict.get(prefix + name)
-        if (
-            isinstance(value, Tensor)
-            and value.shape == p.shape
-            and not metadata.get("assign_to_params_buffers")
-        ):
+        if isinstance(value, Tensor) and value.shape == p.shape and not metadata.get("assign_to_params_buffers"):
             if master_of(p) is None and module.__dict__["_amp_masters"].wanted:
                 set_master(p, blank_master(p))
             state_dict[prefix + name] = weight = torch.empty_like(p, requires_grad=False)

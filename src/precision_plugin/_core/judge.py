@@ -50,8 +50,8 @@ class Verdict:
     def norm(self) -> float:
         return math.inf if self.skipped else math.sqrt(self._sums[SQUARES]) * self.unscale
 
-    def skipped_on_device(self) -> Tensor:
-        return ~(self.measured[LARGEST] * self.unscale <= FLOAT32_MAX)
+    def skipped_without_waiting(self) -> Tensor | bool:
+        return self.skipped if self._arrived is None else ~(self.measured[LARGEST] * self.unscale <= FLOAT32_MAX)
 
 
 class Judge:

@@ -15,7 +15,7 @@ from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.regions import Region, drop_stale_casts, follow_autocast
 from precision_plugin._kernels.masters import HALF
-from precision_plugin._torch_shim import all_modules, own_parameters
+from precision_plugin._torch_shim import contents, own_parameters
 
 # Autocast does not reconcile these layers' dtypes on every device, so they run in float32.
 _UNCAST = (nn.Bilinear, nn.EmbeddingBag, nn.RMSNorm)
@@ -63,11 +63,10 @@ def fit(root: nn.Module, policy: Policy) -> None:
     kept = {
         module
         for name, module in named
-        if isinstance(module, _UNCAST)
-        or any(_matches(pattern, name, module) for pattern in policy.keep_float32)
+        if isinstance(module, _UNCAST) or any(_matches(pattern, name, module) for pattern in policy.keep_float32)
     }
     inside = {inner for module in kept for inner in module.modules()}
-    modules = all_modules(root)
+    modules = list(root.modules())
     exempt = inside | {module for module in modules if policy.float32_norms and _sensitive(module)}
     for average in (module for module in modules if isinstance(module, AveragedModel) and policy.half_weights):
         accept_half_weights(average)
@@ -94,11 +93,7 @@ def _install_casts(module: nn.Module, policy: Policy, kept: bool, inside: bool) 
 
 def _round(module: nn.Module, policy: Policy, float32: set[int]) -> None:
     dtype = policy.compute_dtype
-    own = [
-        (name, p)
-        for name, p in module.named_parameters(recurse=False)
-        if p.is_floating_point() and not is_lazy(p)
-    ]
+    own = [(name, p) for name, p in module.named_parameters(recurse=False) if p.is_floating_point() and not is_lazy(p)]
     halved = [(name, p) for name, p in own if id(p) not in float32 and (p.ndim or not policy.float32_norms)]
     for _, p in own:
         if id(p) in float32 and p.dtype in HALF:
@@ -129,7 +124,7 @@ def _cast_buffers(module: nn.Module, dtype: torch.dtype) -> None:
 @torch.inference_mode(False)
 def unfit(root: nn.Module) -> None:
     """Remove every hook, and put the unrounded weights back."""
-    for module in all_modules(root):
+    for module in root.modules():
         fitting = vars(module).pop(_FITTING, None)
         if fitting is None:
             continue
@@ -166,20 +161,22 @@ class Models:
             self._shapes[root] = 0
         self.refresh()
 
-    def refresh(self) -> list[nn.Module]:
-        """Fit whatever has been added, and return all modules."""
-        found = []
+    def refresh(self) -> tuple[list[nn.Module], list[Tensor]]:
+        """Fit whatever has been added, and return all modules and their parameters."""
+        all_found: list[nn.Module] = []
+        all_params: list[Tensor] = []
         for root, before in list(self._shapes.items()):
-            modules = all_modules(root)
-            shape = hash(tuple((id(m), *((id(p), type(p)) for p in own_parameters(m))) for m in modules))
+            modules, params = contents(root)
+            shape = hash((*map(id, modules), *map(id, params), *map(type, params)))
             if shape != before:
                 fit(root, self._policy)
                 self._shapes[root] = shape
-            found += modules
-        return found
+            all_found += modules
+            all_params += params
+        return all_found, all_params
 
     def parameters(self) -> list[Tensor]:
-        return [p for root in self._shapes for module in all_modules(root) for p in own_parameters(module)]
+        return [p for root in self._shapes for p in contents(root)[1]]
 
     def release(self) -> None:
         for root in self.roots:

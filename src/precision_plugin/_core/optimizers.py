@@ -1,7 +1,9 @@
 """Handles optimizers that the kernels cannot stand in for: wrapped, sharded, or simply unknown."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from precision_plugin._torch_shim import zero_owners
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def family(optimizer: Any) -> list[Any]:
@@ -40,8 +42,8 @@ def family(optimizer: Any) -> list[Any]:
 
 def local_optimizer(optimizer: Any) -> Any:
     """The optimizer for this rank's share of a ZeroRedundancyOptimizer; any other optimizer itself."""
-    is_zero = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
-    return optimizer.optim if is_zero else optimizer
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # slow to import, and noisy
+    return optimizer.optim if zero and isinstance(optimizer, zero.ZeroRedundancyOptimizer) else optimizer
 
 
 def give_masters(params: list[Tensor]) -> None:

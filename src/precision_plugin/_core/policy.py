@@ -18,9 +18,7 @@ def parse_precision(value: object) -> str:
     width = _WIDTHS.get(width, width)
     name = f"{width}-{kind or ('true' if width == '32' else 'mixed')}"
     if name not in _PRECISIONS:
-        raise ValueError(
-            f"precision={value!r} is not supported. Use one of {', '.join(map(repr, _PRECISIONS))}."
-        )
+        raise ValueError(f"precision={value!r} is not supported. Use one of {', '.join(map(repr, _PRECISIONS))}.")
     return name
 
 
@@ -88,9 +86,7 @@ class Policy:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32}[
-            self.precision.split("-")[0]
-        ]
+        return {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32}[self.precision.split("-")[0]]
 
     @property
     def half_weights(self) -> bool:
@@ -157,9 +153,7 @@ def make_policy(
     name = _precision(precision, level, host_precision)
     low, high = parse_scale("min_scale", min_scale), parse_scale("max_scale", max_scale)
     if low > high:
-        raise ValueError(
-            f"min_scale={low:g} is above max_scale={high:g}. Lower min_scale or raise max_scale."
-        )
+        raise ValueError(f"min_scale={low:g} is above max_scale={high:g}. Lower min_scale or raise max_scale.")
     if loss_scale is None and name.startswith("16") and level != "O3":
         loss_scale = "dynamic"
     kept = [keep_float32] if isinstance(keep_float32, str) else keep_float32 or ()
@@ -171,9 +165,7 @@ def make_policy(
     limit = max_consecutive_skips
     return Policy(
         precision=name,
-        master_weights=parse_flag(
-            "master_weights", level != "O3" if master_weights is None else master_weights
-        ),
+        master_weights=parse_flag("master_weights", level != "O3" if master_weights is None else master_weights),
         loss_scale=None if loss_scale is None else _loss_scale(loss_scale, low, high),
         init_scale=min(max(parse_scale("init_scale", init_scale), low), high),
         growth_interval=parse_count("growth_interval", growth_interval),

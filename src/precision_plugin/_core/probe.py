@@ -40,9 +40,7 @@ def _inspect(data: Any) -> list[_Values]:
             with suppress(RuntimeError):  # empty, meta, or inside vmap
                 values = local(tensor).detach()
                 low, high = map(float, values.nan_to_num(0.0, 0.0, 0.0).aminmax())
-                found.append(
-                    _Values(tensor, low, high, bool(values.isfinite().all()), bool(values.isnan().any()))
-                )
+                found.append(_Values(tensor, low, high, bool(values.isfinite().all()), bool(values.isnan().any())))
     return found
 
 
@@ -75,9 +73,7 @@ class Probe(TorchFunctionMode):
                     if module is not inside:
                         enter = functools.partial(self._enter_module, name)
                         stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                        stack.enter_context(
-                            module.register_forward_hook(self._leave_module, always_call=True)
-                        )
+                        stack.enter_context(module.register_forward_hook(self._leave_module, always_call=True))
             self._inside = [] if inside is None else [""]
             self.active = True
             stack.callback(self._stop)
@@ -127,9 +123,7 @@ class Probe(TorchFunctionMode):
                 self._origins[_storage(tensor)] = finding
 
     @torch.compiler.disable
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "an operation")
         if self.paused or name in ("__get__", "__set__") or "empty" in name:
@@ -139,16 +133,12 @@ class Probe(TorchFunctionMode):
         for output in _inspect(args[0] if name == "__setitem__" else result):
             if not output.finite:
                 constants = [c for c in flatten((args, kwargs)) if type(c) in (int, float)]
-                self.latest = self._origins[_storage(output.tensor)] = self._trace(
-                    name, inputs, constants, output
-                )
+                self.latest = self._origins[_storage(output.tensor)] = self._trace(name, inputs, constants, output)
         return result
 
     def _trace(self, name: str, inputs: list[_Values], constants: list[float], output: _Values) -> Finding:
         here = functools.partial(Finding, self._here(), "forward", f"`{name}`")
-        sources = [
-            self._origins.get(_storage(v.tensor)) or self._given(v, here) for v in inputs if not v.finite
-        ]
+        sources = [self._origins.get(_storage(v.tensor)) or self._given(v, here) for v in inputs if not v.finite]
         if real := [source for source in sources if not source.deliberate]:
             return real[0]
         magnitudes = _magnitudes(inputs, output, "inputs")
@@ -160,9 +150,7 @@ class Probe(TorchFunctionMode):
             return here("the constant -inf is used", Cause.MASK, deliberate=True)
         if huge := [c for c in constants if abs(c) > FLOAT16_MAX]:
             magnitudes = f"with the constant {huge[0]:.3g}, {magnitudes}"
-        return here(
-            magnitudes, forward_cause(name, [(v.low, v.high) for v in inputs], constants, output.has_nan)
-        )
+        return here(magnitudes, forward_cause(name, [(v.low, v.high) for v in inputs], constants, output.has_nan))
 
     def _given(self, values: _Values, here: Callable[..., Finding]) -> Finding:
         """For a tensor that was not finite before the batch began."""
@@ -171,14 +159,10 @@ class Probe(TorchFunctionMode):
             return here("an input already holds -inf", Cause.INPUT, deliberate=True)
         own = any(tensor is t for root in self._roots for t in (*root.parameters(), *root.buffers()))
         what = f"{'a weight' if own else 'an input'} of shape {tuple(tensor.shape)}"
-        return here(
-            f"{what} already holds {'NaN' if values.has_nan else 'inf'}", Cause.WEIGHT if own else Cause.INPUT
-        )
+        return here(f"{what} already holds {'NaN' if values.has_nan else 'inf'}", Cause.WEIGHT if own else Cause.INPUT)
 
     @contextmanager
-    def backward(
-        self, losses: list[Tensor], scale: float, lowest: float, found: list[Finding]
-    ) -> Iterator[None]:
+    def backward(self, losses: list[Tensor], scale: float, lowest: float, found: list[Finding]) -> Iterator[None]:
         """Put the first fault of a backward at `scale` into `found`. The scale may go down to `lowest`."""
         later: dict[Any, list[str]] = defaultdict(list)
         seen = [0.0]
@@ -201,14 +185,10 @@ class Probe(TorchFunctionMode):
             if always is None:  # only a float16 sum of large gradients gets here innocently
                 size = seen[0] if arrived_bad else max((values.largest for values in before), default=0.0)
                 always = (
-                    fault.tensor.dtype is not torch.float16
-                    or size < 1.0
-                    or (fault.has_nan and size < FLOAT16_MAX**0.5)
+                    fault.tensor.dtype is not torch.float16 or size < 1.0 or (fault.has_nan and size < FLOAT16_MAX**0.5)
                 )
             always = always or cause is Cause.BCE
-            magnitudes = (
-                "the gradient arrives non-finite" if arrived_bad else _magnitudes(before, fault, "gradients")
-            )
+            magnitudes = "the gradient arrives non-finite" if arrived_bad else _magnitudes(before, fault, "gradients")
             if not always and scale <= lowest and fault.tensor.dtype is torch.float16:
                 always, cause = True, cause if scale <= 1.0 else Cause.SCALE
             found.append(place(magnitudes, cause, certain=always))

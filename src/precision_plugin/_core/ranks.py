@@ -25,17 +25,24 @@ class Ranks:
     def join(self, device: torch.device, group: Any = None) -> None:
         self._group, self._device, self.size = group, device, dist.get_world_size(group)
 
-    def follow(self, ddp: Any) -> None:
-        if ddp not in self._wrappers:
+    def follow(self, ddp: Any) -> bool:
+        """Say whether this DistributedDataParallel is new."""
+        new = ddp not in self._wrappers
+        if new:
             self._wrappers.add(ddp)
             self.join(ddp.device, ddp.process_group)
+        return new
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From the first rank. As bytes, since neither gloo nor NCCL takes int16."""
+        flat = tensor.to(self._device).contiguous()
+        dist.broadcast(flat.view(-1).view(torch.uint8), group=self._group, group_src=0)
+        tensor.copy_(flat)
 
     def syncs(self) -> tuple[bool, bool]:
         """Whether DDP may, and whether it surely will, average the next backward."""
         flags = [
-            flag
-            for ddp in self._wrappers
-            for flag in (ddp.require_backward_grad_sync, ddp.require_forward_param_sync)
+            flag for ddp in self._wrappers for flag in (ddp.require_backward_grad_sync, ddp.require_forward_param_sync)
         ]
         return any(flags), all(flags)
 
@@ -70,7 +77,5 @@ class Ranks:
     def _share(self, p: Any) -> float:
         """One over the number of ranks that hold the same values."""
         placements = getattr(p, "placements", ())
-        pieces = math.prod(
-            p.device_mesh.size(dim) for dim, how in enumerate(placements) if not how.is_replicate()
-        )
+        pieces = math.prod(p.device_mesh.size(dim) for dim, how in enumerate(placements) if not how.is_replicate())
         return float(pieces / self.size)

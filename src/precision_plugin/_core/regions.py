@@ -5,6 +5,7 @@ which are copied and pickled with the module.
 """
 
 import copy
+import functools
 import itertools
 import threading
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._torch_shim import own_parameters, version
+from precision_plugin._torch_shim import own_parameters, weights_version
 
 
 class _Thread(threading.local):
@@ -69,16 +70,25 @@ def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
     return "cpu"
 
 
+@functools.cache
+def _autocast_devices() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+
+
 @contextmanager
 def casts_disabled() -> Iterator[None]:
     """Turn off autocast, and the optional regions, in this thread."""
     before, _thread.disabled = _thread.disabled, True
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    enabled = [device for device in _autocast_devices() if torch.is_autocast_enabled(device)]
+    for device in enabled:
+        torch.set_autocast_enabled(device, False)
     try:
-        with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
         _thread.disabled = before
+        for device in enabled:
+            torch.set_autocast_enabled(device, True)
 
 
 def casts_are_disabled() -> bool:
@@ -126,9 +136,7 @@ class Region:
 def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A pre-hook for recurrent layers, which pick their kernel by the input's dtype before autocast acts."""
     device = _device_type(module, (args, kwargs))
-    return (
-        cast((args, kwargs), torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
-    )
+    return cast((args, kwargs), torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
 
 
 def drop_casts() -> None:
@@ -141,7 +149,7 @@ def drop_stale_casts(module: nn.Module, args: Any) -> None:
     """A pre-hook: autocast would go on serving the old cast of a weight that was written in place."""
     if torch.compiler.is_compiling():
         return
-    now = sum(map(version, own_parameters(module)))
+    now = weights_version(module)
     if _thread.versions.setdefault(id(module), now) != now:
         drop_casts()
         _thread.versions[id(module)] = now

@@ -69,9 +69,7 @@ def _adaptive(state: ScaleState, policy: Policy, overflow: bool, largest: float)
         state.peak = max(state.peak, TARGET / state.scale)
     state.recover_to = 0.0
     state.peak = max(largest, state.peak * 0.99)
-    state.scale = (
-        2.0 ** math.floor(math.log2(TARGET) - math.log2(state.peak)) if state.peak else state.scale * LEAP
-    )
+    state.scale = 2.0 ** math.floor(math.log2(TARGET) - math.log2(state.peak)) if state.peak else state.scale * LEAP
 
 
 class Scales:
@@ -92,9 +90,7 @@ class Scales:
     def use(self, loss_id: LossId) -> float:
         """The scale for a backward that is about to run."""
         if type(loss_id) not in (int, str):
-            raise TypeError(
-                f'loss_id={loss_id!r} is invalid. Pass a string or an int, such as "critic" or 1.'
-            )
+            raise TypeError(f'loss_id={loss_id!r} is invalid. Pass a string or an int, such as "critic" or 1.')
         if loss_id not in self.in_use and len(self.in_use) >= self.limit:
             raise ValueError(
                 f"loss_id={loss_id!r} is one too many: the limit is {self.limit} different ids. An id names a "

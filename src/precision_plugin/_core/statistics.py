@@ -1,5 +1,6 @@
 """Keeps a bad batch out of the running statistics of normalisation layers."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -27,13 +28,15 @@ class Statistics:
     def __bool__(self) -> bool:
         return bool(self._saved)
 
-    def restore_if(self, bad: Tensor) -> None:
-        """Go back if `bad`, or if a statistic is no longer finite. The choice is made on the device."""
+    def restore_if(self, bad: Tensor | bool) -> None:
+        """Go back if `bad`, or if a statistic is no longer finite. On a GPU the choice is made there."""
         now = [_flat(buffers) for buffers, _ in self._saved]
         for flat in now:
-            bad = bad.to(flat.device, non_blocking=flat.is_cuda) | ~flat.isfinite().all()
-        if bad.is_cpu and not bad:
+            if flat.is_floating_point():
+                spoilt = ~flat.isfinite().all() if flat.is_cuda else not math.isfinite(flat.abs().max())
+                bad = spoilt | (bad.to(flat.device) if isinstance(bad, Tensor) else bad)
+        if bad is False:
             return
         for (buffers, before), flat in zip(self._saved, now, strict=True):
-            chosen = torch.where(bad.to(flat.device), before, flat).split([b.numel() for b in buffers])
-            copy_all([buffer.view(-1) for buffer in buffers], chosen)
+            chosen = torch.where(bad.to(flat.device), before, flat) if isinstance(bad, Tensor) else before
+            copy_all([buffer.view(-1) for buffer in buffers], chosen.split([b.numel() for b in buffers]))

@@ -208,9 +208,7 @@ class Stepper:
 
         return run
 
-    def _foreign(
-        self, step: _Step, host: Optimizer, closure: Closure | None, cleanup: ExitStack
-    ) -> Closure | None:
+    def _foreign(self, step: _Step, host: Optimizer, closure: Closure | None, cleanup: ExitStack) -> Closure | None:
         record = step.record
 
         def accept() -> bool:

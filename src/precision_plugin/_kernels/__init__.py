@@ -28,8 +28,11 @@ def _plan(rule: Rule, items: list[Any], device: torch.device) -> tuple[Any, Any,
     return backend, plan, plan.rejected
 
 
-def measure(grads: list[Tensor], factor: float = 1.0) -> Tensor:
-    """Pass one: multiply dense gradients in place by `factor`, and sum them up as `interface` describes."""
+def measure(grads: list[Tensor], factor: float = 1.0, mended: Callable[[], list[Tensor]] | None = None) -> Tensor:
+    """Pass one: multiply the gradients in place by `factor`, and sum them up as `interface` describes.
+
+    If one does not fit, `mended()` supplies them anew, with the values of sparse ones in their place.
+    """
     if not grads:
         return torch.zeros(1, COLUMNS, dtype=torch.float64, device="cpu")
     backend, plan, rest = _plan(Rule.MEASURE, grads, grads[0].device)
@@ -38,7 +41,7 @@ def measure(grads: list[Tensor], factor: float = 1.0) -> Tensor:
     if not rest:
         return cast(Tensor, backend.measure(plan, len(grads), factor))
 
-    grads = [local(grad) for grad in grads]
+    grads = [local(grad) for grad in (grads if mended is None else mended())]
     home = backend.device if backend else "cpu"
     sums = torch.zeros(len(grads), COLUMNS, dtype=torch.float64, device=home)
     for device, indices in _by_device(grads).items():

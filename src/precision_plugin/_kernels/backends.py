@@ -24,7 +24,6 @@ def extension() -> ModuleType | str:
         return f"the compiled extension is missing ({error}); install a C++17 compiler and reinstall"
 
 
-@functools.cache
 def choose(device: torch.device, wanted: str) -> Native | str:
     """A checked back end, or why there is none."""
     module = extension()
@@ -52,6 +51,7 @@ def _say_once(reason: str) -> None:
     )
 
 
+@functools.cache
 def backend_for(device: torch.device) -> Native | None:
     """None stands for torch operations."""
     wanted = os.environ.get(VARIABLE, "").lower()

@@ -35,7 +35,7 @@ class Native:
 
     def update(self, plan: Any, control: Control) -> None:
         inputs = [
-            None if tensor is None else tensor.to(self.device, dtype).contiguous()
+            None if tensor is None else tensor.to(self.device, dtype)
             for tensor, dtype in (
                 (control.measured, torch.float64),
                 (control.grad_scale, torch.float32),

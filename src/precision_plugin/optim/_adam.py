@@ -46,9 +46,7 @@ class FusedAdam(FusedOptimizer):
         require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         modes = {bool(mode) for mode in (adam_w_mode, decoupled_weight_decay) if mode is not None}
         if len(modes) > 1:
-            raise ValueError(
-                "adam_w_mode and decoupled_weight_decay mean the same but disagree. Pass only one."
-            )
+            raise ValueError("adam_w_mode and decoupled_weight_decay mean the same but disagree. Pass only one.")
         defaults = dict(
             lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize,
             foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused,

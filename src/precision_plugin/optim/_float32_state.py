@@ -16,18 +16,14 @@ def widen_state(optimizer: Optimizer) -> None:
     """For state that was made in half precision, as Adagrad's constructor does."""
     for p, state in optimizer.state.items():
         if isinstance(p, Tensor) and p.dtype in HALF and isinstance(state, dict):
-            state.update(
-                {k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF}
-            )
+            state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
 
 
 def _unrounded(loaded: Any, saved: Any) -> Any:
     if isinstance(loaded, Tensor) and loaded.dtype in HALF and isinstance(saved, Tensor):
         return saved.to(loaded.device).float() if saved.is_floating_point() else saved.to(loaded.device)
     if isinstance(loaded, dict):
-        return {
-            key: _unrounded(value, saved[key]) if key in saved else value for key, value in loaded.items()
-        }
+        return {key: _unrounded(value, saved[key]) if key in saved else value for key, value in loaded.items()}
     if isinstance(loaded, list | tuple):
         return type(loaded)(map(_unrounded, loaded, saved))
     return loaded

@@ -1,6 +1,9 @@
 """Runs an optimizer's parameter groups and state, in torch's layout, through the kernels."""
 
 import dataclasses
+from collections.abc import Iterable
+from itertools import repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -49,28 +52,30 @@ def _zeros(p: Tensor) -> Tensor:
 
 
 def _rows(optimizer: Optimizer, rule: Rule, fresh: set[int]) -> list[Row] | None:
-    """None if some state is still missing. This loop is most of a small model's step."""
+    """None if some state is still missing.
+
+    This is much of a step over small tensors, so it goes column by column, at the speed of
+    `map`, and avoids hashing tensors, which runs Python code.
+    """
     rows: list[Row] = []
-    add, states = rows.append, optimizer.state
+    states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
     for group in optimizer.param_groups:
-        hyper, amsgrad = _hyper(rule, group), group.get("amsgrad")
-        for p in group["params"]:
-            if (grad := p.grad) is None:
-                continue
-            master = getattr(p, ATTRIBUTE, None)
-            if rule is Rule.SGD and not hyper.beta1:
-                add((hyper, p, grad, master, None, None, None, None))
-            elif not (state := states.get(p)):
-                return None
-            elif rule is Rule.SGD:
-                if (momentum := state.get("momentum_buffer")) is None:
-                    return None
-                # torch starts the momentum at the gradient: from zeros, that is one undamped step.
-                own = hyper._replace(beta2=0.0) if fresh and id(p) in fresh else hyper
-                add((own, p, grad, master, None, momentum, None, None))
-            else:
-                peak = state["max_exp_avg_sq"] if amsgrad else None
-                add((hyper, p, grad, master, state["step"], state["exp_avg"], state["exp_avg_sq"], peak))
+        hyper, params = _hyper(rule, group), group["params"]
+        grads = list(map(attrgetter("grad"), params))
+        if any(map(is_, grads, repeat(None))):
+            params, grads = [p for p in params if p.grad is not None], [g for g in grads if g is not None]
+        names: list[str | None] = ["step", *_MOMENTS[:2], _MOMENTS[2] if group.get("amsgrad") else None]
+        if rule is Rule.SGD:
+            names = [None, "momentum_buffer" if hyper.beta1 else None, None, None]
+        own = list(map(states.get, map(id, params), repeat({})))
+        columns = [list(map(dict.get, own, repeat(name))) if name else repeat(None) for name in names]
+        if any(any(map(is_, column, repeat(None))) for name, column in zip(names, columns, strict=True) if name):
+            return None
+        hypers: Iterable[Hyper] = repeat(hyper)
+        if fresh:  # torch starts SGD's momentum at the gradient: from zeros, that is one undamped step
+            hypers = [hyper._replace(beta2=0.0) if id(p) in fresh else hyper for p in params]
+        masters = map(getattr, params, repeat(ATTRIBUTE), repeat(None))
+        rows += zip(hypers, params, grads, masters, *columns, strict=False)
     return rows
 
 
@@ -88,11 +93,14 @@ def _stepping(optimizer: Optimizer, rule: Rule) -> list[tuple[Group, Tensor]]:
 def _create_state(optimizer: Optimizer, rule: Rule) -> set[int]:
     fresh = set()
     for group, p in _stepping(optimizer, rule):
-        if rule is not Rule.SGD and not optimizer.state[p]:
+        if rule is not Rule.SGD:
             state = optimizer.state[p]
-            state["step"] = torch.zeros((), dtype=torch.float32, device=p.device if p.is_cuda else "cpu")
-            state.update({name: _zeros(p) for name in _MOMENTS[: 3 if group.get("amsgrad") else 2]})
-        elif rule is Rule.SGD and group["momentum"] and optimizer.state[p].get("momentum_buffer") is None:
+            if "step" not in state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=p.device if p.is_cuda else "cpu")
+            state.update(
+                {name: _zeros(p) for name in _MOMENTS[: 3 if group.get("amsgrad") else 2] if name not in state}
+            )
+        elif group["momentum"] and optimizer.state[p].get("momentum_buffer") is None:
             assert p.grad is not None
             sparse = p.grad.is_sparse and not group["weight_decay"]
             optimizer.state[p]["momentum_buffer"] = _zeros(p.grad if sparse else p)
