@@ -3,6 +3,7 @@
 python benchmarks/gans.py [speed] [quality]
 """
 
+import itertools
 import sys
 from collections import defaultdict
 from statistics import median
@@ -10,27 +11,36 @@ from statistics import median
 import measuring  # first: it puts the examples on the path
 import pytorch_lightning as pl
 from dcgan import Dcgan
-from gan_base import frechet_distance
-from wgan_gp import WganGp
+from gan_base import NOISE, frechet_distance
+from torch import nn
+from wgan_gp import WganGp, network
 
 from precision_plugin import AmpPrecision
 
 
+class DenseGan(Dcgan):
+    """The same training step on wide linear layers, where the optimizers have more to do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = nn.Sequential(*network(NOISE, 512, 64), nn.Tanh())
+        self.discriminator = nn.Sequential(*network(64, 512, 1))
+
+
 def speed() -> None:
     rows = []
-    for precision, width in (("16-mixed", 8), ("16-mixed", 64), ("bf16-mixed", 8)):
+    for module, precision in itertools.product((Dcgan, DenseGan), ("16-mixed", "bf16-mixed")):
         times = defaultdict(list)
-        for _ in range(7):
-            for name, plugin in (
-                ("ours", AmpPrecision(precision)),
-                ("lightning", pl.plugins.MixedPrecision(precision, measuring.DEVICE)),
-            ):
+        for _ in range(7 if module is Dcgan else 3):
+            plugins = (AmpPrecision(precision), pl.plugins.MixedPrecision(precision, measuring.DEVICE))
+            for index, plugin in enumerate(plugins):
                 pl.seed_everything(0, verbose=False)
                 clock = measuring.BatchClock()
-                measuring.trainer(plugin, max_epochs=1, callbacks=[clock]).fit(Dcgan(width))
-                times[name] += clock.times(warm_up=12)
-        rows.append([f"{precision}, width {width}", *(f"{1e3 * median(t):.2f}" for t in times.values())])
-    measuring.print_table(["DCGAN batch", "ours ms", "Lightning's plugin ms"], rows)
+                measuring.trainer(plugin, max_epochs=1, callbacks=[clock]).fit(gan := module())
+                times[index] += clock.times(warm_up=12)
+        size = sum(p.numel() for p in gan.parameters())
+        rows.append([module.__name__, f"{size:,}", precision, *(f"{1e3 * median(t):.1f}" for t in times.values())])
+    measuring.print_table(["GAN batch", "parameters", "precision", "ours ms", "Lightning's plugin ms"], rows)
 
 
 def quality() -> None:

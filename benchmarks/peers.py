@@ -10,6 +10,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 MAX_NORM = 1.0
+torch._dynamo.config.fail_on_recompile_limit_hit = True  # else a compiled peer would quietly run uncompiled
+
+
+def lamb(params: list[Tensor], grads: list[Tensor], firsts: list[Tensor], seconds: list[Tensor], count: Tensor) -> None:
+    count += 1
+    torch._foreach_lerp_(firsts, grads, 0.1)
+    torch._foreach_mul_(seconds, 0.999)
+    torch._foreach_addcmul_(seconds, grads, grads, 0.001)
+    for p, first, second in zip(params, firsts, seconds, strict=True):
+        update = (second / (1 - 0.999**count)).sqrt_().add_(1e-6).reciprocal_().mul_(first)
+        update.div_(1 - 0.9**count).add_(p, alpha=0.01)
+        p.sub_(update.mul_(1e-3 * p.norm() / update.norm()))
+
+
+compiled_lamb = torch.compile(lamb)
 
 
 class ForeachLamb(Optimizer):
@@ -17,23 +32,14 @@ class ForeachLamb(Optimizer):
 
     def __init__(self, params: Iterable[Tensor], **_: bool) -> None:
         super().__init__(params, {})
-        self.params = self.param_groups[0]["params"]
-        self.count = torch.zeros(())
+        self.params, self.count, self.rule = self.param_groups[0]["params"], torch.zeros(()), lamb
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
         if not self.state:
             self.state.update({p: {"m": torch.zeros_like(p), "v": torch.zeros_like(p)} for p in self.params})
-            self.first, self.second = ([self.state[p][key] for p in self.params] for key in "mv")
-        grads = [p.grad for p in self.params]
-        self.count += 1
-        torch._foreach_lerp_(self.first, grads, 0.1)
-        torch._foreach_mul_(self.second, 0.999)
-        torch._foreach_addcmul_(self.second, grads, grads, 0.001)
-        for p, first, second in zip(self.params, self.first, self.second, strict=True):
-            update = (second / (1 - 0.999**self.count)).sqrt_().add_(1e-6).reciprocal_().mul_(first)
-            update.div_(1 - 0.9**self.count).add_(p, alpha=0.01)
-            p.sub_(update.mul_(1e-3 * p.norm() / update.norm()))
+        moments = ([self.state[p][key] for p in self.params] for key in "mv")
+        self.rule(self.params, [p.grad for p in self.params], *moments, self.count)
 
 
 class HandWritten(Precision):
@@ -98,4 +104,8 @@ class Compiled(HandWritten):
             return
         factor = (MAX_NORM / (norm + 1e-6)).clamp(max=1.0) / self.scale
         self.clip(grads, factor) if self.half else torch._foreach_mul_(grads, factor)
-        self.update() if self.optimizer.state else self.optimizer.step()
+        if isinstance(self.optimizer, ForeachLamb):
+            self.optimizer.rule = compiled_lamb
+            self.optimizer.step()
+        else:
+            self.update() if self.optimizer.state else self.optimizer.step()

@@ -121,8 +121,10 @@ def test_row_3_hooks_see_true_gradients(host, hook, precision):
     assert run.module.seen == pytest.approx(oracle.module.seen, rel=0.02) and oracle.module.seen
 
 
-@pytest.mark.parametrize("plugin", ["16-mixed", "16-true"])
-@pytest.mark.parametrize("hook", ["on_before_optimizer_step", "on_train_batch_end", "on_before_zero_grad"])
+@pytest.mark.parametrize("plugin", ["16-mixed", "16-true", "bf16-true"])
+@pytest.mark.parametrize(
+    "hook", ["on_before_optimizer_step", "on_train_batch_end", "on_before_zero_grad", "on_train_epoch_end"]
+)
 def test_callbacks_see_true_gradients_also_after_the_step(host, plugin, hook):
     def look(trainer, module, *_):
         if trainer.global_step:

@@ -113,9 +113,11 @@ def test_files_hold_unrounded_weights_and_open_without_this_package(one_host):
 import sys; sys.modules["precision_plugin"] = None; sys.path.insert(0, {str(TESTS)!r})
 import harness, pytorch_lightning as pl, torch
 class Plain(harness.Toy, pl.LightningModule): pass
-torch.save([Plain.load_from_checkpoint(f, weights_only=True).state_dict() for f in ("full.ckpt", "weights.ckpt")], "read.pt")
+read = [Plain.load_from_checkpoint(f, weights_only=True).state_dict() for f in ("full.ckpt", "weights.ckpt")]
+torch.save(read, "read.pt")
 data = torch.utils.data.DataLoader(harness.batches(6), batch_size=None)
-pl.Trainer(max_epochs=2, devices=1, **harness.QUIET).fit(Plain(optimizer=harness.adamw), data, ckpt_path="full.ckpt", weights_only=True)
+trainer = pl.Trainer(max_epochs=2, devices=1, **harness.QUIET)
+trainer.fit(Plain(optimizer=harness.adamw), data, ckpt_path="full.ckpt", weights_only=True)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     assert_identical([dict(read) for read in torch.load("read.pt")], [run.weights] * 2)

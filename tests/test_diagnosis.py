@@ -73,7 +73,7 @@ FAULTS = {
     "root": (dict(net=planted(lambda x: (x * x.gt(0)).sqrt())), "backward", AT_FAULT, "SqrtBackward.*epsilon"),
     "custom backward": (dict(net=planted(BadBackward.apply)), "backward", AT_FAULT, "custom backward"),
     "input": (
-        dict(loss=lambda self, batch: mse(self(self.bad), batch[2]), bad=property(lambda self: NANS)),
+        dict(loss=lambda self, batch: mse(self(NANS[self.device.type]), batch[2])),
         "forward",
         "module 'net.0'",
         "input data",
@@ -92,7 +92,7 @@ FAULTS = {
     ),
     "row 32, BCELoss": (with_loss(bce), "backward", "the loss, outside any module", "BCEWithLogitsLoss"),
 }
-NANS = torch.full((16, 8), math.nan, device=DEVICE)
+NANS = {device: torch.full((16, 8), math.nan, device=device) for device in ("cpu", DEVICE)}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

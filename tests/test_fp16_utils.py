@@ -11,8 +11,12 @@ from precision_plugin.fp16_utils import FP16_Optimizer, network_to_half
 
 def dcgan():
     generator = nn.Sequential(
-        nn.Unflatten(1, (8, 1, 1)), nn.ConvTranspose2d(8, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.ConvTranspose2d(4, 1, 2)
-    )  # fmt: skip
+        nn.Unflatten(1, (8, 1, 1)),
+        nn.ConvTranspose2d(8, 4, 3, bias=False),
+        nn.BatchNorm2d(4),
+        nn.Tanh(),
+        nn.ConvTranspose2d(4, 1, 2),
+    )
     critic = nn.Sequential(
         nn.Conv2d(1, 4, 2, bias=False), nn.InstanceNorm2d(4, affine=True), nn.Tanh(), nn.Conv2d(4, 1, 3), nn.Flatten()
     )

@@ -129,6 +129,18 @@ def test_a_busy_model(one_host, precision, recurrent, mixed):
     assert_identical(run.weights["net.frozen.weight"], run.start["net.frozen.weight"])
 
 
+@pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.Adagrad(params, lr=0.1, eps=0.1)])
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_scripted_layers_and_sparse_gradients(host, precision, make):
+    def net():
+        return nn.Sequential(nn.Embedding(8, 8, sparse=True), torch.jit.script(nn.Linear(8, 4)))
+
+    def forward(self, x):
+        return self.net(x.argmax(1))
+
+    host.compare(precision, net=net, forward=forward, optimizer=make, trainer=dict(accumulate_grad_batches=2))
+
+
 def test_targets_stay_unrounded_and_the_model_works_outside_steps(host, precision):
     def training_step(self, batch, index):
         assert batch[2].dtype is torch.float32

@@ -306,6 +306,7 @@ def test_a_per_step_scheduler_stepped_by_hand_waits(host):
     def training_step(self, batch, index):
         simple()(self, batch, index)
         self.lr_schedulers().step()
+        self.trainer.save_checkpoint("a.ckpt")
 
     run, _ = host.compare(EXACT, skipped=[0, 2], optimizer=optimizer, manual=True, training_step=training_step)
     assert run.module.lr_schedulers().last_epoch == 4 and "step" not in run.module.lr_schedulers().state_dict()

@@ -235,5 +235,6 @@ def test_an_unknown_back_end_is_refused(monkeypatch, new_back_end):
 
 
 def test_plain_loops_do_not_import_lightning():
-    code = "import sys; from precision_plugin import amp, fp16_utils, optim; print([m for m in sys.modules if 'lightning' in m])"
+    code = "import sys; from precision_plugin import amp, fp16_utils, optim; "
+    code += "print([m for m in sys.modules if 'lightning' in m])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

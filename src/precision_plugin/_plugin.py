@@ -35,7 +35,7 @@ def refuse_unsupported(strategy: object) -> None:
 
 def unwrap(optimizer: Any) -> Optimizer:
     """The user's optimizer inside Lightning's or Fabric's wrapper."""
-    wrapped = any(kind.__name__ in ("LightningOptimizer", "_FabricOptimizer") for kind in type(optimizer).__mro__)
+    wrapped = type(optimizer).__bases__[0].__name__ in ("LightningOptimizer", "_FabricOptimizer")
     return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
 
 

@@ -79,7 +79,8 @@ def _row(name: str, layer: Layer) -> str:
     lost = layer.share_below(_FLUSHED)
     return (
         f'<tr><td>{escape(name)}</td><td><svg viewBox="0 0 {_x(HIGHEST + 1)} 28">{"".join(parts)}</svg></td>'
-        f'<td class="{"bad" if lost > 0.5 else ""}">{lost:.1%}</td><td>{layer.share_below(_NORMAL) - lost:.1%}</td></tr>'
+        f'<td class="{"bad" if lost > 0.5 else ""}">{lost:.1%}</td>'
+        f"<td>{layer.share_below(_NORMAL) - lost:.1%}</td></tr>"
     )
 
 

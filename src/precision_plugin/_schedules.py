@@ -24,8 +24,11 @@ def hold(config: Any, until: ExitStack) -> None:
 
 def gate(config: Any, skipped: Callable[[], bool], until: ExitStack) -> None:
     """Manual optimization: the user's own `scheduler.step()` does nothing after a skipped step."""
-    scheduler = config.scheduler
-    if "step" not in vars(scheduler):
-        step = scheduler.step
-        scheduler.step = lambda *args, **kwargs: None if skipped() else step(*args, **kwargs)
-        until.callback(vars(scheduler).pop, "step")
+    kind = type(config.scheduler)
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if skipped() else kind.step(self, *args, **kwargs)
+
+    # Through its class, since anything set on a scheduler ends up in its `state_dict`.
+    config.scheduler.__class__ = type(kind.__name__, (kind,), {"step": step})
+    until.callback(setattr, config.scheduler, "__class__", kind)

@@ -186,7 +186,8 @@ class TrainerPlugin(PluginBase):
         no_closure = closure is self._lightning.core.optimizer.do_nothing_closure
         may_differ = not automatic or no_closure or looks or self._user_overrides(model, _AFTER_BACKWARD)
         engine.ranks.same_gradients = run.same_gradients and not may_differ
-        engine.stepper.watch(optimizer).keep_grads = automatic and self._user_overrides(model, _AFTER_STEP)
+        later = (*_AFTER_STEP, "on_train_epoch_end") if model.trainer.is_last_batch else _AFTER_STEP
+        engine.stepper.watch(optimizer).keep_grads = automatic and self._user_overrides(model, later)
 
         def evaluate() -> Any:
             run.in_optimizer_step = True

@@ -45,12 +45,17 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def convert_module(self, module: nn.Module) -> nn.Module:
         if self._connector is not None:
             refuse_unsupported(self._connector.strategy)
-            self._device = self._connector.strategy.root_device
+        self._find_device()
         self._refuse_half_shards(module)
         loops.adopt(self._engine, module)
         return module
 
+    def _find_device(self) -> None:
+        if self._connector is not None:
+            self._device = self._connector.strategy.root_device
+
     def forward_context(self) -> AbstractContextManager[Any]:
+        self._find_device()
         return self._autocast()
 
     def convert_output(self, data: Any) -> Any:

@@ -36,7 +36,7 @@ def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def leaves(loss: Tensor) -> list[Tensor]:
-    return [node.variable for node in graph_nodes([loss.grad_fn]) if hasattr(node, "variable")]
+    return [node.variable for node in graph_nodes([loss.grad_fn]) if type(node).__name__ == "AccumulateGrad"]
 
 
 def holders(params: Iterable[Tensor]) -> list[Tensor]:
@@ -64,9 +64,9 @@ def widen(p: Tensor) -> None:
 
 
 def rescale(params: list[Tensor], factor: float) -> Tensor:
-    """Multiply the gradients by `factor`, in float32, and return pass one's sums of the result."""
+    """Multiply the gradients by `factor`, never in float16, and return pass one's sums of the result."""
     grads = list(map(_grad, params))
-    if factor != 1.0 and any(grad.dtype in HALF or grad.requires_grad for grad in grads):
+    if factor != 1.0 and any(grad.dtype is torch.float16 or grad.requires_grad for grad in grads):
         for p in params:
             widen(p)
         if any(grad.requires_grad for grad in grads):

@@ -65,7 +65,8 @@ def fit(root: nn.Module, policy: Policy) -> None:
         for name, module in named
         if isinstance(module, _UNCAST) or any(_matches(pattern, name, module) for pattern in policy.keep_float32)
     }
-    inside = {inner for module in kept for inner in module.modules()}
+    scripted = {module for _, module in named if isinstance(module, torch.jit.ScriptModule)}  # these take no hooks
+    inside = {inner for module in kept | scripted for inner in module.modules()}
     modules = list(root.modules())
     exempt = inside | {module for module in modules if policy.float32_norms and _sensitive(module)}
     for average in (module for module in modules if isinstance(module, AveragedModel) and policy.half_weights):
@@ -73,6 +74,8 @@ def fit(root: nn.Module, policy: Policy) -> None:
         exempt |= set(average.modules())
     float32 = {id(p) for module in exempt for p in own_parameters(module)}  # a tied weight is kept for all
     for module in modules:
+        if module in scripted:
+            continue
         if _FITTING not in vars(module):
             _install_casts(module, policy, module in kept, module in inside)
         if policy.half_weights:

@@ -70,7 +70,7 @@ class Probe(TorchFunctionMode):
         with ExitStack() as stack:
             for root in self._roots:
                 for name, module in root.named_modules():
-                    if module is not inside:
+                    if module is not inside and not isinstance(module, torch.jit.ScriptModule):
                         enter = functools.partial(self._enter_module, name)
                         stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                         stack.enter_context(module.register_forward_hook(self._leave_module, always_call=True))

@@ -186,11 +186,11 @@ class Stepper:
     def _native(self, step: _Step, verdict: Verdict, host: Optimizer, rule: Rule) -> Closure:
         """The update runs as the optimizer's closure, so that hooks and schedulers see a normal step."""
         clip, keep = step.record.clip, step.record.keep_grads
-        # Unfold where the kernel cannot leave true gradients behind (half ones, ZeRO's other
+        # Unfold where the kernel cannot leave true gradients behind (float16 ones, ZeRO's other
         # shares), where hooks may read them first, and where LAMB would clip a second time.
         if (
             has_user_hooks(step.optimizer)
-            or (keep and (self._policy.half_weights or host is not step.optimizer))
+            or (keep and (self._policy.precision == "16-true" or host is not step.optimizer))
             or (rule is Rule.LAMB and (keep or clip.max_value))
         ):
             self._judge.make_true(optimizers.parameters(step.optimizer), verdict, clip)

@@ -1,0 +1,49 @@
+"""The README's first snippet, run outside the checkout from each kind of install."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from test_docs import snippets
+
+ROOT = Path(__file__).parents[1]
+pytestmark = [pytest.mark.build, pytest.mark.xdist_group("install")]
+# test_cuda.py compiles the CUDA part, which takes most of a build's time.
+CPU_ONLY = {**os.environ, "SKBUILD_CMAKE_DEFINE": "PP_CUDA=OFF"}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, env=CPU_ONLY)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.mark.parametrize(("source", "compiler"), [("wheel", False), ("sdist", True), ("git", True), ("sdist", False)])
+def test_the_first_snippet_trains(built, tmp_path, source, compiler):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    venv.create(tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    environment = CPU_ONLY if compiler else {**CPU_ONLY, "CXX": "/no/compiler", "CC": "/no/compiler"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", built[source]],
+        check=True,
+        env=environment,
+    )
+    # Only now are torch and Lightning lent to it: the build must not need them.
+    next(tmp_path.glob("venv/lib/*/site-packages")).joinpath("lent.pth").write_text(sysconfig.get_paths()["purelib"])
+
+    code = snippets(ROOT / "README.md")[0] + "import precision_plugin; print(precision_plugin.__file__)"
+    result = subprocess.run(
+        [python, "-c", code], capture_output=True, text=True, check=True, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    )
+    native = compiler or source == "wheel"
+    assert str(tmp_path) in result.stdout and ("native-" in result.stdout) == native
+    assert result.stderr.count("runs on torch operations") == (0 if native else 1)
+    doctor = subprocess.check_output([tmp_path / "venv/bin/precision-plugin", "doctor"], text=True)
+    assert ("install a C++17 compiler" in doctor) != native
