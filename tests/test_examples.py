@@ -17,7 +17,7 @@ import pytorch_lightning as pl
 from precision_plugin import AmpPrecision
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
 @pytest.fixture

@@ -133,7 +133,8 @@ def test_a_busy_model(one_host, precision, recurrent, mixed):
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_scripted_layers_and_sparse_gradients(host, precision, make):
     def net():
-        return nn.Sequential(nn.Embedding(8, 8, sparse=True), torch.jit.script(nn.Linear(8, 4)))
+        scripted = torch.jit.script(nn.Sequential(nn.Tanh()))
+        return nn.Sequential(nn.Embedding(8, 8, sparse=True), nn.Linear(8, 4), scripted)
 
     def forward(self, x):
         return self.net(x.argmax(1))
@@ -216,13 +217,13 @@ def test_tiny_gradients_are_never_unscaled_in_float16(host, precision):
 
 
 def test_bytes_per_parameter_with_adamw(host, precision):
-    def on_train_epoch_end(self):
+    def on_train_end(self):
         state = self.trainer.optimizers[0].state
         held = [(p, p.grad, master_of(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in self.parameters()]
         self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in self.parameters()))
 
     run = host.fit(
-        precision, host.module(optimizer=adamw, on_train_epoch_end=on_train_epoch_end), gradient_clip_val=1.0
+        precision, host.module(optimizer=adamw, on_train_end=on_train_end), gradient_clip_val=1.0
     )
     assert run.module.seen == [14 if precision == "bf16-true" else 16]
 
