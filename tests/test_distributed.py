@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("ranks")
 def launch(script, folder, *arguments):
     loopback = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     environment = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    log = folder / "log.txt"
+    log = folder / f"{script}.log"
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, WORKERS / script, *arguments],

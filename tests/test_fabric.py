@@ -70,9 +70,9 @@ def test_a_resume_is_bit_identical(set_up, precision, stepped_before):
     train(*whole, data()[:3])
     whole[0].save("a.ckpt", state_of(whole))
     train(*resumed, data()[:stepped_before])
-    resumed[0].load("a.ckpt", state_of(resumed), weights_only=True)
+    resumed[0].load("a.ckpt", state_of(resumed))
     resumed[0].save("b.ckpt", state_of(resumed))
-    resumed[0].load("b.ckpt", state_of(resumed), weights_only=True)
+    resumed[0].load("b.ckpt", state_of(resumed))
     assert_identical(train(*resumed, data()[3:]), train(*whole, data()[3:]))
     assert resumed[1].get_scale("size") == whole[1].get_scale("size")
 

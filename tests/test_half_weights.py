@@ -222,9 +222,7 @@ def test_bytes_per_parameter_with_adamw(host, precision):
         held = [(p, p.grad, master_of(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in self.parameters()]
         self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in self.parameters()))
 
-    run = host.fit(
-        precision, host.module(optimizer=adamw, on_train_end=on_train_end), gradient_clip_val=1.0
-    )
+    run = host.fit(precision, host.module(optimizer=adamw, on_train_end=on_train_end), gradient_clip_val=1.0)
     assert run.module.seen == [14 if precision == "bf16-true" else 16]
 
 

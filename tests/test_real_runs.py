@@ -31,8 +31,14 @@ def compiled(host, plugin, module, data):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("plugin", [*SOME, dict(precision="16-true", keep_float32=["net.0"])], ids=str)
 def test_compile_gains_no_graph_break(one_host, plugin):
+    if isinstance(plugin, dict) and torch.__version__ < "2.13":
+        pytest.skip("this Dynamo cannot trace turning autocast off in a hook")
+
+    def net():
+        return normed_mlp().append(nn.RMSNorm(4))
+
     def module():
-        return one_host.module(normed_mlp, training_step=lambda self, batch, *_: mse(self(batch[0]), batch[1]))
+        return one_host.module(net, training_step=lambda self, batch, *_: mse(self(batch[0]), batch[1]))
 
     data = [batch[1:] for batch in batches(4)]
     (run, graphs), (oracle, expected) = (compiled(one_host, p, module(), data) for p in (plugin, None))

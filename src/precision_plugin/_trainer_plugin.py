@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning_utilities.core.overrides import is_overridden
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -18,13 +17,8 @@ from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.judge import Clip
 from precision_plugin._core.regions import casts_disabled, drop_casts
 from precision_plugin._core.scale import LossId
+from precision_plugin._observers import AFTER_BACKWARD, AFTER_STEP, BEFORE_STEP, CLIPPING, user_defines
 from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
-
-# Where user code can look at gradients. If it looks nowhere, they are never unscaled in memory.
-_AFTER_BACKWARD = ("on_after_backward",)
-_CLIPPING = ("configure_gradient_clipping", "clip_gradients")
-_BEFORE_STEP = ("on_before_optimizer_step", *_CLIPPING)
-_AFTER_STEP = ("optimizer_step", "on_train_batch_end", "on_before_zero_grad", "optimizer_zero_grad")
 
 
 class _Run:
@@ -138,24 +132,7 @@ class TrainerPlugin(PluginBase):
         return self._run is not None and self._run.in_training_step
 
     def _user_overrides(self, module: Any, hooks: tuple[str, ...]) -> bool:
-        lightning = self._lightning
-        users = [c for c in module.trainer.callbacks if not self._is_lightnings(type(c), hooks)]
-        return any(
-            hasattr(parent, hook) and (hook in vars(one) or is_overridden(hook, one, parent))
-            for one, parent in (
-                (module, lightning.LightningModule),
-                *((c, lightning.Callback) for c in users),
-            )
-            for hook in hooks
-        )
-
-    def _is_lightnings(self, callback: type, hooks: tuple[str, ...]) -> bool:
-        """Lightning's own callbacks read no gradients, unless they are made of the user's functions."""
-        own = self._lightning.__name__
-        methods = (getattr(callback, hook) for hook in hooks if hasattr(callback, hook))
-        return not issubclass(callback, self._lightning.callbacks.LambdaCallback) and all(
-            method.__module__.startswith(own) for method in methods
-        )
+        return user_defines(self._lightning, module, hooks)
 
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
         return self._lightning.plugins.Precision.pre_backward(self, tensor, module)  # type: ignore[no-any-return]
@@ -172,7 +149,7 @@ class TrainerPlugin(PluginBase):
             return
         # A module's own `optimizer_step` may run the closure itself, and then look.
         inside = self._run is not None and self._run.in_optimizer_step
-        if self._user_overrides(model, _AFTER_BACKWARD if inside else (*_AFTER_BACKWARD, "optimizer_step")):
+        if self._user_overrides(model, AFTER_BACKWARD if inside else (*AFTER_BACKWARD, "optimizer_step")):
             engine.reveal()
 
     @torch.compiler.disable
@@ -182,11 +159,11 @@ class TrainerPlugin(PluginBase):
         if engine.policy.passthrough:
             return self._lightning.plugins.Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
         automatic = model.automatic_optimization
-        looks = automatic and self._user_overrides(model, _BEFORE_STEP)
+        looks = automatic and self._user_overrides(model, BEFORE_STEP)
         no_closure = closure is self._lightning.core.optimizer.do_nothing_closure
-        may_differ = not automatic or no_closure or looks or self._user_overrides(model, _AFTER_BACKWARD)
+        may_differ = not automatic or no_closure or looks or self._user_overrides(model, AFTER_BACKWARD)
         engine.ranks.same_gradients = run.same_gradients and not may_differ
-        later = (*_AFTER_STEP, "on_train_epoch_end") if model.trainer.is_last_batch else _AFTER_STEP
+        later = (*AFTER_STEP, "on_train_epoch_end") if model.trainer.is_last_batch else AFTER_STEP
         engine.stepper.watch(optimizer).keep_grads = automatic and self._user_overrides(model, later)
 
         def evaluate() -> Any:
@@ -195,7 +172,7 @@ class TrainerPlugin(PluginBase):
             run.in_optimizer_step = False
             if looks:
                 engine.reveal()
-            run.fold_clip = automatic and not (looks and self._user_overrides(model, _CLIPPING))
+            run.fold_clip = automatic and not (looks and self._user_overrides(model, CLIPPING))
             with casts_disabled():
                 _lightning_shim.run_hooks_and_clip(self, model, optimizer)
             run.fold_clip = False
@@ -203,9 +180,9 @@ class TrainerPlugin(PluginBase):
 
         result = engine.stepper.step(optimizer, evaluate, closure_first=automatic or no_closure, **kwargs)
         if automatic:
-            configs = _schedules.per_step(model.trainer, optimizer)
-            for config in configs if configs and engine.step_was_skipped(optimizer) else ():
-                _schedules.hold(config, run.until_next_batch)
+            for config in _schedules.per_step(model.trainer, optimizer):
+                if engine.step_was_skipped(optimizer):
+                    _schedules.hold(config, run.until_next_batch)
             self._end_batch(model.trainer)
         return result
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from lightning_fabric import Fabric
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -40,6 +41,9 @@ from harness import (
 )
 from test_diagnosis import Apply, masked
 from test_manual import pair
+
+from precision_plugin._kernels.native import Native
+from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 host = Host()
 RANK = int(os.environ.get("LOCAL_RANK", 0))
@@ -186,9 +190,9 @@ def ddp_stops_on_all_ranks_with_the_diagnosis():
 
 
 def collectives(plugin, module, strategy):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-        fit(plugin, module, own_batches(5), strategy, gradient_clip_val=plugin and 1.0)
-    return sum(event.name.startswith("gloo:") for event in profile.events())
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    fit(plugin, module, own_batches(5), strategy, gradient_clip_val=plugin and 1.0)
+    return dist.group.WORLD._get_sequence_number_for_group() - before
 
 
 def a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp():
@@ -199,11 +203,14 @@ def a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp():
 
 @contextlib.contextmanager
 def kernels_only():
+    """For a fit of two steps."""
+    rejected, update = [], Native.update
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("precision_plugin._kernels.torch_ops.update")
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-            yield
-    assert not any("addcdiv" in event.name for event in profile.events())
+        patch.setattr(
+            Native, "update", lambda self, plan, control: (rejected.append(plan.rejected), update(self, plan, control))
+        )
+        yield
+    assert rejected == [[], []]
 
 
 def zero(params, inner=torch.optim.AdamW):
@@ -292,12 +299,35 @@ def amp_under_ddp():
         loops.amp.initialize(wrap(mlp()), opt_level="O2")
 
 
+def fabric_under_ddp():
+    def run(plugin, batches):
+        fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", plugins=plugin)
+        fabric.launch()
+        model = loops.made()
+        model, optimizer = fabric.setup(model, sgd(model.parameters()))
+        for number, x, y in batches:
+            optimizer.zero_grad()
+            with fabric.no_backward_sync(model):
+                fabric.backward(overflow(mse(model(x), y), (RANK, number) == (1, 2)))
+            fabric.backward(mse(model(x), 0))
+            fabric.clip_gradients(model, optimizer, max_norm=0.1)
+            optimizer.step()
+        return weights(model)
+
+    for precision in ("16-mixed", "16-true"):
+        plugin = FabricPlugin(precision, init_scale=1024)
+        found = run(plugin, own_batches(5))
+        assert_same_update(found, run(None, own_batches(5, [2])), weights(loops.made()), 0.01)
+        assert_ranks_agree(found)
+        assert (plugin.get_scale(), plugin.skipped_steps) == (512, 1)
+
+
 SCENARIOS = [
     ddp_ranks_that_start_from_different_weights,
     ddp_automatic, ddp_unused_parameters, ddp_a_hook_that_spoils_one_ranks_gradient, ddp_manual,
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,
-    checkpoints, amp_under_ddp,
+    checkpoints, amp_under_ddp, fabric_under_ddp,
 ]  # fmt: skip
 
 if __name__ == "__main__":

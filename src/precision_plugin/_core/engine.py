@@ -110,9 +110,7 @@ class Engine:
         self.stepper.abandon()
         with self.diagnosis.backward([loss], loss_id, scale), casts_disabled():
             drop_casts()
-            params = self.parameters(*gradients.leaves(loss), *_as_list(inputs)) if reveal else self.parameters()
-            if reveal and self._ledger.carried == 1.0:  # frozen float32 parameters can simply stay as they are
-                params = [p for p in params if p.requires_grad or p.dtype in HALF]
+            params = self._reached_by(loss, _as_list(inputs)) if reveal else self.parameters()
             self._batch.losses.setdefault(loss_id, []).append(loss.detach())
             if not reveal:
                 self._batch.judged_by_step = loss_id
@@ -124,6 +122,13 @@ class Engine:
                     largest = self.reveal(params)
                     self._batch.note(loss_id, largest)
                     self.backward_overflowed = largest == math.inf
+
+    def _reached_by(self, loss: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        """All that this backward may give a gradient. Other gradients, if true, can stay as they are."""
+        found, complete = gradients.leaves(loss)
+        if complete and not inputs and self._ledger.carried == 1.0:
+            return found
+        return self.parameters(*found, *inputs)
 
     def reveal(self, params: list[Tensor] | None = None) -> float:
         """Make all gradients true, for user code to see."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin import _kernels
@@ -35,8 +36,16 @@ def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
                 stack.append(earlier)
 
 
-def leaves(loss: Tensor) -> list[Tensor]:
-    return [node.variable for node in graph_nodes([loss.grad_fn]) if type(node).__name__ == "AccumulateGrad"]
+def leaves(loss: Tensor) -> tuple[list[Tensor], bool]:
+    """The leaves of the loss's graph, and whether a backward can reach no others.
+
+    A node written in Python, as in activation checkpointing, can hide a graph of its own,
+    and DDP and FSDP write gradients that the graph does not show.
+    """
+    nodes = list(graph_nodes([loss.grad_fn]))
+    found = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"] if nodes else [loss]
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return found, not distributed and not any(isinstance(node, BackwardCFunction) for node in nodes)
 
 
 def holders(params: Iterable[Tensor]) -> list[Tensor]:

@@ -13,11 +13,11 @@ from torch.utils.hooks import RemovableHandle
 from precision_plugin._core import half_weights
 from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.policy import Policy
-from precision_plugin._core.regions import Region, drop_stale_casts, follow_autocast
+from precision_plugin._core.regions import Region, drop_stale_casts, follow_autocast, follow_weight
 from precision_plugin._kernels.masters import HALF
 from precision_plugin._torch_shim import contents, own_parameters
 
-# Autocast does not reconcile these layers' dtypes on every device, so they run in float32.
+# Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
 _UNCAST = (nn.Bilinear, nn.EmbeddingBag, nn.RMSNorm)
 _FITTING = "_amp_fitting"
 
@@ -34,7 +34,8 @@ class _Fitting:
 def _sensitive(module: nn.Module) -> bool:
     """Normalisation, weights that are reparametrised, and modules that own only gains and offsets."""
     return (
-        any("Norm" in kind.__name__ for kind in type(module).__mro__)
+        isinstance(module, _UNCAST)
+        or any("Norm" in kind.__name__ for kind in type(module).__mro__)
         or isinstance(module, nn.utils.parametrize.ParametrizationList)
         or any(name.endswith(("_orig", "weight_g")) for name, _ in module.named_parameters(recurse=False))
         or all(is_lazy(p) or p.ndim < 2 for p in own_parameters(module))
@@ -60,11 +61,7 @@ def fit(root: nn.Module, policy: Policy) -> None:
     if policy.compute_dtype is torch.float32:
         return
     named = list(root.named_modules(remove_duplicate=False))
-    kept = {
-        module
-        for name, module in named
-        if isinstance(module, _UNCAST) or any(_matches(pattern, name, module) for pattern in policy.keep_float32)
-    }
+    kept = {module for name, module in named if any(_matches(pattern, name, module) for pattern in policy.keep_float32)}
     scripted = {module for _, module in named if isinstance(module, torch.jit.ScriptModule)}  # these take no hooks
     inside = {inner for module in kept | scripted for inner in module.modules()}
     modules = list(root.modules())
@@ -86,6 +83,8 @@ def _install_casts(module: nn.Module, policy: Policy, kept: bool, inside: bool) 
     hooks = []
     if kept:
         hooks += Region(torch.float32, inputs=torch.float32).install(module)
+    elif isinstance(module, _UNCAST) and not inside:
+        hooks.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
     elif isinstance(module, nn.LSTM) and not inside:
         hooks.append(module.register_forward_pre_hook(follow_autocast, with_kwargs=True))
     if own_parameters(module) and policy.cache_casts and not inside and not policy.half_weights:

@@ -139,6 +139,12 @@ def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return cast((args, kwargs), torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
 
 
+def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A pre-hook for layers that need their inputs in their weight's dtype."""
+    weight = getattr(module, "weight", None)
+    return None if weight is None else cast((args, kwargs), weight.dtype)
+
+
 def drop_casts() -> None:
     """Empty autocast's cache of cast weights."""
     torch.clear_autocast_cache()
