@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -30,35 +30,40 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def cast(data: Any, dtype: torch.dtype) -> Any:
-    """`data` with each floating tensor in it cast. Containers with nothing to cast stay the same objects."""
-    if isinstance(data, Tensor):
-        return data.to(dtype) if data.is_floating_point() else data
+def _parts(data: Any) -> dict[Any, Any] | None:
     if isinstance(data, list | tuple):
-        items = [cast(item, dtype) for item in data]
-        if all(new is old for new, old in zip(items, data, strict=True)):
-            return data
-        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+        return dict(enumerate(data))
     if isinstance(data, Mapping):
-        old, put = dict(data.items()), type(data).__setitem__ if hasattr(data, "__setitem__") else None
-    elif is_dataclass(data) and not isinstance(data, type):
-        old, put = {field.name: getattr(data, field.name) for field in fields(data)}, object.__setattr__
-    else:
-        return data
-    changed = {key: cast(value, dtype) for key, value in old.items()}
-    changed = {key: new for key, new in changed.items() if new is not old[key]}
-    if not changed or put is None:
-        return {**old, **changed} if changed else data
-    data = copy.copy(data)
-    for key, new in changed.items():
-        put(data, key, new)
-    return data
+        return dict(data.items())
+    if not isinstance(data, Tensor | type) and is_dataclass(data):
+        return {field.name: getattr(data, field.name) for field in fields(data)}
+    return None
 
 
 def flatten(data: Any) -> list[Any]:
-    if isinstance(data, Mapping):
-        data = list(data.values())
-    return [leaf for item in data for leaf in flatten(item)] if isinstance(data, list | tuple) else [data]
+    parts = _parts(data)
+    return [data] if parts is None else [leaf for part in parts.values() for leaf in flatten(part)]
+
+
+def cast(data: Any, dtype: torch.dtype) -> Any:
+    """`data` with each floating tensor in it cast. Containers with nothing to cast stay the same objects."""
+    if not any([isinstance(t, Tensor) and t.is_floating_point() and t.dtype != dtype for t in flatten(data)]):
+        return data
+    parts = _parts(data)
+    if parts is None:
+        return data.to(dtype)
+    new = {key: cast(part, dtype) for key, part in parts.items()}
+    if isinstance(data, list | tuple):
+        return type(data)(*new.values()) if hasattr(data, "_fields") else type(data)(list(new.values()))
+    if type(data) is dict or (isinstance(data, Mapping) and not isinstance(data, MutableMapping)):
+        return new
+    data = copy.copy(data)
+    for key, part in new.items():
+        if isinstance(data, MutableMapping):
+            data[key] = part
+        else:
+            object.__setattr__(data, key, part)  # the dataclass may be frozen
+    return data
 
 
 def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
