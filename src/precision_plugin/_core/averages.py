@@ -10,7 +10,7 @@ class _OneByOne:
     def __init__(self, average_all: Callable[..., None] | None) -> None:
         self._average_all = average_all
 
-    def __call__(self, average: Tensor, current: Tensor, count: Tensor) -> Tensor:
+    def __call__(self, average: Tensor, current: Tensor, count: Tensor | int) -> Tensor:
         if not average.is_floating_point() and self._average_all is None:
             return average + (current - average) / (count + 1)
         (self._average_all or get_swa_multi_avg_fn())([average], [current.to(average.dtype)], count)
