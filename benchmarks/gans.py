@@ -5,13 +5,14 @@ python benchmarks/gans.py [speed] [quality]
 
 import itertools
 import sys
-from collections import defaultdict
 from statistics import median
 
 import measuring  # first: it puts the examples on the path
 import pytorch_lightning as pl
+import turns
 from dcgan import Dcgan
 from gan_base import NOISE, frechet_distance
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from wgan_gp import WganGp, network
 
@@ -30,17 +31,14 @@ class DenseGan(Dcgan):
 def speed() -> None:
     rows = []
     for module, precision in itertools.product((Dcgan, DenseGan), ("16-mixed", "bf16-mixed")):
-        times = defaultdict(list)
-        for _ in range(7 if module is Dcgan else 3):
-            plugins = (AmpPrecision(precision), pl.plugins.MixedPrecision(precision, measuring.DEVICE))
-            for index, plugin in enumerate(plugins):
-                pl.seed_everything(0, verbose=False)
-                clock = measuring.BatchClock()
-                measuring.trainer(plugin, max_epochs=1, callbacks=[clock]).fit(gan := module())
-                times[index] += clock.times(warm_up=12)
-        size = sum(p.numel() for p in gan.parameters())
-        rows.append([module.__name__, f"{size:,}", precision, *(f"{1e3 * median(t):.1f}" for t in times.values())])
-    measuring.print_table(["GAN batch", "parameters", "precision", "ours ms", "Lightning's plugin ms"], rows)
+        plugins = [AmpPrecision(precision), *(MixedPrecision(precision, measuring.DEVICE) for _ in range(2))]
+        ours, theirs, again = turns.take(plugins, module, epochs=30 if module is Dcgan else 8)
+        size = sum(p.numel() for p in module().parameters())
+        milliseconds = [f"{1e3 * median(times):.2f}" for times in (ours, theirs)]
+        ratios = [turns.ratio(times, theirs) for times in (ours, again)]
+        rows.append([module.__name__, f"{size:,}", precision, *milliseconds, *ratios])
+    header = ["GAN batch", "parameters", "precision", "ours ms", "Lightning's ms", "ratio", "Lightning's to itself"]
+    measuring.print_table(header, rows)
 
 
 def quality() -> None:

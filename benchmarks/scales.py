@@ -4,11 +4,11 @@ python benchmarks/scales.py [rules] [diagnosis]
 """
 
 import sys
-from collections import defaultdict
 from statistics import median
 
 import measuring  # first: it puts the examples on the path
 import pytorch_lightning as pl
+import turns
 from dcgan import Dcgan
 from digits import Classifier
 from gan_base import frechet_distance
@@ -39,18 +39,9 @@ def rules() -> None:
 
 
 def diagnosis() -> None:
-    times = defaultdict(list)
-    for turn in range(60):
-        for diagnose in (True, False)[:: 1 if turn % 2 else -1]:
-            pl.seed_everything(0, verbose=False)
-            clock = measuring.BatchClock()
-            measuring.trainer(AmpPrecision(diagnose=diagnose), max_epochs=3, callbacks=[clock]).fit(Classifier())
-            times[diagnose] += clock.times(warm_up=5)
-    on, off = median(times[True]), median(times[False])
-    measuring.print_table(
-        ["digits batch, diagnosis on", "off", "ratio"],
-        [[f"{1e3 * on:.3f} ms", f"{1e3 * off:.3f} ms", f"{on / off:.3f}"]],
-    )
+    on, off = turns.take([AmpPrecision(diagnose=flag) for flag in (True, False)], Classifier, epochs=100)
+    row = [*(f"{1e3 * median(times):.3f} ms" for times in (on, off)), turns.ratio(on, off)]
+    measuring.print_table(["digits batch, diagnosis on", "off", "ratio"], [row])
 
 
 if __name__ == "__main__":

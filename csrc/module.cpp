@@ -11,6 +11,7 @@ using namespace pp;
 namespace {
 
 using Place = std::tuple<int, int, uintptr_t>;  // device index, threads, stream
+using OnDevice = std::pair<uintptr_t, uintptr_t>;  // the entries' copy and room for the chunks' sums, or zeros
 
 template <class T>
 T* pointer(uintptr_t address) {
@@ -19,6 +20,11 @@ T* pointer(uintptr_t address) {
 
 Driver::Place unpack(Place place) {
   return {std::get<0>(place), std::get<1>(place), pointer<void>(std::get<2>(place))};
+}
+
+Table table_of(Plan& plan, OnDevice memory, uintptr_t sums) {
+  if (!memory.first) return plan.table(pointer<Sums>(sums));
+  return plan.table(pointer<Sums>(sums), pointer<Entry>(memory.first), pointer<Sums>(memory.second));
 }
 
 // The drivers that this build holds and this processor can run, the fastest CPU one first.
@@ -45,31 +51,38 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // the chosen back ends live until the interpreter ends
   using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-  nb::class_<Viewer>(m, "Viewer").def(nb::init<nb::handle, nb::handle>());
+  nb::class_<Viewer>(m, "Viewer")
+      .def(nb::init<nb::handle, nb::handle, std::pair<int, int>, nb::handle, std::pair<uintptr_t, uintptr_t>>())
+      .def("plan", [](const Viewer& viewer, int rule, nb::list items) {
+        return Plan(viewer, Rule(rule), Rule(rule) == Rule::measure ? rows_of_grads(items) : rows_of_tuples(items));
+      })
+      .def("plan_groups", [](const Viewer& viewer, int rule, nb::list groups, nb::dict state, nb::str master_name) {
+        return Plan(viewer, Rule(rule), rows_of_groups(groups, state, master_name));
+      });
 
   nb::class_<Plan>(m, "Plan")
-      .def("__init__",
-           [](Plan* plan, const Viewer& viewer, int rule, nb::list items, std::pair<int, int> device) {
-             new (plan) Plan(viewer, Rule(rule), items, device);
-           })
       .def_ro("rejected", &Plan::rejected)
-      .def_prop_ro("workspace_rows", &Plan::workspace_rows)
+      .def_ro("grads", &Plan::grads)
+      .def_ro("weights", &Plan::weights)
+      .def_ro("chunks", &Plan::chunks)
+      .def_prop_ro("sum_rows", &Plan::sum_rows)
+      .def("threads", &Plan::threads)
       .def("table", [](const Plan& plan) {
         return nb::bytearray(plan.entries.data(), plan.entries.size() * sizeof(Entry));
       });
 
   nb::class_<Driver>(m, "Driver")
       .def("measure",
-           [](const Driver& driver, Place place, Plan& plan, uintptr_t table, uintptr_t workspace, float factor) {
-             driver.measure(unpack(place), plan.table(pointer<Entry>(table), pointer<Sums>(workspace)), factor);
+           [](const Driver& driver, Place place, Plan& plan, OnDevice memory, uintptr_t sums, float factor) {
+             driver.measure(unpack(place), table_of(plan, memory, sums), factor);
            },
            Unlocked())
       .def("update",
-           [](const Driver& driver, Place place, Plan& plan, uintptr_t table, uintptr_t workspace,
+           [](const Driver& driver, Place place, Plan& plan, OnDevice memory, uintptr_t sums,
               uintptr_t measured, uintptr_t grad_scale, uintptr_t found_inf, double unscale, double max_norm,
               float max_value, bool write_grads) {
              if (max_norm > 0 && !measured) throw std::invalid_argument("clipping by norm needs pass one");
-             driver.update(unpack(place), plan.table(pointer<Entry>(table), pointer<Sums>(workspace)), plan.rule,
+             driver.update(unpack(place), table_of(plan, memory, sums), plan.rule,
                            {pointer<Sums>(measured), pointer<float>(grad_scale), pointer<float>(found_inf),
                             unscale, max_norm, max_value, write_grads});
            },

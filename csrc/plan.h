@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "tensor_view.h"
+#include "rows.h"
 
 namespace pp {
 
@@ -11,20 +11,25 @@ class Plan {
  public:
   std::vector<Entry> entries;
   std::vector<int64_t> rejected;  // these keep an empty entry, so that indices stay the caller's
+  nb::list weights, grads;        // kept alive while the driver runs without the GIL
   int64_t chunks = 0;
   const Rule rule;
 
-  // `items` holds gradients for Rule::measure, and otherwise _kernels.interface.Row tuples.
-  Plan(const Viewer& viewer, Rule rule, nb::list items, std::pair<int, int> device)
-      : entries(items.size()), rule(rule), viewer_(viewer), items_(items), device_(device) {
-    for (size_t i = 0; i < entries.size(); ++i) {
-      Entry& e = entries[i];
-      PyObject* item = PyList_GET_ITEM(items.ptr(), i);
-      if (!(rule == Rule::measure ? read_grad(e, viewer_(item, device_)) : read_row(e, item))) reject(i);
+  Plan(const Viewer& viewer, Rule rule, const Rows& found)
+      : entries(found.rows.size()), weights(found.weights), grads(found.grads), rule(rule), viewer_(viewer) {
+    const std::vector<Row>& rows = found.rows;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      for (int depth = 0; depth < Viewer::depths; ++depth)
+        if (const size_t ahead = i + kAhead * (Viewer::depths - depth); ahead < rows.size())
+          for (int field = kWeight; field < kFields; ++field) viewer.foresee(rows[ahead][field], depth);
+      if (rows[i][kGrad] == Py_None) continue;
+      if (!(rule == Rule::measure ? read_grad(entries[i], viewer(rows[i][kGrad])) : read_row(entries[i], rows[i])))
+        reject(i);
     }
     reject_overlaps();
     for (Entry& e : entries) {
       e.first_chunk = chunks;
+      values_ += e.size;
       chunks += (e.size + kChunk - 1) / kChunk;
       const void* pointers[] = {e.weight, e.grad, e.master, e.first, e.second, e.peak};
       e.aligned = std::all_of(std::begin(pointers), std::end(pointers),
@@ -32,12 +37,20 @@ class Plan {
     }
   }
 
-  int64_t workspace_rows() const { return 1 + int64_t(entries.size()) + chunks; }
+  // One for the total and one for each tensor, if the rule sums anything.
+  int64_t sum_rows() const { return rule == Rule::measure || rule == Rule::lamb ? 1 + int64_t(entries.size()) : 0; }
 
-  Table table(Entry* on_device, Sums* workspace) {
-    const int64_t tensors = int64_t(entries.size());
-    return {on_device ? on_device : entries.data(), tensors, chunks,
-            workspace, workspace + 1, workspace + 1 + tensors};
+  // All or one: OpenMP ends and starts threads whenever a team's size differs from torch's.
+  int threads(int available) const { return values_ > 2 * kChunk ? available : 1; }
+
+  // For a driver that reads the entries from a copy, and sums the chunks into its own memory.
+  Table table(Sums* sums, Entry* copy, Sums* per_chunk) const {
+    return {copy, int64_t(entries.size()), chunks, sums, sums ? sums + 1 : nullptr, per_chunk};
+  }
+
+  Table table(Sums* sums) {
+    per_chunk_.resize(sums ? chunks : 0);
+    return table(sums, entries.data(), per_chunk_.data());
   }
 
  private:
@@ -60,7 +73,7 @@ class Plan {
   template <class T>
   bool read_optional(T*& pointer, PyObject* object, Dtype type, const View* like) const {
     if (object == Py_None) return true;
-    const View view = viewer_(object, device_);
+    const View view = viewer_(object);
     if (view.type != type || !(like ? view.laid_out_like(*like) : view.size == 1)) return false;
     pointer = reinterpret_cast<T*>(view.data());
     return true;
@@ -82,22 +95,20 @@ class Plan {
     return true;
   }
 
-  bool read_row(Entry& e, PyObject* row) {
-    if (!PyTuple_Check(row) || PyTuple_GET_SIZE(row) != 8) throw nb::type_error("a row has eight fields");
-    const auto field = [row](int i) { return PyTuple_GET_ITEM(row, i); };
-    if (field(0) != hyper_source_) hyper_fits_ = read_hyper(hyper_source_ = field(0));
+  bool read_row(Entry& e, const Row& row) {
+    if (row[kHyper] != hyper_source_) hyper_fits_ = read_hyper(hyper_source_ = row[kHyper]);
     e.hyper = hyper_;
-    const View weight = viewer_(field(1), device_), grad = viewer_(field(2), device_);
+    const View weight = viewer_(row[kWeight]), grad = viewer_(row[kGrad]);
     if (!hyper_fits_ || !floating(weight.type) || !read_grad(e, grad) || !grad.laid_out_like(weight)) return false;
-    if (weight.type == Dtype::f32 && field(3) != Py_None) return false;
-    if (rule != Rule::sgd && (field(4) == Py_None || field(5) == Py_None || field(6) == Py_None)) return false;
+    if (weight.type == Dtype::f32 && row[kMaster] != Py_None) return false;
     e.weight = weight.data();
     e.weight_type = weight.type;
-    return read_optional(e.master, field(3), weight.type == Dtype::bf16 ? Dtype::i16 : Dtype::f32, &weight) &&
-           read_optional(e.step, field(4), Dtype::f32, nullptr) &&
-           read_optional(e.first, field(5), Dtype::f32, &weight) &&
-           read_optional(e.second, field(6), Dtype::f32, &weight) &&
-           read_optional(e.peak, field(7), Dtype::f32, &weight);
+    return read_optional(e.master, row[kMaster], weight.type == Dtype::bf16 ? Dtype::i16 : Dtype::f32, &weight) &&
+           read_optional(e.step, row[kStep], Dtype::f32, nullptr) &&
+           read_optional(e.first, row[kFirst], Dtype::f32, &weight) &&
+           read_optional(e.second, row[kSecond], Dtype::f32, &weight) &&
+           read_optional(e.peak, row[kPeak], Dtype::f32, &weight) &&
+           (rule == Rule::sgd || (row[kStep] != Py_None && row[kFirst] != Py_None && row[kSecond] != Py_None));
   }
 
   // Two tensors over the same memory must be updated one after the other, which torch does.
@@ -125,8 +136,8 @@ class Plan {
   }
 
   Viewer viewer_;
-  nb::list items_;  // keeps the tensors alive
-  std::pair<int, int> device_;
+  std::vector<Sums> per_chunk_;
+  int64_t values_ = 0;
   PyObject* hyper_source_ = nullptr;
   Hyper hyper_{};
   bool hyper_fits_ = false;

@@ -14,6 +14,15 @@ namespace pp {
 
 namespace nb = nanobind;
 
+constexpr size_t kAhead = 3;  // tensors between a prefetch and the use of what it fetched
+
+inline void prefetch(const void* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address);
+  asm volatile("");  // or GCC drops the calls of any function that does nothing else
+#endif
+}
+
 struct View {
   nb::dlpack::dltensor raw;
   Dtype type = Dtype::other;
@@ -47,25 +56,39 @@ struct View {
 class Viewer {
  public:
   // Subclasses may keep their values elsewhere, so only these two exact types are looked into.
-  Viewer(nb::handle tensor_type, nb::handle parameter_type)
-      : tensor_type_(tensor_type.ptr()), parameter_type_(parameter_type.ptr()) {
+  // `sample` is a tensor, and `parts` the addresses of its TensorImpl and its StorageImpl.
+  Viewer(nb::handle tensor_type, nb::handle parameter_type, std::pair<int, int> device, nb::handle sample,
+         std::pair<uintptr_t, uintptr_t> parts)
+      : tensor_type_(tensor_type.ptr()), parameter_type_(parameter_type.ptr()), device_(device) {
     const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
     api_ = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     if (!api_) throw nb::python_error();
     if (api_->major != 1 || !api_->view) throw std::runtime_error("torch's DLPack API is not version 1");
+    to_impl_ = word_holding(parts.first, sample.ptr());
+    if (to_impl_) to_storage_ = word_holding(parts.second, words(sample.ptr())[to_impl_]);
+  }
+
+  // A view follows pointers from the Python object to the TensorImpl and on to the StorageImpl.
+  // With thousands of tensors each is a cache miss, unless it is asked for ahead, one depth at a time.
+  static constexpr int depths = 3;
+  void foresee(PyObject* object, int depth) const {
+    if (depth == 0) return prefetch(object);
+    const void* impl = to_storage_ && is_plain(object) ? words(object)[to_impl_] : nullptr;
+    if (!impl) return;
+    const char* part = static_cast<const char*>(depth == 1 ? impl : words(impl)[to_storage_]);
+    for (int line = 0; part && line < (depth == 1 ? 4 : 2); ++line) prefetch(part + 64 * line);
   }
 
   // The view's type stays `other` unless this is a tensor on the device that the kernels can read.
-  View operator()(PyObject* object, std::pair<int, int> device) const {
+  View operator()(PyObject* object) const {
     View view;
-    const PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    if (type != tensor_type_ && type != parameter_type_) return view;
+    if (!is_plain(object)) return view;
     if (api_->view(object, &view.raw) != 0) {
       PyErr_Clear();  // sparse, meta and other tensors without plain storage
       return view;
     }
     const auto& raw = view.raw;
-    if (std::pair<int, int>(raw.device.device_type, raw.device.device_id) != device) return view;
+    if (std::pair<int, int>(raw.device.device_type, raw.device.device_id) != device_) return view;
     view.size = 1;
     for (int dim = 0; dim < raw.ndim; ++dim) view.size *= raw.shape[dim];
     if ((view.size && !raw.data) || (raw.ndim && !raw.strides)) return view;
@@ -77,6 +100,20 @@ class Viewer {
   }
 
  private:
+  static const void* const* words(const void* object) { return static_cast<const void* const*>(object); }
+
+  // Which of an object's first words points at the address, or 0. Both objects searched are longer than that.
+  static int word_holding(uintptr_t address, const void* object) {
+    for (int word = 1; word < 5; ++word)
+      if (reinterpret_cast<uintptr_t>(words(object)[word]) == address) return word;
+    return 0;
+  }
+
+  bool is_plain(PyObject* object) const {
+    const PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    return type == tensor_type_ || type == parameter_type_;
+  }
+
   struct Exchange {  // the start of DLPackExchangeAPI
     uint32_t major, minor;
     void *older, *allocate, *export_managed, *import_managed;
@@ -84,6 +121,8 @@ class Viewer {
   };
   const Exchange* api_;
   PyObject *tensor_type_, *parameter_type_;
+  std::pair<int, int> device_;
+  int to_impl_ = 0, to_storage_ = 0;
 };
 
 }  // namespace pp

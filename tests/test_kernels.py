@@ -185,7 +185,7 @@ def store(values, weight, master):
     """Have the back end write `values`: from a weight of zero, one SGD step along -values."""
     row = (Hyper(1.0, 0.0, 0.0), weight, -values, master, None, None, None, None)
     with torch.no_grad():
-        _kernels.update(Rule.SGD, [row], Control(), lambda: [row])
+        _kernels.update(Rule.SGD, [row], Control())
 
 
 @pytest.mark.parametrize("high", [0x3F80, 0x3F81, 0xBF80 - 0x10000, 0xC07F - 0x10000, 0x0080, 0x7F7E])

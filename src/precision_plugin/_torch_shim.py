@@ -4,12 +4,20 @@ Nothing here changes torch. This file is apart from the Lightning shim because t
 which must not import Lightning, needs it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, filterfalse
+from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # the autograd node of a leaf
+_version, _values = attrgetter("_version"), methodcaller("values")
+_given: Callable[[Any], bool] = partial(is_not, None)
 
 
 def version(tensor: Tensor) -> int:
@@ -19,11 +27,15 @@ def version(tensor: Tensor) -> int:
 
 def weights_version(module: nn.Module) -> int:
     """A number that grows whenever one of the module's own parameters is written in place."""
-    total = 0
-    for p in module._parameters.values():
-        if p is not None and p.requires_grad and not p.is_inference():
-            total += p._version
-    return total
+    try:
+        return sum(map(_version, filter(_given, module._parameters.values())))
+    except RuntimeError:  # an inference tensor has no version
+        return sum(map(version, own_parameters(module)))
+
+
+def addresses(tensor: Tensor) -> tuple[int, int]:
+    """Of the C++ objects behind a tensor and its storage. The extension learns from them what to prefetch."""
+    return tensor._cdata, tensor.untyped_storage()._cdata
 
 
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
@@ -31,15 +43,23 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [p for p in module._parameters.values() if p is not None]
 
 
+def own_buffers(module: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
 def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
     """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
-    modules, seen = [root], {id(root)}
-    for module in modules:
-        for child in module._modules.values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules, [p for module in modules for p in module._parameters.values() if p is not None]
+    modules, seen = [root], {root, None}
+    done = 0
+    while level := modules[done:]:
+        done = len(modules)
+        modules += filterfalse(seen.__contains__, dict.fromkeys(_members(level, "_modules")))
+        seen.update(modules[done:])
+    return modules, list(filter(_given, _members(modules, "_parameters")))
+
+
+def _members(modules: list[nn.Module], table: str) -> Iterator[Any]:
+    return chain.from_iterable(map(_values, map(attrgetter(table), modules)))
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -57,12 +77,14 @@ def takes_hooks(optimizer: object) -> bool:
 
 
 def step_hook_count(optimizer: Optimizer) -> int:
-    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-
-    own = vars(optimizer)
-    names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
     shared = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
-    return shared + sum(len(own.get(name, ())) for name in names)
+    if not takes_hooks(optimizer):
+        return shared
+    return shared + len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+
+
+def profiling() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
 def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:

@@ -26,6 +26,7 @@ class _Run:
 
     def __init__(self, module: Any) -> None:
         self.module = weakref.proxy(module)
+        self.optimizers: list[Optimizer] = []  # those that the engine has been shown
         self.same_gradients = False
         self.in_training_step = False
         self.in_optimizer_step = False
@@ -118,15 +119,18 @@ class TrainerPlugin(PluginBase):
             self._end_batch(run.module.trainer)
 
     def _gate_schedulers(self, run: _Run) -> None:
-        for optimizer in run.module.trainer.optimizers:
-            for config in _schedules.per_step(run.module.trainer, optimizer):
+        trainer = run.module.trainer
+        for optimizer in run.optimizers if trainer.lr_scheduler_configs else ():
+            for config in _schedules.per_step(trainer, optimizer):
                 _schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends)
 
     def _watch_optimizers(self) -> None:
         """The user may have added or replaced some."""
         assert self._run is not None
-        for optimizer in self._run.module.trainer.optimizers:
-            self._engine.stepper.watch(unwrap(optimizer))
+        if (now := list(self._run.module.trainer.optimizers)) != self._run.optimizers:
+            self._run.optimizers = now
+            for optimizer in now:
+                self._engine.stepper.watch(unwrap(optimizer))
 
     def _is_training(self) -> bool:
         return self._run is not None and self._run.in_training_step

@@ -5,7 +5,6 @@ import importlib.util
 import math
 import subprocess
 import sysconfig
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -34,12 +33,14 @@ def build(folder):
 class Emulated(Native):
     """Takes CPU tensors for device memory, and sends the table as a captured graph would."""
 
-    @contextmanager
-    def _launch(self, plan):
+    def _empty(self, rows):
+        return super()._empty(rows).fill_(math.nan)
+
+    def _launch(self, run, plan, *arguments):
         table = torch.empty(len(plan.table()), dtype=torch.uint8)
-        workspace = self._workspace(plan).fill_(math.nan)
         self._driver.upload((0, 0, 0), plan, table.data_ptr())
-        yield ((0, 0, 0), plan, table.data_ptr(), workspace.data_ptr()), workspace
+        scratch = self._empty(plan.chunks if plan.sum_rows else 0)
+        run((0, 0, 0), plan, (table.data_ptr(), scratch.data_ptr()), *arguments)
 
 
 @functools.cache

@@ -47,7 +47,7 @@ class Engine:
         self.ranks = Ranks()
         self.diagnosis = Diagnosis(policy, lambda: self.models.roots)
         self._scales = Scales(policy)
-        self._ledger = gradients.Gradients()
+        self._ledger = gradients.Gradients(by_size=policy.loss_scale == "adaptive")
         self._judge = Judge(self._ledger, self.ranks, self.parameters)
         self.stepper = Stepper(policy, self._judge, self._on_step)
         self.backward_overflowed = False  # the last one that revealed its gradients, on this rank
@@ -57,6 +57,7 @@ class Engine:
         self._statistics: Statistics | None = None
         self._model_parameters: list[Tensor] = []
         self._skipped_steps = 0
+        self._streak = 0  # the longest of any optimizer
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.policy, self._steps_end_batches, self.state_dict())
@@ -110,12 +111,14 @@ class Engine:
         self.stepper.abandon()
         with self.diagnosis.backward([loss], loss_id, scale), casts_disabled():
             drop_casts()
-            params = self._reached_by(loss, _as_list(inputs)) if reveal else self.parameters()
+            params = self._reached_by(loss, inputs) if reveal else self.parameters()
             self._batch.losses.setdefault(loss_id, []).append(loss.detach())
             if not reveal:
                 self._batch.judged_by_step = loss_id
+            # Without a scale to move, an earlier overflow is worth a look only where there has been one.
+            alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.tainted)
             try:
-                with self._ledger.backward(params, scale, reveal, self.ranks.syncs()):
+                with self._ledger.backward(params, scale, alone, self.ranks.syncs()):
                     yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
             finally:
                 if reveal:
@@ -123,8 +126,11 @@ class Engine:
                     self._batch.note(loss_id, largest)
                     self.backward_overflowed = largest == math.inf
 
-    def _reached_by(self, loss: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    def _reached_by(self, loss: Tensor, inputs: Any) -> list[Tensor]:
         """All that this backward may give a gradient. Other gradients, if true, can stay as they are."""
+        if self.policy.loss_scale is None and not self._steps_end_batches:
+            return self.parameters()  # nothing needs unscaling, and a Trainer has shown all that will be stepped
+        inputs = _as_list(inputs)
         found, complete = gradients.leaves(loss)
         if complete and not inputs and self._ledger.carried == 1.0:
             return found
@@ -199,20 +205,19 @@ class Engine:
             self._statistics.restore_if(self._ended.bad())
         self._statistics, self._model_parameters = None, []
         # A lone, healthy run leaves the verdict unread until the next backward needs its scale.
-        if self.ranks.size > 1 or self._streak() or (self.policy.max_consecutive_skips or 3) < 3:
+        if self.ranks.size > 1 or self._streak or (self.policy.max_consecutive_skips or 3) < 3:
             self._settle()
-        self.diagnosis.review(self._streak(), self.ranks.first_text)
-
-    def _streak(self) -> int:
-        return max((record.streak for record in self.stepper.records.values()), default=0)
+        self.diagnosis.review(self._streak, self.ranks.first_text)
 
     def _settle(self) -> None:
         batch, self._ended = self._ended, None
         if batch is not None:
             batch.teach(self._scales, self.ranks)
-            self._skipped_steps += batch.skipped
+            self._skipped_steps += (skipped := batch.skipped)
             for record, verdict in batch.steps:
                 record.streak = record.streak + 1 if verdict.skipped else 0
+            if self._streak or skipped:
+                self._streak = max((record.streak for record in self.stepper.records.values()), default=0)
 
     def release(self) -> None:
         """Give models and optimizers back, with true gradients, unrounded weights and no hooks."""
@@ -237,6 +242,7 @@ class Engine:
         saved = checkpoint.parse(state, path)
         self.scales.load(checkpoint.usable(saved.scales, self.policy.init_scale))
         self._skipped_steps, self._batch, self._statistics = saved.skipped_steps, Batch(), None
+        self._streak = 0
         for record in self.stepper.records.values():
             record.streak = 0
 

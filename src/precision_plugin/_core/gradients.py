@@ -6,34 +6,36 @@ for powers of two, and it is all that shared parameters and mixed losses need.
 """
 
 import math
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin import _kernels
 from precision_plugin._kernels.interface import LARGEST, local
 from precision_plugin._kernels.masters import HALF
-from precision_plugin._torch_shim import version
+from precision_plugin._torch_shim import ACCUMULATOR, version
 
-_grad = attrgetter("grad")
+# The loops over all parameters use `map`: a small model's batch feels each line of Python.
+_grad, _dtype, _requires_grad = map(attrgetter, ("grad", "dtype", "requires_grad"))
 
 
-def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+def graph_nodes(roots: Iterable[Any]) -> list[Any]:
     """Each autograd node that the given ones lead to, once."""
-    seen = {node for node in roots if node is not None}
-    stack = list(seen)
-    while stack:
-        yield (node := stack.pop())
+    nodes = [node for node in dict.fromkeys(roots) if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:
         for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
+            if earlier not in seen:
                 seen.add(earlier)
-                stack.append(earlier)
+                nodes.append(earlier)
+    return nodes
 
 
 def leaves(loss: Tensor) -> tuple[list[Tensor], bool]:
@@ -42,14 +44,18 @@ def leaves(loss: Tensor) -> tuple[list[Tensor], bool]:
     A node written in Python, as in activation checkpointing, can hide a graph of its own,
     and DDP and FSDP write gradients that the graph does not show.
     """
-    nodes = list(graph_nodes([loss.grad_fn]))
-    found = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"] if nodes else [loss]
+    nodes = graph_nodes([loss.grad_fn])
+    found = [node.variable for node in nodes if type(node) is ACCUMULATOR] if nodes else [loss]
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return found, not distributed and not any(isinstance(node, BackwardCFunction) for node in nodes)
+    return found, not distributed and not any([issubclass(kind, BackwardCFunction) for kind in set(map(type, nodes))])
 
 
-def holders(params: Iterable[Tensor]) -> list[Tensor]:
-    return [p for p in params if p.grad is not None]
+def holders(params: list[Tensor]) -> list[Tensor]:
+    return list(compress(params, map(is_not, map(_grad, params), repeat(None))))
+
+
+def _of_dtype(tensors: list[Tensor], dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
+    return list(compress(tensors, map(dtypes.__contains__, map(_dtype, tensors))))
 
 
 def values(p: Any) -> Tensor:
@@ -72,30 +78,42 @@ def widen(p: Tensor) -> None:
         p.grad = p.grad.float()
 
 
+def measure(params: list[Tensor]) -> Tensor:
+    """Pass one's sums, with a row of zeros where there is no gradient."""
+    return _measure(params, list(map(_grad, params)), 1.0)
+
+
+def _measure(params: list[Tensor], grads: list[Tensor | None], factor: float) -> Tensor:
+    return _kernels.measure(grads, factor, lambda: [None if p.grad is None else values(p) for p in params])
+
+
 def rescale(params: list[Tensor], factor: float) -> Tensor:
     """Multiply the gradients by `factor`, never in float16, and return pass one's sums of the result."""
     grads = list(map(_grad, params))
-    if factor != 1.0 and any(grad.dtype is torch.float16 or grad.requires_grad for grad in grads):
+    if factor != 1.0 and (torch.float16 in map(_dtype, grads) or any(map(_requires_grad, grads))):
         for p in params:
             widen(p)
-        if any(grad.requires_grad for grad in grads):
+        if any(map(_requires_grad, grads)):
             for p in params:  # after backward(create_graph=True), the product must be part of the graph
                 p.grad = _grad(p) * factor
             factor = 1.0
         grads = list(map(_grad, params))
-    return _kernels.measure(grads, factor, lambda: [values(p) for p in params])
+    return _measure(params, grads, factor)
 
 
 def _stamp(p: Tensor) -> tuple[int, int]:
-    return id(p.grad), 0 if p.grad is None else version(p.grad)
+    grad = _grad(p)
+    return id(grad), version(grad)
 
 
 class Gradients:
     """Also remembers which gradients were not finite, since user code may clip the evidence away."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_size: bool) -> None:
+        """With `by_size`, `reveal` leaves out of its largest the gradients that the backward did not touch."""
+        self._by_size = by_size
         self.carried = 1.0
-        self.tainted = WeakIdKeyDictionary()
+        self.tainted: dict[int, weakref.ref[Tensor]] = {}  # by id
         self._unsynced = False  # DDP has yet to average some of what has accumulated
         self._stamps: dict[int, tuple[int, int]] = {}
         self._hidden: list[Tensor] = []
@@ -107,17 +125,17 @@ class Gradients:
         With `alone`, earlier overflows are hidden until `reveal`, which then judges this backward
         only. `syncs` says whether DDP may, and whether it surely will, average this backward.
         """
-        self._forget_zeroed()
-        held = holders(params)
-        if held and (alone or scale != self.carried):
+        if self.tainted:
+            self._forget_zeroed()
+        held = holders(params) if alone or scale != self.carried else []
+        if held:
             sums = rescale(held, scale / self.carried)
-            if alone:
-                self._hidden = self._taint(held, [row[LARGEST] for row in sums.tolist()[1:]])
-                for p in self._hidden:
-                    values(p).detach().zero_()
+            self._hidden = self._taint(held, sums.tolist()) if alone else []
+            for p in self._hidden:
+                values(p).detach().zero_()
         self.carried = scale
-        aside = self._set_aside([p for p in params if p.dtype in HALF], fold=self._unsynced and syncs[0])
-        self._stamps = {id(p): _stamp(p) for p in held} if alone else {}
+        aside = self._set_aside(_of_dtype(params, HALF), fold=self._unsynced and syncs[0])
+        self._stamps = {id(p): _stamp(p) for p in held} if alone and self._by_size else {}
         try:
             yield
         finally:
@@ -126,7 +144,8 @@ class Gradients:
                 new, p.grad_dtype = p.grad, None
                 if new is None:
                     p.grad = earlier
-                    self._stamps[id(p)] = _stamp(p)
+                    if self._stamps:
+                        self._stamps[id(p)] = _stamp(p)
                 else:
                     p.grad = earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)
 
@@ -149,44 +168,47 @@ class Gradients:
         return aside
 
     def reveal(self, params: list[Tensor], widen_float16: bool) -> float:
-        """Make the gradients true. Return the largest that the last backward touched, or infinity."""
+        """Make the gradients true. Return the largest of the last backward, or infinity."""
         held = holders(params)
-        touched = [self._stamps.get(id(p)) != _stamp(p) for p in held]
-        for p in held:
-            if widen_float16 and p.dtype is torch.float16:
-                widen(p)
-        largest = [row[LARGEST] for row in rescale(held, 1.0 / self.carried).tolist()[1:]]
-        self.carried, self._stamps = 1.0, {}
-        self._taint(held, largest)
-        self._poison(self._hidden)
-        self._hidden = []
-        return max((value for value, new in zip(largest, touched, strict=True) if new), default=0.0)
+        stamps, self._stamps = self._stamps, {}
+        touched = [row for row, p in enumerate(held, 1) if stamps.get(id(p)) != _stamp(p)] if stamps else [0]
+        for p in _of_dtype(held, (torch.float16,)) if widen_float16 else ():
+            widen(p)
+        sums = rescale(held, 1.0 / self.carried).tolist()
+        self.carried = 1.0
+        self._taint(held, sums)
+        if self._hidden:
+            self._poison(self._hidden)
+            self._hidden = []
+        return max([sums[row][LARGEST] for row in touched], default=0.0)
 
-    def _taint(self, params: list[Tensor], largest: list[float]) -> list[Tensor]:
+    def _taint(self, params: list[Tensor], sums: list[list[float]]) -> list[Tensor]:
         """Remember, and return, the parameters for which pass one found a non-finite value."""
-        found = [p for p, value in zip(params, largest, strict=True) if value == math.inf]
+        if sums[0][LARGEST] < math.inf:
+            return []
+        found = [p for p, row in zip(params, sums[1:], strict=True) if row[LARGEST] == math.inf]
         for p in found:
-            self.tainted[p] = True
+            self.tainted[id(p)] = weakref.ref(p)
         return found
 
     def tainted_among(self, params: Iterable[Tensor]) -> list[Tensor]:
         if not self.tainted:
             return []
         self._forget_zeroed()
-        return [p for p in params if p in self.tainted]
+        return [p for p in params if id(p) in self.tainted]
 
     def consume_taint(self, params: Iterable[Tensor]) -> bool:
         """At a step. The mark goes back into the gradient, for another optimizer that shares it."""
         found = self.tainted_among(params)
         self._poison(found)
         for p in found:
-            del self.tainted[p]
+            self.tainted.pop(id(p), None)
         return bool(found)
 
     def _forget_zeroed(self) -> None:
-        for p in list(self.tainted):
-            if p.grad is None or not values(p).any():
-                del self.tainted[p]
+        for key, ref in list(self.tainted.items()):
+            if (p := ref()) is None or p.grad is None or not values(p).any():
+                del self.tainted[key]
 
     @staticmethod
     def _poison(params: list[Tensor]) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -29,14 +28,19 @@ class Verdict:
     def __init__(self, measured: Tensor, unscale: float) -> None:
         self.measured = measured
         self.unscale = unscale
-        self._copy = measured.to("cpu", non_blocking=measured.is_cuda)
-        self._arrived = torch.cuda.current_stream(measured.device).record_event() if measured.is_cuda else None
+        self._arrived = None
+        self._read = None if measured.is_cuda else measured.tolist()
+        if self._read is None:
+            self._copy = measured.to("cpu", non_blocking=True)
+            self._arrived = torch.cuda.current_stream(measured.device).record_event()
 
-    @cached_property
+    @property
     def _sums(self) -> list[float]:
-        if self._arrived is not None:
+        if self._read is None:
+            assert self._arrived is not None
             self._arrived.synchronize()
-        return self._copy.tolist()
+            self._read = self._copy.tolist()
+        return self._read
 
     @property
     def skipped(self) -> bool:
@@ -60,13 +64,12 @@ class Judge:
 
     def verdict(self, params: list[Tensor], doomed: bool) -> Verdict:
         """The same on every rank. Nothing is changed."""
-        held = gradients.holders(params)
-        sums = gradients.rescale(held, 1.0)
-        if doomed or self.ledger.tainted_among(held):
+        sums = gradients.measure(params)
+        if doomed or self.ledger.tainted_among(params):
             sums[0, LARGEST] = math.inf
         total = sums[0]
         if self._ranks.sharded:
-            total = self._ranks.over_shards(held, sums)
+            total = self._ranks.over_shards(params, sums)
         elif self._ranks.size > 1 and not self._ranks.same_gradients:
             total[LARGEST] = self._ranks.largest(total[LARGEST : LARGEST + 1])[0]
         return Verdict(total, 1.0 / self.ledger.carried)
@@ -87,6 +90,6 @@ class Judge:
         """For a caller that unscales `params` itself."""
         if self.ledger.carried != 1.0:
             known = set(map(id, params))
-            others = gradients.holders(p for p in self._all_parameters() if id(p) not in known)
+            others = gradients.holders([p for p in self._all_parameters() if id(p) not in known])
             gradients.rescale(others, 1.0 / self.ledger.carried)
             self.ledger.carried = 1.0

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from precision_plugin._torch_shim import zero_owners
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    return list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
 
 
 def family(optimizer: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -84,19 +85,19 @@ class Policy:
     diagnose: bool
     float32_norms: bool = True  # only apex's front end turns this off
 
-    @property
+    @cached_property
     def compute_dtype(self) -> torch.dtype:
         return {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32}[self.precision.split("-")[0]]
 
-    @property
+    @cached_property
     def half_weights(self) -> bool:
         return self.precision in ("16-true", "bf16-true")
 
-    @property
+    @cached_property
     def moving_scale(self) -> bool:
         return isinstance(self.loss_scale, str)
 
-    @property
+    @cached_property
     def passthrough(self) -> bool:
         """Whether training must be, bit for bit, what it is without us."""
         return self.precision == "32-true" and self.loss_scale in (None, 1.0) and not self.fuse_optimizers

@@ -41,6 +41,8 @@ class Ranks:
 
     def syncs(self) -> tuple[bool, bool]:
         """Whether DDP may, and whether it surely will, average the next backward."""
+        if not self._wrappers:
+            return False, True
         flags = [
             flag for ddp in self._wrappers for flag in (ddp.require_backward_grad_sync, ddp.require_forward_param_sync)
         ]

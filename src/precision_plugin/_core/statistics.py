@@ -2,15 +2,14 @@
 
 import math
 from collections import defaultdict
+from itertools import compress, repeat
 
 import torch
 from torch import Tensor, nn
 
-from precision_plugin._torch_shim import copy_all
-
-
-def _flat(buffers: list[Tensor]) -> Tensor:
-    return torch.cat([buffer.view(-1) for buffer in buffers])
+from precision_plugin import _kernels
+from precision_plugin._kernels.interface import LARGEST
+from precision_plugin._torch_shim import copy_all, own_buffers
 
 
 class Statistics:
@@ -18,25 +17,27 @@ class Statistics:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         groups = defaultdict(list)
-        for module in modules:
-            if module.training and vars(module).get("track_running_stats"):
-                for buffer in module.buffers(recurse=False):
+        for module in compress(modules, map(dict.get, map(vars, modules), repeat("track_running_stats"))):
+            if module.training:
+                for buffer in own_buffers(module):
                     if type(buffer) is Tensor:
-                        groups[buffer.device, buffer.dtype].append(buffer.data)
-        self._saved = [(buffers, _flat(buffers)) for buffers in groups.values()]
+                        groups[buffer.device, buffer.dtype].append(buffer if buffer.ndim == 1 else buffer.view(-1))
+        self._saved = [(buffers, torch.cat(buffers)) for buffers in groups.values()]
 
     def __bool__(self) -> bool:
         return bool(self._saved)
 
     def restore_if(self, bad: Tensor | bool) -> None:
         """Go back if `bad`, or if a statistic is no longer finite. On a GPU the choice is made there."""
-        now = [_flat(buffers) for buffers, _ in self._saved]
-        for flat in now:
-            if flat.is_floating_point():
-                spoilt = ~flat.isfinite().all() if flat.is_cuda else not math.isfinite(flat.abs().max())
-                bad = spoilt | (bad.to(flat.device) if isinstance(bad, Tensor) else bad)
+        for buffers, before in self._saved:
+            if before.is_floating_point():
+                sums = _kernels.measure(buffers)
+                largest = sums[0, LARGEST] if sums.is_cuda else sums.tolist()[0][LARGEST]
+                bad = (largest == math.inf) | (bad.to(sums.device) if isinstance(bad, Tensor) else bad)
         if bad is False:
             return
-        for (buffers, before), flat in zip(self._saved, now, strict=True):
-            chosen = torch.where(bad.to(flat.device), before, flat) if isinstance(bad, Tensor) else before
-            copy_all([buffer.view(-1) for buffer in buffers], chosen.split([b.numel() for b in buffers]))
+        for buffers, before in self._saved:
+            if isinstance(bad, Tensor):
+                before = torch.where(bad.to(before.device), before, torch.cat(buffers))
+            # Through `.data`, since a graph that is still to be run may have saved them.
+            copy_all([buffer.data for buffer in buffers], before.split([len(buffer) for buffer in buffers]))

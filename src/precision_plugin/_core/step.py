@@ -26,6 +26,8 @@ from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
 from precision_plugin.optim._update import update
 
+_KNOWN = ("torch.optim.", "precision_plugin.")  # the modules whose optimizers hold no surprises
+
 
 @dataclass(eq=False)
 class Record:
@@ -47,8 +49,10 @@ class _Step:
     cleanup: ExitStack = field(default_factory=ExitStack)
     verdict: Verdict | None = None
     closure: Closure | None = None  # to hand to the optimizer
+    update: Callable[[], None] | None = None  # the kernels' work, where they stand in for the optimizer
     loss: Any = None
     skipped: bool = False  # known before the optimizer is called
+    hooked: bool = False  # user code has step hooks on the optimizer
     bare: bool = False
     depth: int = 0  # a subclass that calls `super().step()` runs the hooks twice
 
@@ -64,8 +68,8 @@ class Stepper:
 
     def watch(self, optimizer: Optimizer) -> Record:
         """From now on, guard the optimizer's own `step` and keep its state in float32."""
-        if optimizer in self.records:
-            return self.records[optimizer]
+        if (record := self.records.get(optimizer)) is not None:
+            return record
         record = self.records[optimizer] = Record()
         if self._policy.passthrough:
             return record
@@ -75,7 +79,7 @@ class Stepper:
             if not isinstance(member, FusedOptimizer):
                 record.hooks += keep_float32_state(member)
         host = optimizers.local_optimizer(optimizer)
-        known = type(host).__module__.startswith(("torch.optim.", "precision_plugin."))
+        known = type(host).__module__.startswith(_KNOWN)
         record.plain = known and not isinstance(host, torch.optim.LBFGS)
         if not _torch_shim.takes_hooks(host):
             for member in members[:1]:
@@ -101,6 +105,9 @@ class Stepper:
         result = step.loss
         try:
             if step.skipped:
+                _torch_shim.mark_stepped(optimizer)
+            elif step.update is not None and not (kwargs or step.hooked) and _unwatched(optimizer):
+                step.update()
                 _torch_shim.mark_stepped(optimizer)
             elif step.closure is None:
                 result = optimizer.step(**kwargs)
@@ -145,6 +152,7 @@ class Stepper:
     def _finish(self, step: _Step) -> None:
         self._current = None
         step.closure = None  # it refers back to the step
+        drop_casts()
         step.cleanup.close()
 
     def _report(self, step: _Step) -> None:
@@ -161,35 +169,39 @@ class Stepper:
         host = optimizers.local_optimizer(optimizer)
         rule = native_rule(host, self._policy.fuse_optimizers)
         if closure is None or closure_first or record.plain:
-            with torch.enable_grad():
-                step.loss = None if closure is None else closure()
+            step.loss = _call(closure)
             step.verdict = verdict = self.verdict(optimizer)
             # The kernels skip by themselves, so the host need not wait to hear of it.
-            step.skipped = (rule is None or has_user_hooks(optimizer)) and verdict.skipped
+            step.hooked = _torch_shim.step_hook_count(host) > 2
+            step.skipped = (rule is None or step.hooked) and verdict.skipped
             if step.skipped and record.keep_grads:
                 self._judge.make_true(optimizers.parameters(optimizer), verdict, Clip())
         if not step.skipped:
-            with ExitStack() as cleanup:
-                cleanup.callback(drop_casts)
-                if self._policy.half_weights and self._policy.master_weights:
-                    optimizers.give_masters(holders(optimizers.parameters(optimizer)))
-                    if host is not optimizer:
-                        cleanup.callback(optimizers.share_masters, optimizer)
-                if rule is not None and step.verdict is not None:
-                    step.closure = self._native(step, step.verdict, host, rule)
-                else:
-                    step.closure = self._foreign(step, host, closure, cleanup)
-                step.cleanup = cleanup.pop_all()
+            try:
+                self._arrange(step, host, rule, closure)
+            except BaseException:
+                step.cleanup.close()
+                raise
         self._current = step
         return step
 
-    def _native(self, step: _Step, verdict: Verdict, host: Optimizer, rule: Rule) -> Closure:
-        """The update runs as the optimizer's closure, so that hooks and schedulers see a normal step."""
+    def _arrange(self, step: _Step, host: Optimizer, rule: Rule | None, closure: Closure | None) -> None:
+        if self._policy.half_weights and self._policy.master_weights:
+            optimizers.give_masters(holders(optimizers.parameters(step.optimizer)))
+            if host is not step.optimizer:
+                step.cleanup.callback(optimizers.share_masters, step.optimizer)
+        if rule is not None and step.verdict is not None:
+            step.update = self._native(step, step.verdict, host, rule)
+            step.closure = functools.partial(_stand_in, step, host)
+        else:
+            step.closure = self._foreign(step, host, closure)
+
+    def _native(self, step: _Step, verdict: Verdict, host: Optimizer, rule: Rule) -> Callable[[], None]:
         clip, keep = step.record.clip, step.record.keep_grads
         # Unfold where the kernel cannot leave true gradients behind (float16 ones, ZeRO's other
         # shares), where hooks may read them first, and where LAMB would clip a second time.
         if (
-            has_user_hooks(step.optimizer)
+            step.hooked
             or (keep and (self._policy.precision == "16-true" or host is not step.optimizer))
             or (rule is Rule.LAMB and (keep or clip.max_value))
         ):
@@ -199,16 +211,9 @@ class Stepper:
             control = Control(verdict.measured, verdict.unscale, *clip, write_grads=keep)
             if keep:
                 self._judge.unscale_all_but(optimizers.parameters(step.optimizer))
+        return functools.partial(update, host, rule, control)
 
-        def run() -> Any:
-            with torch.no_grad():
-                update(host, rule, control)
-            step.cleanup.enter_context(optimizers.groups_hidden(host))
-            return step.loss
-
-        return run
-
-    def _foreign(self, step: _Step, host: Optimizer, closure: Closure | None, cleanup: ExitStack) -> Closure | None:
+    def _foreign(self, step: _Step, host: Optimizer, closure: Closure | None) -> Closure | None:
         record = step.record
 
         def accept() -> bool:
@@ -219,8 +224,7 @@ class Stepper:
         def evaluate() -> tuple[Any, bool]:
             self._current = None  # the closure's own backward and steps are not part of this one
             try:
-                with torch.enable_grad():
-                    loss = None if closure is None else closure()
+                loss = _call(closure)
             finally:
                 self._current = step
             step.verdict = self.verdict(step.optimizer)
@@ -235,10 +239,30 @@ class Stepper:
         evaluated = step.verdict is not None and accept()
         risky = closure is not None and not record.plain and not (evaluated and record.calls_once)
         foreign = ForeignStep(host, self._stand_ins, evaluate, [step.loss] if evaluated else [], risky)
-        cleanup.callback(conclude)
-        cleanup.enter_context(foreign)
+        step.cleanup.callback(conclude)
+        step.cleanup.enter_context(foreign)
         return None if closure is None else foreign.closure
 
 
-def has_user_hooks(optimizer: Optimizer) -> bool:
-    return _torch_shim.step_hook_count(optimizers.local_optimizer(optimizer)) > 2
+def _call(closure: Closure | None) -> Any:
+    if closure is None:
+        return None
+    return closure() if torch.is_grad_enabled() else torch.enable_grad()(closure)()
+
+
+def _stand_in(step: _Step, host: Optimizer) -> Any:
+    """The update runs as the optimizer's closure, so that whoever watches sees a normal step."""
+    assert step.update is not None
+    step.update()
+    step.cleanup.enter_context(optimizers.groups_hidden(host))
+    return step.loss
+
+
+def _unwatched(optimizer: Optimizer) -> bool:
+    """Whether no profiler or wrapper would miss the call of `step`, which costs more than a small update."""
+    link: Any = optimizer.step
+    while link is not None:
+        if not getattr(link, "__globals__", {}).get("__name__", "").startswith(_KNOWN):
+            return False
+        link = getattr(link, "__wrapped__", None)
+    return not _torch_shim.profiling()

@@ -1,11 +1,12 @@
 """What every back end takes and returns."""
 
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+
+from precision_plugin._kernels.masters import master_of
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -38,12 +39,29 @@ class Hyper(NamedTuple):
 
 
 # Settings, weight, gradient, master, step count, first moment, second moment, AMSGrad's peak.
-# A plain tuple, because one is built per parameter and step.
 Row = tuple[Hyper, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
+State = dict[Tensor, dict[str, Any]]  # an optimizer's
 
-@dataclass(frozen=True)
-class Control:
+
+class Group(NamedTuple):
+    hyper: Hyper
+    params: list[Tensor]
+    keys: tuple[str | None, ...]  # under which the state holds a row's last four fields
+
+
+def rows_of(groups: list[Group], state: State) -> list[Row]:
+    """One for each parameter that has a gradient."""
+    rows = [
+        (hyper, p, p.grad, master_of(p), *(state[p][key] if key else None for key in keys))
+        for hyper, params, keys in groups
+        for p in params
+        if p.grad is not None
+    ]
+    return cast(list[Row], rows)
+
+
+class Control(NamedTuple):
     """How pass two treats the gradients. The tensors are read on the device."""
 
     measured: Tensor | None = None  # pass one's row 0; the step is skipped if it is not finite

@@ -1,14 +1,15 @@
 """The compiled back ends, for the CPU and for CUDA."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from precision_plugin._kernels.interface import COLUMNS, Control, Rule
+from precision_plugin._kernels.interface import COLUMNS, Control, Group, Rule, State
+from precision_plugin._kernels.masters import ATTRIBUTE
+from precision_plugin._torch_shim import addresses
 
 _DLPACK_DEVICE = {"cpu": 1, "cuda": 2}
 
@@ -19,54 +20,49 @@ class Native:
     def __init__(self, extension: ModuleType, name: str, device: torch.device) -> None:
         self.name = name
         self.device = device
-        self._extension = extension
         self._driver = extension.drivers()[name]
-        self._viewer = extension.Viewer(Tensor, torch.nn.Parameter)
+        where, sample = (_DLPACK_DEVICE[device.type], device.index or 0), torch.empty(1, device="cpu")
+        self._viewer = extension.Viewer(Tensor, torch.nn.Parameter, where, sample, addresses(sample))
 
     def plan(self, rule: Rule, items: list[Any]) -> Any:
         """Check the tensors. Those listed in the plan's `rejected` will be left alone."""
-        where = (_DLPACK_DEVICE[self.device.type], self.device.index or 0)
-        return self._extension.Plan(self._viewer, int(rule), items, where)
+        return self._viewer.plan(int(rule), items)
 
-    def measure(self, plan: Any, count: int, factor: float) -> Tensor:
-        with self._launch(plan) as (arguments, workspace):
-            self._driver.measure(*arguments, factor)
-        return workspace[: 1 + count]
+    def plan_groups(self, rule: Rule, groups: list[Group], state: State) -> Any:
+        """The plan of `rows_of(groups, state)`. It rejects a row whose state is missing."""
+        return self._viewer.plan_groups(int(rule), groups, state, ATTRIBUTE)
+
+    def measure(self, plan: Any, factor: float) -> Tensor:
+        sums = self._empty(plan.sum_rows)
+        self._launch(self._driver.measure, plan, sums.data_ptr(), factor)
+        return sums
 
     def update(self, plan: Any, control: Control) -> None:
-        inputs = [
-            None if tensor is None else tensor.to(self.device, dtype)
-            for tensor, dtype in (
-                (control.measured, torch.float64),
-                (control.grad_scale, torch.float32),
-                (control.found_inf, torch.float32),
-            )
-        ]
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
-        with self._launch(plan) as (arguments, _):
-            self._driver.update(
-                *arguments,
-                *pointers,
-                control.unscale,
-                control.max_norm,
-                control.max_value,
-                control.write_grads,
-            )
+        tensors = (
+            self._empty(plan.sum_rows) if plan.sum_rows else None,
+            self._here(control.measured, torch.float64),
+            self._here(control.grad_scale, torch.float32),
+            self._here(control.found_inf, torch.float32),
+        )
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        settings = control.unscale, control.max_norm, control.max_value, control.write_grads
+        self._launch(self._driver.update, plan, *pointers, *settings)
 
-    def _workspace(self, plan: Any) -> Tensor:
-        return torch.empty(plan.workspace_rows, COLUMNS, dtype=torch.float64, device=self.device)
+    def _here(self, tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        fits = tensor is None or (tensor.dtype is dtype and tensor.device == self.device)
+        return tensor if tensor is None or fits else tensor.to(self.device, dtype)
 
-    @contextmanager
-    def _launch(self, plan: Any) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
-        workspace = self._workspace(plan)
-        yield ((0, torch.get_num_threads(), 0), plan, 0, workspace.data_ptr()), workspace
+    def _empty(self, rows: int) -> Tensor:
+        return torch.empty(rows, COLUMNS, dtype=torch.float64, device=self.device)
+
+    def _launch(self, run: Callable[..., None], plan: Any, *arguments: Any) -> None:
+        run((0, plan.threads(torch.get_num_threads()), 0), plan, (0, 0), *arguments)
 
 
 class NativeCuda(Native):
     """Works on torch's current stream, in memory from torch's allocator, and never waits."""
 
-    @contextmanager
-    def _launch(self, plan: Any) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    def _launch(self, run: Callable[..., None], plan: Any, *arguments: Any) -> None:
         with torch.cuda.device(self.device):
             place = (self.device.index, 0, torch.cuda.current_stream().cuda_stream)
             entries = torch.frombuffer(plan.table(), dtype=torch.uint8)
@@ -75,5 +71,5 @@ class NativeCuda(Native):
                 self._driver.upload(place, plan, table.data_ptr())
             else:
                 table.copy_(entries.pin_memory(), non_blocking=True)
-            workspace = self._workspace(plan)
-            yield (place, plan, table.data_ptr(), workspace.data_ptr()), workspace
+            scratch = self._empty(plan.chunks if plan.sum_rows else 0)
+            run(place, plan, (table.data_ptr(), scratch.data_ptr()), *arguments)

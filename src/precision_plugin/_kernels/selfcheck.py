@@ -32,7 +32,7 @@ def check(backend: Native) -> None:
     """Raise if either pass of any rule differs from torch's result."""
     for rule in (Rule.ADAM, Rule.SGD, Rule.LAMB):
         ours, theirs = _rows(rule, backend.device), _rows(rule, torch.device("cpu"))
-        measured = backend.measure(backend.plan(Rule.MEASURE, [row[2] for row in ours]), len(ours), 1.0)
+        measured = backend.measure(backend.plan(Rule.MEASURE, [row[2] for row in ours]), 1.0)
         expected = torch_ops.with_total(torch_ops.measure([row[2] for row in theirs], 1.0))
         if not torch.allclose(measured.cpu(), expected, rtol=1e-4):
             raise ArithmeticError("the gradient norm differs from torch's")

@@ -61,8 +61,7 @@ class FusedOptimizer(Optimizer):
         scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
         control = Control(grad_scale=scale, found_inf=found_inf, write_grads=scale is not None)
         if self.param_groups:
-            with torch.set_grad_enabled(self.defaults.get("differentiable", False)):
-                update(self, self._rule, control)
+            update(self, self._rule, control, self.defaults.get("differentiable", False))
         return loss
 
 

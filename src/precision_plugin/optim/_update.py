@@ -1,9 +1,5 @@
 """Runs an optimizer's parameter groups and state, in torch's layout, through the kernels."""
 
-import dataclasses
-from collections.abc import Iterable
-from itertools import repeat
-from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -11,12 +7,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.interface import Control, Hyper, Row, Rule
-from precision_plugin._kernels.masters import ATTRIBUTE, HALF, fitted_master
+from precision_plugin._kernels.interface import Control, Group, Hyper, Rule, rows_of
+from precision_plugin._kernels.masters import HALF, fitted_master
 
 _TORCH_RULES = {torch.optim.Adam: Rule.ADAM, torch.optim.AdamW: Rule.ADAM, torch.optim.SGD: Rule.SGD}
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
-Group = dict[str, Any]
+Settings = dict[str, Any]
 
 
 def torch_rule(optimizer: Optimizer) -> Rule | None:
@@ -28,7 +24,7 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
     return [g for group in optimizer.param_groups for p in group["params"] if (g := p.grad) is not None]
 
 
-def _hyper(rule: Rule, group: Group) -> Hyper:
+def _hyper(rule: Rule, group: Settings) -> Hyper:
     lr = group["lr"]
     # A rate on the GPU is read there, so that a captured graph can follow a schedule.
     lr = lr if isinstance(lr, Tensor) and (lr.is_cuda or lr.requires_grad) else float(lr)
@@ -51,35 +47,13 @@ def _zeros(p: Tensor) -> Tensor:
     return torch.zeros_like(p, dtype=torch.float32 if p.dtype in HALF else p.dtype, requires_grad=False)
 
 
-def _rows(optimizer: Optimizer, rule: Rule, fresh: set[int]) -> list[Row] | None:
-    """None if some state is still missing.
-
-    This is much of a step over small tensors, so it goes column by column, at the speed of
-    `map`, and avoids hashing tensors, which runs Python code.
-    """
-    rows: list[Row] = []
-    states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
-    for group in optimizer.param_groups:
-        hyper, params = _hyper(rule, group), group["params"]
-        grads = list(map(attrgetter("grad"), params))
-        if any(map(is_, grads, repeat(None))):
-            params, grads = [p for p in params if p.grad is not None], [g for g in grads if g is not None]
-        names: list[str | None] = ["step", *_MOMENTS[:2], _MOMENTS[2] if group.get("amsgrad") else None]
-        if rule is Rule.SGD:
-            names = [None, "momentum_buffer" if hyper.beta1 else None, None, None]
-        own = list(map(states.get, map(id, params), repeat({})))
-        columns = [list(map(dict.get, own, repeat(name))) if name else repeat(None) for name in names]
-        if any(any(map(is_, column, repeat(None))) for name, column in zip(names, columns, strict=True) if name):
-            return None
-        hypers: Iterable[Hyper] = repeat(hyper)
-        if fresh:  # torch starts SGD's momentum at the gradient: from zeros, that is one undamped step
-            hypers = [hyper._replace(beta2=0.0) if id(p) in fresh else hyper for p in params]
-        masters = map(getattr, params, repeat(ATTRIBUTE), repeat(None))
-        rows += zip(hypers, params, grads, masters, *columns, strict=False)
-    return rows
+def _state_keys(rule: Rule, group: Settings) -> tuple[str | None, ...]:
+    if rule is Rule.SGD:
+        return None, "momentum_buffer" if group["momentum"] else None, None, None
+    return "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group.get("amsgrad") else None
 
 
-def _stepping(optimizer: Optimizer, rule: Rule) -> list[tuple[Group, Tensor]]:
+def _stepping(optimizer: Optimizer, rule: Rule) -> list[tuple[Settings, Tensor]]:
     pairs = [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     for _, p in pairs:
         if p.grad.is_sparse and rule is not Rule.SGD:
@@ -90,22 +64,20 @@ def _stepping(optimizer: Optimizer, rule: Rule) -> list[tuple[Group, Tensor]]:
     return pairs
 
 
-def _create_state(optimizer: Optimizer, rule: Rule) -> set[int]:
-    fresh = set()
-    for group, p in _stepping(optimizer, rule):
-        if rule is not Rule.SGD:
-            state = optimizer.state[p]
-            if "step" not in state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=p.device if p.is_cuda else "cpu")
-            state.update(
-                {name: _zeros(p) for name in _MOMENTS[: 3 if group.get("amsgrad") else 2] if name not in state}
-            )
-        elif group["momentum"] and optimizer.state[p].get("momentum_buffer") is None:
-            assert p.grad is not None
-            sparse = p.grad.is_sparse and not group["weight_decay"]
-            optimizer.state[p]["momentum_buffer"] = _zeros(p.grad if sparse else p)
-            fresh.add(id(p))
-    return fresh
+def _missing_state(optimizer: Optimizer, rule: Rule) -> list[tuple[Settings, Tensor, str]]:
+    return [
+        (group, p, name)
+        for group, p in _stepping(optimizer, rule)
+        for state in [optimizer.state.get(p, {})]
+        for name in _state_keys(rule, group)
+        if name and state.get(name) is None
+    ]
+
+
+def _new_state(group: Settings, p: Tensor, name: str) -> Tensor:
+    if name == "step":
+        return torch.zeros((), dtype=torch.float32, device=p.device if p.is_cuda else "cpu")
+    return _zeros(p.grad if p.grad is not None and p.grad.is_sparse and not group["weight_decay"] else p)
 
 
 def _mend_state(optimizer: Optimizer, rule: Rule) -> None:
@@ -129,23 +101,28 @@ def _mend_state(optimizer: Optimizer, rule: Rule) -> None:
             state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=p.device)
 
 
-def update(optimizer: Optimizer, rule: Rule, control: Control) -> None:
+def update(optimizer: Optimizer, rule: Rule, control: Control, differentiable: bool = False) -> None:
     """One step. The host waits for the device only if state must be created, which a skip must not do."""
     if rule is Rule.LAMB:
         control = _with_lamb_clipping(optimizer, control)
-    fresh: set[int] = set()
-    rows = _rows(optimizer, rule, fresh)
-    if rows is None:
-        if control.factors() is None:
-            return
-        fresh = _create_state(optimizer, rule)
-        rows = _rows(optimizer, rule, fresh) or []
+    groups = [Group(_hyper(rule, one), list(one["params"]), _state_keys(rule, one)) for one in optimizer.param_groups]
+    if differentiable or not _kernels.update_as_they_are(rule, groups, optimizer.state, control):
+        with torch.set_grad_enabled(differentiable):
+            _mend_and_update(optimizer, rule, groups, control)
 
-    def mended() -> list[Row]:
-        _mend_state(optimizer, rule)
-        return _rows(optimizer, rule, fresh) or []
 
-    _kernels.update(rule, rows, control, mended)
+def _mend_and_update(optimizer: Optimizer, rule: Rule, groups: list[Group], control: Control) -> None:
+    missing = _missing_state(optimizer, rule)
+    if missing and control.factors() is None:
+        return
+    for group, p, key in missing:
+        optimizer.state[p][key] = _new_state(group, p, key)
+    _mend_state(optimizer, rule)
+    # torch starts SGD's momentum at the gradient: from zeros, that is one undamped step.
+    fresh = {id(p) for _, p, key in missing if key == "momentum_buffer"}
+    rows = rows_of(groups, optimizer.state)
+    rows = [(row[0]._replace(beta2=0.0), *row[1:]) if id(row[1]) in fresh else row for row in rows]
+    _kernels.update(rule, rows, control)
 
 
 def refuse_shards(optimizer: Optimizer, name: str) -> None:
@@ -163,4 +140,4 @@ def _with_lamb_clipping(optimizer: Optimizer, control: Control) -> Control:
     measured = control.measured
     if measured is None:
         measured = _kernels.measure([g for g in gradients(optimizer) if not g.is_sparse])[0]
-    return dataclasses.replace(control, measured=measured, max_norm=min(control.max_norm or limit, limit))
+    return control._replace(measured=measured, max_norm=min(control.max_norm or limit, limit))
