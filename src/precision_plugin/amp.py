@@ -209,9 +209,11 @@ def load_state_dict(state_dict: dict[str, Any]) -> None:
     _latest().load_state_dict(state_dict, "amp")
 
 
-def disable_casts() -> AbstractContextManager[None]:
+@contextmanager
+def disable_casts() -> Iterator[None]:
     """Under O1, run the enclosed code, models included, in the dtypes of its tensors."""
-    return regions.casts_disabled() if _casting() else nullcontext()
+    with regions.casts_disabled() if _casting() else nullcontext():
+        yield
 
 
 def _casting() -> torch.dtype | None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
@@ -24,21 +24,21 @@ class Diagnosis:
         self._report: tuple[Finding, str] | None = None
         self._warned: set[tuple[object, ...]] = set()
 
-    @contextmanager
-    def backward(self, losses: list[Tensor], loss_id: LossId, scale: float) -> Iterator[list[Finding]]:
+    def backward(self, losses: list[Tensor], loss_id: LossId, scale: float) -> AbstractContextManager[list[Finding]]:
         """Watch a backward if a probe is due. The list then holds what it found."""
+        return nullcontext([]) if self.probe is None else self._watch(self.probe, losses, loss_id, scale)
+
+    @contextmanager
+    def _watch(self, probe: Probe, losses: list[Tensor], loss_id: LossId, scale: float) -> Iterator[list[Finding]]:
         found: list[Finding] = []
-        if self.probe is None:
-            yield found
-            return
-        with self.probe.pausing():
+        with probe.pausing():
             bad = next((loss for loss in losses if not loss.isfinite().all()), None)
             if bad is not None:
                 worst = bad.detach().abs().max().item()
                 unseen = Finding(None, "forward", "the loss function", f"the loss is {worst}", Cause.LOSS)
-                found.append(self.probe.origin(bad) or self.probe.latest or unseen)
+                found.append(probe.origin(bad) or probe.latest or unseen)
         lowest = self._policy.min_scale if self._policy.moving_scale else scale
-        with self.probe.backward(losses, scale, lowest, found):
+        with probe.backward(losses, scale, lowest, found):
             yield found
         if found and not (self._report and self._report[0].certain):
             self._report = found[0], found[0].describe(loss_id, scale)

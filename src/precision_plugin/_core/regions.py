@@ -8,8 +8,7 @@ import copy
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -81,18 +80,18 @@ def _autocast_devices() -> tuple[str, ...]:
     return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
 
 
-@contextmanager
-def casts_disabled() -> Iterator[None]:
+class casts_disabled:
     """Turn off autocast, and the optional regions, in this thread."""
-    before, _thread.disabled = _thread.disabled, True
-    enabled = [device for device in _autocast_devices() if torch.is_autocast_enabled(device)]
-    for device in enabled:
-        torch.set_autocast_enabled(device, False)
-    try:
-        yield
-    finally:
-        _thread.disabled = before
-        for device in enabled:
+
+    def __enter__(self) -> None:
+        self._before, _thread.disabled = _thread.disabled, True
+        self._enabled = list(filter(torch.is_autocast_enabled, _autocast_devices()))
+        for device in self._enabled:
+            torch.set_autocast_enabled(device, False)
+
+    def __exit__(self, *_: object) -> None:
+        _thread.disabled = self._before
+        for device in self._enabled:
             torch.set_autocast_enabled(device, True)
 
 
