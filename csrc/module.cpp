@@ -57,7 +57,7 @@ NB_MODULE(_native, m) {
         return Plan(viewer, Rule(rule), Rule(rule) == Rule::measure ? rows_of_grads(items) : rows_of_tuples(items));
       })
       .def("plan_groups", [](const Viewer& viewer, int rule, nb::list groups, nb::dict state, nb::str master_name) {
-        return Plan(viewer, Rule(rule), rows_of_groups(groups, state, master_name));
+        return Plan(viewer, Rule(rule), rows_of_groups(viewer, groups, state, master_name));
       });
 
   nb::class_<Plan>(m, "Plan")
@@ -66,6 +66,7 @@ NB_MODULE(_native, m) {
       .def_ro("weights", &Plan::weights)
       .def_ro("chunks", &Plan::chunks)
       .def_prop_ro("sum_rows", &Plan::sum_rows)
+      .def_prop_ro("update_sums", &Plan::update_sums)
       .def("threads", &Plan::threads)
       .def("table", [](const Plan& plan) {
         return nb::bytearray(plan.entries.data(), plan.entries.size() * sizeof(Entry));

@@ -21,7 +21,8 @@ class Plan {
     for (size_t i = 0; i < rows.size(); ++i) {
       for (int depth = 0; depth < Viewer::depths; ++depth)
         if (const size_t ahead = i + kAhead * (Viewer::depths - depth); ahead < rows.size())
-          for (int field = kWeight; field < kFields; ++field) viewer.foresee(rows[ahead][field], depth);
+          for (int field = kWeight; field < kFields; ++field)
+            if (rows[ahead][field] != Py_None) viewer.foresee(rows[ahead][field], depth);
       if (rows[i][kGrad] == Py_None) continue;
       if (!(rule == Rule::measure ? read_grad(entries[i], viewer(rows[i][kGrad])) : read_row(entries[i], rows[i])))
         reject(i);
@@ -37,8 +38,9 @@ class Plan {
     }
   }
 
-  // One for the total and one for each tensor, if the rule sums anything.
-  int64_t sum_rows() const { return rule == Rule::measure || rule == Rule::lamb ? 1 + int64_t(entries.size()) : 0; }
+  // Pass one can run on any plan. It needs a row for the total and one for each tensor, as LAMB's update does.
+  int64_t sum_rows() const { return 1 + int64_t(entries.size()); }
+  bool update_sums() const { return rule == Rule::lamb; }
 
   // All or one: OpenMP ends and starts threads whenever a team's size differs from torch's.
   int threads(int available) const { return values_ > 2 * kChunk ? available : 1; }
@@ -100,10 +102,11 @@ class Plan {
     e.hyper = hyper_;
     const View weight = viewer_(row[kWeight]), grad = viewer_(row[kGrad]);
     if (!hyper_fits_ || !floating(weight.type) || !read_grad(e, grad) || !grad.laid_out_like(weight)) return false;
-    if (weight.type == Dtype::f32 && row[kMaster] != Py_None) return false;
+    nb::handle master = weight.type == Dtype::f32 ? Py_None : row[kMaster];
+    if (PyUnicode_Check(master.ptr())) master = nb::getattr(row[kWeight], master, Py_None);  // the weight keeps it
     e.weight = weight.data();
     e.weight_type = weight.type;
-    return read_optional(e.master, row[kMaster], weight.type == Dtype::bf16 ? Dtype::i16 : Dtype::f32, &weight) &&
+    return read_optional(e.master, master.ptr(), weight.type == Dtype::bf16 ? Dtype::i16 : Dtype::f32, &weight) &&
            read_optional(e.step, row[kStep], Dtype::f32, nullptr) &&
            read_optional(e.first, row[kFirst], Dtype::f32, &weight) &&
            read_optional(e.second, row[kSecond], Dtype::f32, &weight) &&

@@ -66,6 +66,7 @@ class States {
  private:
   void advance() {
     if (!PyDict_Next(all_.ptr(), &position_, &key_, &value_)) key_ = value_ = nullptr;
+    prefetch(value_);
   }
 
   nb::dict all_;
@@ -74,25 +75,30 @@ class States {
 };
 
 // What _kernels.interface.rows_of does, for the steps over many small tensors that it would dominate.
-// State that is missing becomes False, which a Plan rejects.
-inline Rows rows_of_groups(nb::list groups, nb::dict state, nb::handle master_name) {
+// State that is missing becomes False, which a Plan rejects. For a master stands its attribute's name,
+// which a Plan looks up only if the weight has half precision.
+inline Rows rows_of_groups(const Viewer& viewer, nb::list groups, nb::dict state, nb::handle master_name) {
   Rows found;
+  found.rows.reserve(state.size());
   States states(state);
   std::vector<std::pair<nb::object, PyObject*>> pending;  // each row's state, and the keys to look up in it
   const nb::object grad_name = nb::steal(PyUnicode_InternFromString("grad"));
   for (nb::handle item : groups) {
     const auto group = nb::cast<nb::tuple>(item);
-    const auto params = nb::cast<nb::list>(group[1]);
+    const nb::object given = group[1];
+    const nb::list params = nb::isinstance<nb::list>(given) ? nb::borrow<nb::list>(given) : nb::list(given);
     const auto keys = nb::cast<nb::tuple>(group[2]);
     const nb::object hyper = group[0];
     if (keys.size() != kFields - kStep) throw nb::type_error("a group names four keys");
     const bool stateless = nb::handle(keys[kFirst - kStep]).is_none();
     for (size_t i = 0; i < params.size(); ++i) {
-      if (i + kAhead < params.size()) prefetch(PyList_GET_ITEM(params.ptr(), i + kAhead));
+      for (int depth = 0; depth < 2; ++depth)
+        if (const size_t ahead = i + kAhead * (2 - depth); ahead < params.size())
+          viewer.foresee(PyList_GET_ITEM(params.ptr(), ahead), depth);
       const nb::object p = params[i], grad = nb::getattr(p, grad_name);
       PyObject* own = states.of(p.ptr(), !grad.is_none() && !stateless);
       if (grad.is_none()) continue;
-      found.add(hyper, p, grad)[kMaster] = nb::getattr(p, master_name, Py_None).ptr();
+      found.add(hyper, p, grad)[kMaster] = master_name.ptr();
       pending.emplace_back(nb::borrow(own), keys.ptr());
     }
   }

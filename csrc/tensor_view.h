@@ -14,7 +14,7 @@ namespace pp {
 
 namespace nb = nanobind;
 
-constexpr size_t kAhead = 3;  // tensors between a prefetch and the use of what it fetched
+constexpr size_t kAhead = 2;  // tensors between a prefetch and the use of what it fetched
 
 inline void prefetch(const void* address) {
 #ifdef __GNUC__

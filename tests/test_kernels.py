@@ -15,7 +15,7 @@ from precision_plugin._kernels import backends, selfcheck
 from precision_plugin._kernels.interface import Control, Hyper, Rule
 from precision_plugin._kernels.masters import blank_master, join, master_of, set_master, split
 from precision_plugin.optim import FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
-from precision_plugin.optim._update import update
+from precision_plugin.optim._update import Update
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SHAPES = [(), (0,), (1,), (3,), (17,), (4, 0, 2), (5, 7), (1025,), (2, 3, 4, 5), (16384,), (16385,), (3, 11003)]
@@ -91,7 +91,7 @@ def test_drawn_steps_match_float64(device, data, name, specs):
         measured = _kernels.measure([p.grad for p in ours if p.grad is not None])[0]
         with torch.no_grad():
             control = Control(measured, 1 / 8, 2.0 * (clip == "norm"), 1.5 * (clip == "value"))
-            update(optimizers[0], optimizers[0]._rule, control)
+            Update(optimizers[0], optimizers[0]._rule).run(control)
         optimizers[1].step()
     for p, twin in zip(ours, theirs, strict=True):
         torch.testing.assert_close(join(p, master_of(p)).double(), twin.detach(), rtol=1e-5, atol=3e-5)
@@ -126,7 +126,7 @@ def test_a_non_finite_value_is_found_anywhere_and_skips_the_step(device, dtype, 
         sums = _kernels.measure([p.grad for p in params])
         assert sums[:, 1].tolist() == [math.inf, 1, math.inf, 1]
         with torch.no_grad():
-            update(optimizer, Rule.ADAM, Control(sums[0]))
+            Update(optimizer, Rule.ADAM).run(Control(sums[0]))
         assert_identical([[p, *optimizer.state[p].values()] for p in params], before)
 
 
@@ -139,7 +139,7 @@ def test_the_norm_is_right_where_squares_leave_float32(device, size):
     assert float(sums[0].sqrt()) == pytest.approx(float(norm), rel=1e-5, abs=0)
     assert sums[1] == p.grad.abs().max()
     with torch.no_grad():
-        update(FusedSGD([p], lr=1.0), Rule.SGD, Control(sums, max_norm=1.0))
+        Update(FusedSGD([p], lr=1.0), Rule.SGD).run(Control(sums, max_norm=1.0))
     assert float(p.detach().double().norm()) == pytest.approx(min(1.0, float(norm)), rel=1e-5, abs=0)
 
 

@@ -39,7 +39,7 @@ class Emulated(Native):
     def _launch(self, run, plan, *arguments):
         table = torch.empty(len(plan.table()), dtype=torch.uint8)
         self._driver.upload((0, 0, 0), plan, table.data_ptr())
-        scratch = self._empty(plan.chunks if plan.sum_rows else 0)
+        scratch = self._empty(plan.chunks)
         run((0, 0, 0), plan, (table.data_ptr(), scratch.data_ptr()), *arguments)
 
 

@@ -62,9 +62,9 @@ class Judge:
     def __init__(self, ledger: Gradients, ranks: Ranks, all_parameters: Callable[[], list[Tensor]]) -> None:
         self.ledger, self._ranks, self._all_parameters = ledger, ranks, all_parameters
 
-    def verdict(self, params: list[Tensor], doomed: bool) -> Verdict:
-        """The same on every rank. Nothing is changed."""
-        sums = gradients.measure(params)
+    def verdict(self, params: list[Tensor], doomed: bool, measured: Tensor | None = None) -> Verdict:
+        """The same on every rank. Nothing is changed. `measured` is pass one's result, if it is at hand."""
+        sums = gradients.measure(params) if measured is None or self._ranks.sharded else measured
         if doomed or self.ledger.tainted_among(params):
             sums[0, LARGEST] = math.inf
         total = sums[0]

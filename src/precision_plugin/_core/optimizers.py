@@ -25,6 +25,8 @@ from precision_plugin._kernels.masters import (
 )
 from precision_plugin._torch_shim import zero_owners
 
+KNOWN_MODULES = ("torch.optim.", "precision_plugin.")  # their optimizers hold no surprises
+
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
     return list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -19,14 +20,11 @@ from precision_plugin._core import optimizers
 from precision_plugin._core.foreign_step import Closure, ForeignStep
 from precision_plugin._core.gradients import holders
 from precision_plugin._core.judge import Clip, Judge, Verdict
+from precision_plugin._core.native_step import NativeStep, unwatched
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.regions import drop_casts
-from precision_plugin._kernels.interface import Control, Rule
 from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
-from precision_plugin.optim._update import update
-
-_KNOWN = ("torch.optim.", "precision_plugin.")  # the modules whose optimizers hold no surprises
 
 
 @dataclass(eq=False)
@@ -49,10 +47,9 @@ class _Step:
     cleanup: ExitStack = field(default_factory=ExitStack)
     verdict: Verdict | None = None
     closure: Closure | None = None  # to hand to the optimizer
-    update: Callable[[], None] | None = None  # the kernels' work, where they stand in for the optimizer
+    native: NativeStep | None = None
     loss: Any = None
     skipped: bool = False  # known before the optimizer is called
-    hooked: bool = False  # user code has step hooks on the optimizer
     bare: bool = False
     depth: int = 0  # a subclass that calls `super().step()` runs the hooks twice
 
@@ -79,7 +76,7 @@ class Stepper:
             if not isinstance(member, FusedOptimizer):
                 record.hooks += keep_float32_state(member)
         host = optimizers.local_optimizer(optimizer)
-        known = type(host).__module__.startswith(_KNOWN)
+        known = type(host).__module__.startswith(optimizers.KNOWN_MODULES)
         record.plain = known and not isinstance(host, torch.optim.LBFGS)
         if not _torch_shim.takes_hooks(host):
             for member in members[:1]:
@@ -94,20 +91,20 @@ class Stepper:
         for hook in self.records.pop(optimizer).hooks:
             hook.remove()
 
-    def verdict(self, optimizer: Optimizer) -> Verdict:
+    def verdict(self, optimizer: Optimizer, measured: Tensor | None = None) -> Verdict:
         params = optimizers.parameters(optimizer)
         doomed = self.watch(optimizer).doomed or (self.doom_all and bool(holders(params)))
-        return self._judge.verdict(params, doomed)
+        return self._judge.verdict(params, doomed, measured)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, **kwargs: Any) -> Any:
         """With `closure_first`, the closure runs before the optimizer is called, whichever it is."""
-        step = self._begin(optimizer, closure, closure_first)
+        step = self._begin(optimizer, closure, closure_first, must_call=bool(kwargs))
         result = step.loss
         try:
             if step.skipped:
                 _torch_shim.mark_stepped(optimizer)
-            elif step.update is not None and not (kwargs or step.hooked) and _unwatched(optimizer):
-                step.update()
+            elif step.native is not None and step.native.direct:
+                step.native.run()
                 _torch_shim.mark_stepped(optimizer)
             elif step.closure is None:
                 result = optimizer.step(**kwargs)
@@ -128,7 +125,7 @@ class Stepper:
             self._current.depth += host is optimizers.local_optimizer(self._current.optimizer)
             return None
         given = args[1] if len(args) > 1 else kwargs.get("closure")
-        step = self._begin(owner() or host, given if callable(given) else None, closure_first=False)
+        step = self._begin(owner() or host, given if callable(given) else None, closure_first=False, must_call=True)
         step.depth, step.bare = 1, True
         if step.skipped:
             step.cleanup.enter_context(optimizers.gradients_hidden(host))
@@ -151,7 +148,7 @@ class Stepper:
 
     def _finish(self, step: _Step) -> None:
         self._current = None
-        step.closure = None  # it refers back to the step
+        step.closure = step.native = None  # the one refers back to the step, the other to the gradients
         drop_casts()
         step.cleanup.close()
 
@@ -163,55 +160,43 @@ class Stepper:
             self._judge.ledger.consume_taint(optimizers.parameters(step.optimizer))
         self._on_step(record, step.verdict)
 
-    def _begin(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool) -> _Step:
+    def _begin(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, must_call: bool) -> _Step:
         record = self.watch(optimizer)
         step = _Step(optimizer, record)
+        judged_first = closure is None or closure_first or record.plain
+        step.loss = _call(closure) if judged_first else None
+        masters = self._policy.half_weights and self._policy.master_weights
+        if masters:
+            optimizers.give_masters(holders(optimizers.parameters(optimizer)))
         host = optimizers.local_optimizer(optimizer)
-        rule = native_rule(host, self._policy.fuse_optimizers)
-        if closure is None or closure_first or record.plain:
-            step.loss = _call(closure)
-            step.verdict = verdict = self.verdict(optimizer)
-            # The kernels skip by themselves, so the host need not wait to hear of it.
-            step.hooked = _torch_shim.step_hook_count(host) > 2
-            step.skipped = (rule is None or step.hooked) and verdict.skipped
-            if step.skipped and record.keep_grads:
-                self._judge.make_true(optimizers.parameters(optimizer), verdict, Clip())
+        if judged_first:
+            self._judge_first(step, host, must_call)
         if not step.skipped:
-            try:
-                self._arrange(step, host, rule, closure)
-            except BaseException:
-                step.cleanup.close()
-                raise
+            if masters and host is not optimizer:
+                step.cleanup.callback(optimizers.share_masters, optimizer)
+            if step.native is None:
+                step.closure = self._foreign(step, host, closure)
+            elif not step.native.direct:
+                step.closure = functools.partial(_stand_in, step, step.native, host)
         self._current = step
         return step
 
-    def _arrange(self, step: _Step, host: Optimizer, rule: Rule | None, closure: Closure | None) -> None:
-        if self._policy.half_weights and self._policy.master_weights:
-            optimizers.give_masters(holders(optimizers.parameters(step.optimizer)))
-            if host is not step.optimizer:
-                step.cleanup.callback(optimizers.share_masters, step.optimizer)
-        if rule is not None and step.verdict is not None:
-            step.update = self._native(step, step.verdict, host, rule)
-            step.closure = functools.partial(_stand_in, step, host)
-        else:
-            step.closure = self._foreign(step, host, closure)
-
-    def _native(self, step: _Step, verdict: Verdict, host: Optimizer, rule: Rule) -> Callable[[], None]:
-        clip, keep = step.record.clip, step.record.keep_grads
-        # Unfold where the kernel cannot leave true gradients behind (float16 ones, ZeRO's other
-        # shares), where hooks may read them first, and where LAMB would clip a second time.
-        if (
-            step.hooked
-            or (keep and (self._policy.precision == "16-true" or host is not step.optimizer))
-            or (rule is Rule.LAMB and (keep or clip.max_value))
-        ):
-            self._judge.make_true(optimizers.parameters(step.optimizer), verdict, clip)
-            control = Control(None if rule is Rule.LAMB and not verdict.skipped else verdict.measured)
-        else:
-            control = Control(verdict.measured, verdict.unscale, *clip, write_grads=keep)
-            if keep:
-                self._judge.unscale_all_but(optimizers.parameters(step.optimizer))
-        return functools.partial(update, host, rule, control)
+    def _judge_first(self, step: _Step, host: Optimizer, must_call: bool) -> None:
+        optimizer, record = step.optimizer, step.record
+        hooked = _torch_shim.step_hook_count(host) > 2
+        native = None
+        if (rule := native_rule(host, self._policy.fuse_optimizers)) is not None:
+            direct = not (must_call or hooked) and unwatched(optimizer)
+            float16 = self._policy.precision == "16-true"
+            native = NativeStep(optimizer, rule, record.clip, record.keep_grads, float16, hooked, direct)
+        step.verdict = verdict = self.verdict(optimizer, native.measure() if native else None)
+        # The kernels skip by themselves, so the host need not wait to hear of it.
+        step.skipped = (native is None or hooked) and verdict.skipped
+        if step.skipped and record.keep_grads:
+            self._judge.make_true(optimizers.parameters(optimizer), verdict, Clip())
+        if native is not None and not step.skipped:
+            native.accept(verdict, self._judge)
+            step.native = native
 
     def _foreign(self, step: _Step, host: Optimizer, closure: Closure | None) -> Closure | None:
         record = step.record
@@ -250,19 +235,8 @@ def _call(closure: Closure | None) -> Any:
     return closure() if torch.is_grad_enabled() else torch.enable_grad()(closure)()
 
 
-def _stand_in(step: _Step, host: Optimizer) -> Any:
+def _stand_in(step: _Step, native: NativeStep, host: Optimizer) -> Any:
     """The update runs as the optimizer's closure, so that whoever watches sees a normal step."""
-    assert step.update is not None
-    step.update()
+    native.run()
     step.cleanup.enter_context(optimizers.groups_hidden(host))
     return step.loss
-
-
-def _unwatched(optimizer: Optimizer) -> bool:
-    """Whether no profiler or wrapper would miss the call of `step`, which costs more than a small update."""
-    link: Any = optimizer.step
-    while link is not None:
-        if not getattr(link, "__globals__", {}).get("__name__", "").startswith(_KNOWN):
-            return False
-        link = getattr(link, "__wrapped__", None)
-    return not _torch_shim.profiling()

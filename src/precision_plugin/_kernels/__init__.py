@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -57,17 +57,26 @@ def _measure_apart(grads: Grads, factor: float, home: torch.device | str) -> Ten
     return torch_ops.with_total(sums)
 
 
-def update_as_they_are(rule: Rule, groups: list[Group], state: State, control: Control) -> bool:
-    """Pass two, if one kernel can take every parameter and its state. If not, do nothing and say so."""
+class Planned(NamedTuple):
+    """Parameters, gradients and state that one kernel can take as they are. It holds their addresses."""
+
+    backend: Native
+    plan: Any
+
+    def measure(self) -> Tensor:
+        return self.backend.measure(self.plan, 1.0)
+
+    def update(self, control: Control) -> None:
+        increment_version(self.plan.weights)
+        self.backend.update(self.plan, control)
+
+
+def plan_step(rule: Rule, groups: list[Group], state: State) -> Planned | None:
     first = next((p for group in groups for p in group.params if p.grad is not None), None)
-    if first is None:
-        return True
-    backend = backends.backend_for(first.device)
+    backend = None if first is None else backends.backend_for(first.device)
     if backend is None or (plan := backend.plan_groups(rule, groups, state)).rejected:
-        return False
-    increment_version(plan.weights)
-    backend.update(plan, control)
-    return True
+        return None
+    return Planned(backend, plan)
 
 
 def update(rule: Rule, rows: list[Row], control: Control) -> None:

@@ -1,6 +1,6 @@
 """The compiled back ends, for the CPU and for CUDA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +24,7 @@ class Native:
         where, sample = (_DLPACK_DEVICE[device.type], device.index or 0), torch.empty(1, device="cpu")
         self._viewer = extension.Viewer(Tensor, torch.nn.Parameter, where, sample, addresses(sample))
 
-    def plan(self, rule: Rule, items: list[Any]) -> Any:
+    def plan(self, rule: Rule, items: Sequence[Any]) -> Any:
         """Check the tensors. Those listed in the plan's `rejected` will be left alone."""
         return self._viewer.plan(int(rule), items)
 
@@ -39,7 +39,7 @@ class Native:
 
     def update(self, plan: Any, control: Control) -> None:
         tensors = (
-            self._empty(plan.sum_rows) if plan.sum_rows else None,
+            self._empty(plan.sum_rows) if plan.update_sums else None,
             self._here(control.measured, torch.float64),
             self._here(control.grad_scale, torch.float32),
             self._here(control.found_inf, torch.float32),
@@ -71,5 +71,5 @@ class NativeCuda(Native):
                 self._driver.upload(place, plan, table.data_ptr())
             else:
                 table.copy_(entries.pin_memory(), non_blocking=True)
-            scratch = self._empty(plan.chunks if plan.sum_rows else 0)
+            scratch = self._empty(plan.chunks)
             run(place, plan, (table.data_ptr(), scratch.data_ptr()), *arguments)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from precision_plugin._kernels.interface import Control, Rule
 from precision_plugin.optim._float32_state import keep_float32_state
-from precision_plugin.optim._update import torch_rule, update
+from precision_plugin.optim._update import Update, torch_rule
 
 
 def require_not_negative(**values: float | Tensor) -> None:
@@ -61,7 +61,7 @@ class FusedOptimizer(Optimizer):
         scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
         control = Control(grad_scale=scale, found_inf=found_inf, write_grads=scale is not None)
         if self.param_groups:
-            update(self, self._rule, control, self.defaults.get("differentiable", False))
+            Update(self, self._rule, self.defaults.get("differentiable", False)).run(control)
         return loss
 
 

@@ -20,10 +20,6 @@ def torch_rule(optimizer: Optimizer) -> Rule | None:
     return _TORCH_RULES.get(type(optimizer))
 
 
-def gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [g for group in optimizer.param_groups for p in group["params"] if (g := p.grad) is not None]
-
-
 def _hyper(rule: Rule, group: Settings) -> Hyper:
     lr = group["lr"]
     # A rate on the GPU is read there, so that a captured graph can follow a schedule.
@@ -101,14 +97,41 @@ def _mend_state(optimizer: Optimizer, rule: Rule) -> None:
             state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=p.device)
 
 
-def update(optimizer: Optimizer, rule: Rule, control: Control, differentiable: bool = False) -> None:
-    """One step. The host waits for the device only if state must be created, which a skip must not do."""
-    if rule is Rule.LAMB:
-        control = _with_lamb_clipping(optimizer, control)
-    groups = [Group(_hyper(rule, one), list(one["params"]), _state_keys(rule, one)) for one in optimizer.param_groups]
-    if differentiable or not _kernels.update_as_they_are(rule, groups, optimizer.state, control):
-        with torch.set_grad_enabled(differentiable):
-            _mend_and_update(optimizer, rule, groups, control)
+class Update:
+    """One step. It notes where the tensors are, so none may be replaced before `run`."""
+
+    def __init__(self, optimizer: Optimizer, rule: Rule, differentiable: bool = False) -> None:
+        self._optimizer, self._rule, self._differentiable = optimizer, rule, differentiable
+        self._groups = [
+            Group(_hyper(rule, group), group["params"], _state_keys(rule, group))
+            for group in optimizer.param_groups
+        ]
+        self._planned = None if differentiable else _kernels.plan_step(rule, self._groups, optimizer.state)
+
+    def measure(self) -> Tensor | None:
+        """Pass one over the gradients that there are, if one kernel takes them all."""
+        return None if self._planned is None else self._planned.measure()
+
+    def run(self, control: Control) -> None:
+        """The host waits for the device only if state must be created, which a skip must not do."""
+        if self._rule is Rule.LAMB:
+            control = self._with_lamb_clipping(control)
+        if self._planned is not None:
+            self._planned.update(control)
+            return
+        with torch.set_grad_enabled(self._differentiable):
+            _mend_and_update(self._optimizer, self._rule, self._groups, control)
+
+    def _with_lamb_clipping(self, control: Control) -> Control:
+        limit = self._optimizer.param_groups[0]["max_grad_norm"]
+        if not limit:
+            return control
+        if control.measured is None:
+            sums = self.measure()
+            if sums is None:
+                sums = _kernels.measure([p.grad for _, p in _stepping(self._optimizer, self._rule)])
+            control = control._replace(measured=sums[0])
+        return control._replace(max_norm=min(control.max_norm or limit, limit))
 
 
 def _mend_and_update(optimizer: Optimizer, rule: Rule, groups: list[Group], control: Control) -> None:
@@ -131,13 +154,3 @@ def refuse_shards(optimizer: Optimizer, name: str) -> None:
             f"{name} needs the norm of each whole tensor, but these parameters are sharded. "
             "Use DDP, or FusedAdamW or FusedSGD."
         )
-
-
-def _with_lamb_clipping(optimizer: Optimizer, control: Control) -> Control:
-    limit = optimizer.param_groups[0]["max_grad_norm"]
-    if not limit:
-        return control
-    measured = control.measured
-    if measured is None:
-        measured = _kernels.measure([g for g in gradients(optimizer) if not g.is_sparse])[0]
-    return control._replace(measured=measured, max_norm=min(control.max_norm or limit, limit))
