@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from emulator.backend import emulated_backend
+from emulator.backend import EMULATED, emulated_backend
 from harness import Host
 from hypothesis import HealthCheck, settings
 
@@ -46,12 +46,12 @@ def new_back_end():
     backends.backend_for.cache_clear()
 
 
-@pytest.fixture(params=["emulated"] if EMULATOR else ["avx512", "avx2", "portable", "torch", "cuda"])
+@pytest.fixture(params=EMULATED if EMULATOR else ["avx512", "avx2", "portable", "torch", "cuda"])
 def device(request, monkeypatch):
     """Selects each back end in turn, and gives its device."""
     name = request.param
-    if name == "emulated":
-        backend = emulated_backend(EMULATOR)
+    if EMULATOR:
+        backend = emulated_backend(EMULATOR, name)
         monkeypatch.setattr(backends, "backend_for", lambda _: backend)
         return torch.device("cpu")
     if name == "cuda" and not torch.cuda.is_available():

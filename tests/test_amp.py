@@ -311,3 +311,18 @@ def test_bad_arguments_change_nothing(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         amp.initialize(model, **options)
     assert model[0].weight.dtype is torch.float32 and not model._forward_pre_hooks
+
+
+@pytest.mark.parametrize("cache_casts", [True, False])
+def test_a_weight_written_within_a_forward_is_cast_again(cache_casts):
+    class Twice(nn.Module):
+        def forward(self, x):
+            self.inner(x)
+            with torch.no_grad():
+                self.inner.weight.fill_(2.0)
+            return self.inner(x)
+
+    model = Twice()
+    model.inner = nn.Linear(3, 1, bias=False)
+    amp.initialize(model.to(DEVICE), opt_level="O1", cache_casts=cache_casts)
+    assert model(torch.ones(1, 3, device=DEVICE)).item() == 6 and torch.is_autocast_cache_enabled()

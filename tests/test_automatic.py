@@ -1,7 +1,9 @@
 """One optimizer under automatic optimization, against float32 without the plugin."""
 
+import functools
 import math
 import random
+import types
 
 import pytest
 import torch
@@ -364,3 +366,35 @@ def test_a_float16_loss_is_scaled_in_float32_and_a_nan_loss_keeps_the_scale(host
     run = host.fit("16-mixed", host.module(training_step=training_step))
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, 1024)
     assert all(value.isfinite().all() for value in weights(run.module).values())
+
+
+@pytest.mark.parametrize("where", ["instance", "instance, under a scheduler", "class"])
+def test_a_wrapper_around_step_is_still_called(host, monkeypatch, where):
+    calls = []
+
+    def counted(step):
+        @functools.wraps(step)
+        def wrapper(*args, **kwargs):
+            calls.append(step)
+            return step(*args, **kwargs)
+
+        return wrapper
+
+    def make(params):
+        optimizer = sgd(params)
+        if where == "class":
+            monkeypatch.setattr(torch.optim.SGD, "step", counted(torch.optim.SGD.step))
+            return optimizer
+        optimizer.step = types.MethodType(counted(torch.optim.SGD.step), optimizer)
+        return ([optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 5)]) if "scheduler" in where else optimizer
+
+    oracle = host.fit(None, data=3)
+    host.fit("16-mixed", host.module(optimizer=make), 3).assert_like(oracle)
+    assert len(calls) == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_profiler_sees_each_step(host):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        host.fit("16-mixed", data=3)
+    assert sum(event.name == "Optimizer.step#SGD.step" for event in profile.events()) == 3

@@ -48,6 +48,7 @@ def test_each_pass_uses_16_byte_accesses():
 @pytest.mark.build
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer")
 def test_kernels_pass_on_an_emulated_grid_under_address_sanitizer(tmp_path):
+    """Where the processor stops at AVX2, the 16-lane path of AVX-512 is emulated too."""
     libraries = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -1,40 +1,13 @@
 """Two gloo ranks on loopback. The scenarios are in workers/ranks.py."""
 
-import contextlib
-import os
 import re
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from harness import Host, adamw, batches
+from launching import WORKERS, launch
 
-WORKERS = Path(__file__).parent / "workers"
 SCENARIOS = re.findall(r"\w+", re.search(r"SCENARIOS = \[(.*?)\]", (WORKERS / "ranks.py").read_text(), re.S)[1])
 pytestmark = pytest.mark.xdist_group("ranks")
-
-
-def launch(script, folder, *arguments):
-    loopback = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
-    environment = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    log = folder / f"{script}.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, WORKERS / script, *arguments],
-            cwd=folder,
-            env=environment,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            process.wait(900)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # a rank that was left waiting
-    return process.returncode, log.read_text()[-6000:]
 
 
 @pytest.fixture(scope="module")

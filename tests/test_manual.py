@@ -4,7 +4,19 @@ import math
 
 import pytest
 import torch
-from harness import DEVICE, EXACT, HALF_PRECISIONS, assert_identical, batches, mlp, mse, overflow, sgd, tolerance
+from harness import (
+    DEVICE,
+    EXACT,
+    HALF_PRECISIONS,
+    assert_identical,
+    batches,
+    mlp,
+    mse,
+    normed_mlp,
+    overflow,
+    sgd,
+    tolerance,
+)
 from reference import Sam
 from torch import nn
 
@@ -363,3 +375,39 @@ def test_bad_loss_ids(host, loss_id, error, message):
 
     with pytest.raises(error, match=message):
         host.fit("16-mixed", host.module(manual=True, training_step=training_step), 65)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_a_stale_overflow_costs_the_next_batch_no_statistics(host, precision):
+    """The second model's gradients stay non-finite until after the next batch's first backward."""
+
+    def training_step(self, batch, index):
+        for net, optimizer in zip(self.net, self.optimizers(), strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(overflow(mse(net(batch[1]), batch[2]), batch[0] in self.overflows))
+            optimizer.step()
+
+    host.compare(
+        precision,
+        count=3,
+        skipped=[1],
+        net=lambda: nn.ModuleList([normed_mlp(), normed_mlp()]),
+        manual=True,
+        training_step=training_step,
+        configure_optimizers=lambda self: [sgd(net.parameters()) for net in self.net],
+    )
+
+
+def test_an_adaptive_scale_follows_its_own_loss_alone(host):
+    def training_step(self, batch, index):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+        large, small = self.net.losses(batch)
+        self.manual_backward(large, loss_id="large", retain_graph=True)
+        # `inputs` keeps this backward from the gradients of the first loss, though its graph leads to some.
+        self.manual_backward(small * 2.0**-12, loss_id="small", inputs=list(self.net.b.parameters()))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    plugin = host.fit(dict(precision="16-mixed", loss_scale="adaptive"), pair(host, training_step), 3).plugin
+    assert 2**10 <= plugin.get_scale("small") / plugin.get_scale("large") <= 2**14

@@ -238,3 +238,42 @@ def test_plain_loops_do_not_import_lightning():
     code = "import sys; from precision_plugin import amp, fp16_utils, optim; "
     code += "print([m for m in sys.modules if 'lightning' in m])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("disorder", ["state", "parameters", "tuple", "gaps"])
+def test_each_parameter_finds_its_own_state_in_any_order(device, disorder):
+    results = []
+    for make in (FusedAdamW, torch.optim.AdamW):
+        torch.manual_seed(0)
+        params = [Parameter(torch.randn(5, device=device)) for _ in range(40)]
+        optimizer = make([{"params": params[:25]}, {"params": params[25:], "lr": 0.1}], lr=0.3)
+        for step in range(5):
+            for index, p in enumerate(params):
+                p.grad = None if disorder == "gaps" and (index + step) % 3 == 0 else torch.randn_like(p)
+            optimizer.step()
+            if disorder == "state":
+                for p in params[step::4]:
+                    optimizer.state[p] = optimizer.state.pop(p)
+            for group in optimizer.param_groups if disorder in ("parameters", "tuple") else ():
+                group["params"] = (tuple if disorder == "tuple" else list)(reversed(group["params"]))
+        results.append(params)
+    torch.testing.assert_close(*results)
+
+
+def test_state_that_the_user_deletes_or_replaces_is_followed(device):
+    results = []
+    for make in (FusedSGD, torch.optim.SGD):
+        torch.manual_seed(0)
+        params = [Parameter(torch.randn(5, device=device)) for _ in range(3)]
+        optimizer = make(params, lr=0.1, momentum=0.9, dampening=0.5, foreach=False)
+        for step in range(4):
+            for p in params:
+                p.grad = torch.randn_like(p)
+            optimizer.step()
+            if step == 0:
+                del optimizer.state[params[0]]
+            if step == 1:
+                optimizer.state[params[1]]["momentum_buffer"] = None
+            optimizer.state[params[2]]["momentum_buffer"] = torch.ones(5, device=device)
+        results.append(params)
+    torch.testing.assert_close(*results)

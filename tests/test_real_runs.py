@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from harness import DEVICE, adamw, assert_identical, batches, mlp, mse, normed_mlp, overflow
+from launching import launch
 from test_diagnosis import masked, planted
 from test_manual import simple
 from torch import nn
@@ -242,3 +243,9 @@ def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
         run = one_host.fit(dict(precision="16-true", growth_interval=3), module, range(10_000))
     assert run.plugin.skipped_steps >= sum(bad)
     assert marks[1][0] - marks[0][0] < 500 and marks[1][1] - marks[0][1] < 2000
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a process can have one accelerator")
+def test_another_device_runs_on_the_torch_back_end(tmp_path):
+    code, log = launch("other_device.py", tmp_path)
+    assert code == 0, log

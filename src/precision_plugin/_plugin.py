@@ -14,6 +14,7 @@ from precision_plugin._core.engine import Engine
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._core.scale import LossId
 from precision_plugin._kernels.backends import backend_name
+from precision_plugin._kernels.interface import is_sharded
 from precision_plugin._mailbox import Mailbox
 
 _REFUSED = {
@@ -195,7 +196,7 @@ class PluginBase(_lightning_shim.Guest):
 
     def _refuse_half_shards(self, module: torch.nn.Module) -> bool:
         """Say whether the module is sharded."""
-        sharded = any(hasattr(p, "to_local") for p in module.parameters())
+        sharded = any(is_sharded(p) for p in module.parameters())
         if sharded and self._engine.policy.half_weights:
             raise ValueError(
                 f"AmpPrecision({self.precision!r}) does not support sharded parameters, whose float32 shards are "

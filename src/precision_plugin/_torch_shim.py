@@ -98,6 +98,6 @@ def mark_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def zero_owners(optimizer: Any) -> dict[Tensor, int]:
-    """The rank that updates each parameter of a ZeroRedundancyOptimizer."""
-    return dict(optimizer._param_to_rank)
+def zero_layout(optimizer: Any) -> tuple[dict[Tensor, int], Any]:
+    """The rank that updates each parameter of a ZeroRedundancyOptimizer, and their process group."""
+    return optimizer._param_to_rank, optimizer.process_group

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from precision_plugin import _lightning_shim, _schedules
+from precision_plugin import _lightning_shim, _metrics, _schedules
 from precision_plugin._core import checkpoint
 from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.judge import Clip
@@ -69,7 +69,7 @@ class TrainerPlugin(PluginBase):
         assert self._run is not None
         trainer, ranks = self._run.module.trainer, self._engine.ranks
         if isinstance(model, DistributedDataParallel):
-            self._engine.follow(model)
+            ranks.follow(model)
             self._run.same_gradients = _lightning_shim.averages_plainly(trainer.strategy)
         elif trainer.world_size > 1:
             ranks.join(self._device)
@@ -211,21 +211,9 @@ class TrainerPlugin(PluginBase):
 
     def _end_batch(self, trainer: Any) -> None:
         engine = self._engine
-        if engine.policy.passthrough:
-            return
-        engine.end_batch()
-        step = _lightning_shim.logging_step(trainer)
-        if step is None:
-            return
-        metrics = {"amp/skipped_steps": float(engine.skipped_steps)}
-        for loss_id in engine.scales.in_use:
-            metrics["amp/loss_scale" + ("" if loss_id == 0 else f"/{loss_id}")] = self.get_scale(loss_id)
-        for index, optimizer in enumerate(trainer.optimizers):
-            verdict = engine.stepper.last.get(unwrap(optimizer))
-            if verdict is not None and not verdict.skipped:
-                metrics["amp/grad_norm" + (f"/{index}" if len(trainer.optimizers) > 1 else "")] = verdict.norm
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=step)
+        if not engine.policy.passthrough:
+            engine.end_batch()
+            _metrics.log(engine, trainer)
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
         saved[checkpoint.KEY] = self.state_dict()  # a subclass's own key would hide it from this class

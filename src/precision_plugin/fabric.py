@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,7 +13,8 @@ from torch.optim import Optimizer
 from precision_plugin._core import loops, optimizers
 from precision_plugin._core.regions import cast
 from precision_plugin._core.scale import LossId
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._fabric_moments import Moments
+from precision_plugin._kernels.interface import is_sharded
 from precision_plugin._lightning_shim import fabric_allows_backward, lift_refusal
 from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
 
@@ -34,7 +34,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     _steps_end_batches = True
     _connector: Any = None
     _spoilt = False
-    _loaded_moments: dict[str, dict[str, Tensor]] | None = None
+    _moments = Moments({}, [])
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         if self._engine.policy.skip_together:
@@ -103,47 +103,25 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         return super().step_together(*optimizers)
 
     def _meet(self, optimizer: Optimizer) -> None:
-        """Fabric shows us an optimizer only when it steps: after a load, torch has rounded its state."""
+        """Fabric shows us an optimizer only when it steps."""
         engine = self._engine
         if optimizer in engine.stepper.records:
             return
-        if any(hasattr(p, "to_local") for p in optimizers.parameters(optimizer)):
+        if any(is_sharded(p) for p in optimizers.parameters(optimizer)):
             for root in engine.models.roots:
                 self._refuse_half_shards(root)
             engine.ranks.join(self._device)
             engine.ranks.sharded = True
-        rounded = False
-        for name, p in self._half_parameters().items():
-            state = optimizers.local_optimizer(optimizer).state.get(p, {})
-            exact = (self._loaded_moments or {}).pop(name, {}) if state else {}
-            state.update({key: value.to(p.device) for key, value in exact.items() if key in state})
-            rounded |= any(isinstance(v, Tensor) and v.dtype in HALF and bool(v.any()) for v in state.values())
-        if rounded:
-            warnings.warn(
-                "The optimizer's state was rounded to half precision when it was loaded. To resume exactly, put "
-                'the plugin into the state, as in fabric.load(path, {"model": ..., "optimizer": ..., "amp": plugin}).',
-                stacklevel=2,
-            )
-
-    def _half_parameters(self) -> dict[str, Tensor]:
-        roots = enumerate(self._engine.models.roots)
-        return {f"{i}.{name}": p for i, root in roots for name, p in root.named_parameters() if p.dtype in HALF}
+        self._moments.restore(optimizer, engine.models.roots)
 
     def state_dict(self) -> dict[str, Any]:
-        """Also names the optimizers' float32 moments. They are the same tensors, so the file does not grow."""
-        moments = dict(self._loaded_moments or {})
-        for optimizer in self._engine.stepper.records:
-            for i, root in enumerate(self._engine.models.roots):
-                for name, p in root.named_parameters():
-                    state = optimizers.local_optimizer(optimizer).state.get(p, {})
-                    if own := {k: v for k, v in state.items() if isinstance(v, Tensor) and k != "step"}:
-                        moments[f"{i}.{name}"] = own if not hasattr(p, "to_local") else {}
-        return {**super().state_dict(), "moments": moments}
+        engine = self._engine
+        return {**super().state_dict(), "moments": self._moments.gather(engine.stepper.records, engine.models.roots)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        half, met = self._half_parameters(), bool(self._engine.stepper.records)
-        self._loaded_moments = {k: v for k, v in state_dict.get("moments", {}).items() if k in half and not met}
+        met = bool(self._engine.stepper.records)  # then the optimizers load their state unrounded themselves
+        self._moments = Moments({} if met else state_dict.get("moments", {}), self._engine.models.roots)
 
 
 for _name in _NAMESPACES:

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from precision_plugin._core import models, optimizers
 from precision_plugin._core.engine import Engine
+from precision_plugin._core.half_weights import give_masters
 from precision_plugin._core.policy import make_policy
 from precision_plugin._core.regions import Region
-from precision_plugin._kernels.masters import HALF, fitted_master, join, split
+from precision_plugin._kernels.masters import HALF, fitted_master, split, unrounded
 from precision_plugin.optim._base import OptimizerWrapper
 
 __all__ = ["FP16_Optimizer", "network_to_half"]
@@ -102,7 +103,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return {
             "loss_scaler": self._engine.state_dict(),
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": [[join(p, fitted_master(p)) for p in group] for group in self._half_groups()],
+            "fp32_from_fp16": [[unrounded(p) for p in group] for group in self._half_groups()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -115,6 +116,6 @@ class FP16_Optimizer(OptimizerWrapper):
         self._engine.load_state_dict(state_dict["loss_scaler"], "loss_scaler")
         self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
         for group, values in zip(groups, saved, strict=True):
-            optimizers.give_masters(group)
+            give_masters(group)
             for p, value in zip(group, values, strict=True):
                 split(value.detach().to(p.device), p, fitted_master(p))

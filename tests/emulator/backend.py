@@ -1,4 +1,4 @@
-"""Builds and loads the extension with the CUDA kernels on an emulated grid."""
+"""Builds and loads the extension with the CUDA kernels on an emulated grid, and emulated AVX-512."""
 
 import functools
 import importlib.util
@@ -11,7 +11,9 @@ import torch
 
 from precision_plugin._kernels.native import Native
 
-CSRC = Path(__file__).parents[2] / "csrc"
+HERE = Path(__file__).parent
+CSRC = HERE.parents[1] / "csrc"
+EMULATED = ["cuda", "avx512"] if torch.backends.cpu.get_cpu_capability() == "AVX2" else ["cuda"]
 
 
 def build(folder):
@@ -22,11 +24,15 @@ def build(folder):
     common = ["g++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-DNB_DOMAIN=emulator"]
     common += [f"-I{path}" for path in includes]
     checked = ["-O1", "-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
-    ours = [CSRC / "module.cpp", CSRC / "cpu.cpp", Path(__file__).with_name("runtime.cpp")]
+    ours = [CSRC / "module.cpp", HERE / "runtime.cpp", folder / "cpu.o"]
+    wide = ["-mavx2", "-mf16c", "-Wno-psabi", "-include", HERE / "avx512.h"] if "avx512" in EMULATED else []
+    cpu = ["-DPP_DRIVER=portable", "-c", CSRC / "cpu.cpp", "-o", folder / "cpu.o"]
+    subprocess.run([*common, *checked, *wide, *cpu], check=True)
     subprocess.run([*common, "-c", root / "src/nb_combined.cpp", "-o", folder / "nanobind.o"], check=True)
-    defines = ["-DPP_HAS_CUDA", "-DPP_DRIVER=portable"]
     target = folder / "_native.so"
-    subprocess.run([*common, *checked, *defines, "-shared", *ours, folder / "nanobind.o", "-o", target], check=True)
+    subprocess.run(
+        [*common, *checked, "-DPP_HAS_CUDA", "-shared", *ours, folder / "nanobind.o", "-o", target], check=True
+    )
     return target
 
 
@@ -44,8 +50,13 @@ class Emulated(Native):
 
 
 @functools.cache
-def emulated_backend(path):
+def _load(path):
     spec = importlib.util.spec_from_file_location("_native", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return Emulated(module, "cuda", torch.device("cpu"))
+    return module
+
+
+def emulated_backend(path, name):
+    cpu = torch.device("cpu")
+    return Emulated(_load(path), "cuda", cpu) if name == "cuda" else Native(_load(path), "portable", cpu)

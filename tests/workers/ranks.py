@@ -22,7 +22,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 os.environ["PRECISION_PLUGIN_TEST_DEVICE"] = "cpu"
-sys.path.insert(0, str(Path(__file__).parents[1]))
 import loops
 import pytest
 from harness import (

@@ -1,14 +1,11 @@
 """After a spawned fit, the parent holds the workers' scale and unrounded weights."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 
 os.environ["PRECISION_PLUGIN_TEST_DEVICE"] = "cpu"
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness import Host, Toy, assert_identical, batches, weights
 
 

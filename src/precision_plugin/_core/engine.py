@@ -22,7 +22,7 @@ from precision_plugin._core.scale import LossId, Scales
 from precision_plugin._core.statistics import Statistics
 from precision_plugin._core.step import Record, Stepper
 from precision_plugin._kernels.interface import LARGEST
-from precision_plugin._kernels.masters import HALF, master_of
+from precision_plugin._kernels.masters import HALF
 
 
 def _float32(tensor: Tensor) -> Tensor:
@@ -81,13 +81,6 @@ class Engine:
     @property
     def has_stepped(self) -> bool:
         return bool(self._batch.steps)
-
-    def follow(self, ddp: Any) -> None:
-        """DDP has given every rank the first rank's weights. Their masters must go the same way."""
-        if self.ranks.follow(ddp):
-            for p in ddp.parameters():
-                if (master := master_of(p)) is not None:
-                    self.ranks.broadcast(master)
 
     def begin_batch(self) -> None:
         """Before a training forward. Further calls before `end_batch` do nothing."""

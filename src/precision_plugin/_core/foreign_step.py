@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from precision_plugin._core import gradients, optimizers
 from precision_plugin._core.regions import casts_disabled, drop_casts
-from precision_plugin._kernels.masters import HALF, fitted_master, join, master_of, split
+from precision_plugin._core.stand_ins import StandIns
+from precision_plugin._kernels.masters import HALF, fitted_master, split, unrounded
 
 Closure = Callable[[], Any]
 
@@ -23,7 +24,7 @@ def _copy_state(value: Any) -> Any:
 
 
 def _copy_weight(p: Tensor) -> Tensor:
-    return join(p, fitted_master(p)) if p.dtype in HALF else p.detach().clone()
+    return unrounded(p) if p.dtype in HALF else p.detach().clone()
 
 
 class ForeignStep:
@@ -37,7 +38,7 @@ class ForeignStep:
     def __init__(
         self,
         optimizer: Optimizer,
-        stand_ins: optimizers.StandIns,
+        stand_ins: StandIns,
         evaluate: Callable[[], tuple[Any, bool]],
         known_losses: list[Any],
         risky: bool,
@@ -75,7 +76,7 @@ class ForeignStep:
     @torch.no_grad()
     def undo(self) -> None:
         for p, value in self._weights:
-            split(value, p, master_of(p))
+            split(value, p, fitted_master(p))
         for state, before in self._states:
             state.clear()
             state.update(before)

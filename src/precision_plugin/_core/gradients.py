@@ -197,13 +197,12 @@ class Gradients:
         self._forget_zeroed()
         return [p for p in params if id(p) in self.tainted]
 
-    def consume_taint(self, params: Iterable[Tensor]) -> bool:
+    def consume_taint(self, params: Iterable[Tensor]) -> None:
         """At a step. The mark goes back into the gradient, for another optimizer that shares it."""
         found = self.tainted_among(params)
         self._poison(found)
         for p in found:
             self.tainted.pop(id(p), None)
-        return bool(found)
 
     def _forget_zeroed(self) -> None:
         for key, ref in list(self.tainted.items()):

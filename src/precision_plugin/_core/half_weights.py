@@ -7,25 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from precision_plugin._core.gradients import widen
 from precision_plugin._kernels.masters import (
     HALF,
     blank_master,
     fitted_master,
-    join,
     master_of,
     set_master,
     split,
+    unrounded,
 )
 from precision_plugin._torch_shim import own_parameters
-
-
-def _unrounded(p: Tensor) -> Tensor:
-    """The master stays where it is: a frozen weight's never needs to reach the GPU."""
-    master = master_of(p)
-    fits = (
-        master is not None and master.shape == p.shape and (master.dtype is torch.int16) == (p.dtype is torch.bfloat16)
-    )
-    return join(p, master.to(p.device) if master is not None and fits else None)
 
 
 def _assign(p: Tensor, value: Tensor) -> None:
@@ -50,9 +42,25 @@ def round_weight(p: Tensor, dtype: torch.dtype, with_master: bool) -> None:
 def restore_weight(p: Tensor, dtype: torch.dtype) -> None:
     """Undo `round_weight`. A weight that has been trained with a master keeps all of its bits."""
     if p.dtype in HALF:
-        _assign(p, _unrounded(p).to(torch.float32 if dtype in HALF and master_of(p) is not None else dtype))
+        _assign(p, unrounded(p).to(torch.float32 if dtype in HALF and master_of(p) is not None else dtype))
         p.grad = None if p.grad is None else p.grad.to(p.dtype)
     set_master(p, None)
+
+
+def give_masters(params: list[Tensor]) -> None:
+    """For weights that came in half precision, and so had nothing to keep until now."""
+    for p in params:
+        if p.dtype in HALF and master_of(p) is None:
+            set_master(p, blank_master(p))
+
+
+def exposed_master(p: Tensor) -> Tensor:
+    """The parameter's unrounded value, sharing its float32 gradient. The value is for reading."""
+    widen(p)
+    master = fitted_master(p)
+    value = master.detach() if master is not None and master.is_floating_point() else unrounded(p)
+    value.requires_grad_(p.requires_grad).grad = p.grad
+    return value
 
 
 def _half_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
@@ -62,7 +70,7 @@ def _half_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
 def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
     for name, p in _half_parameters(module):
         if state_dict.get(prefix + name, p) is not p:  # keep_vars=True asks for the parameter itself
-            state_dict[prefix + name] = _unrounded(p)
+            state_dict[prefix + name] = unrounded(p)
 
 
 def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:

@@ -32,7 +32,7 @@ class _Link:
             return
         with self._lock:
             if (ddp := running_ddp()) is not None:
-                engine.follow(ddp)
+                engine.ranks.follow(ddp)
             if module.training:
                 engine.begin_batch()
         probe = engine.diagnosis.probe

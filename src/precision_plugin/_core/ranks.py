@@ -9,6 +9,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precision_plugin._kernels.interface import COLUMNS, LARGEST, SQUARES
+from precision_plugin._kernels.masters import fitted_master, master_of
+
+
+def share_masters(owners: dict[Tensor, int], group: Any) -> None:
+    """Send each parameter's master from its rank to all. As bytes, since neither gloo nor NCCL takes int16."""
+    sends: list[tuple[Tensor, Tensor, Any]] = []
+    for p, rank in owners.items():
+        if (master := fitted_master(p) if p.requires_grad else master_of(p)) is not None:
+            there = master.to(p.device)
+            raw = there.as_strided([there.numel()], [1]).view(torch.uint8)
+            sends.append((master, there, dist.broadcast(raw, group=group, group_src=rank, async_op=True)))
+    for master, there, send in sends:
+        send.wait()
+        if there is not master:
+            master.copy_(there)
 
 
 class Ranks:
@@ -25,19 +40,12 @@ class Ranks:
     def join(self, device: torch.device, group: Any = None) -> None:
         self._group, self._device, self.size = group, device, dist.get_world_size(group)
 
-    def follow(self, ddp: Any) -> bool:
-        """Say whether this DistributedDataParallel is new."""
-        new = ddp not in self._wrappers
-        if new:
+    def follow(self, ddp: Any) -> None:
+        """A new DistributedDataParallel has given every rank the first rank's weights, but not their masters."""
+        if ddp not in self._wrappers:
             self._wrappers.add(ddp)
             self.join(ddp.device, ddp.process_group)
-        return new
-
-    def broadcast(self, tensor: Tensor) -> None:
-        """From the first rank. As bytes, since neither gloo nor NCCL takes int16."""
-        flat = tensor.to(self._device).contiguous()
-        dist.broadcast(flat.view(-1).view(torch.uint8), group=self._group, group_src=0)
-        tensor.copy_(flat)
+            share_masters(dict.fromkeys(ddp.parameters(), 0), ddp.process_group)
 
     def syncs(self) -> tuple[bool, bool]:
         """Whether DDP may, and whether it surely will, average the next backward."""

@@ -21,7 +21,7 @@ from precision_plugin._torch_shim import own_parameters, weights_version
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[int, int, str, bool, torch.dtype]] = []
+        self.open: list[tuple[int, int, str, bool, torch.dtype, bool]] = []
         self.versions: dict[int, int] = {}
         self.disabled = False
 
@@ -106,6 +106,7 @@ class Region:
     outputs: torch.dtype | None = None
     fallback: bool = False  # act only where autocast is off
     optional: bool = False  # give way to `casts_disabled`
+    uncached: bool = False  # cast a weight anew at each use
 
     def install(self, module: nn.Module) -> list[RemovableHandle]:
         """Around the module's present hooks, since some of them compute its weight."""
@@ -119,7 +120,9 @@ class Region:
         enabled = torch.is_autocast_enabled(device)
         if (self.fallback and enabled) or (self.optional and _thread.disabled):
             return None
-        _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device)))
+        cached = torch.is_autocast_cache_enabled()
+        _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
+        torch.set_autocast_cache_enabled(cached and not self.uncached)
         torch.set_autocast_enabled(device, self.dtype is not torch.float32)
         if self.dtype is not torch.float32:
             torch.set_autocast_dtype(device, self.dtype)
@@ -129,7 +132,8 @@ class Region:
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not _thread.open or _thread.open[-1][:2] != (id(self), id(module)):
             return None
-        _, _, device, enabled, dtype = _thread.open.pop()
+        _, _, device, enabled, dtype, cached = _thread.open.pop()
+        torch.set_autocast_cache_enabled(cached)
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
         if torch.autocast_decrement_nesting() == 0:

@@ -6,9 +6,10 @@ from itertools import compress, repeat
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.interface import LARGEST
+from precision_plugin._kernels.interface import LARGEST, is_sharded
 from precision_plugin._torch_shim import copy_all, own_buffers
 
 
@@ -20,7 +21,7 @@ class Statistics:
         for module in compress(modules, map(dict.get, map(vars, modules), repeat("track_running_stats"))):
             if module.training:
                 for buffer in own_buffers(module):
-                    if type(buffer) is Tensor:
+                    if not is_lazy(buffer) and not is_sharded(buffer):
                         groups[buffer.device, buffer.dtype].append(buffer if buffer.ndim == 1 else buffer.view(-1))
         self._saved = [(buffers, torch.cat(buffers)) for buffers in groups.values()]
 

@@ -19,10 +19,13 @@ from precision_plugin import _torch_shim
 from precision_plugin._core import optimizers
 from precision_plugin._core.foreign_step import Closure, ForeignStep
 from precision_plugin._core.gradients import holders
+from precision_plugin._core.half_weights import give_masters
 from precision_plugin._core.judge import Clip, Judge, Verdict
 from precision_plugin._core.native_step import NativeStep, unwatched
 from precision_plugin._core.policy import Policy
+from precision_plugin._core.ranks import share_masters
 from precision_plugin._core.regions import drop_casts
+from precision_plugin._core.stand_ins import StandIns
 from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
 
@@ -58,7 +61,7 @@ class Stepper:
     def __init__(self, policy: Policy, judge: Judge, on_step: Callable[[Record, Verdict], None]) -> None:
         self.records: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
         self.last: weakref.WeakKeyDictionary[Optimizer, Verdict] = weakref.WeakKeyDictionary()
-        self._stand_ins = optimizers.StandIns()
+        self._stand_ins = StandIns()
         self.doom_all = False
         self._policy, self._judge, self._on_step = policy, judge, on_step
         self._current: _Step | None = None
@@ -167,13 +170,13 @@ class Stepper:
         step.loss = _call(closure) if judged_first else None
         masters = self._policy.half_weights and self._policy.master_weights
         if masters:
-            optimizers.give_masters(holders(optimizers.parameters(optimizer)))
+            give_masters(holders(optimizers.parameters(optimizer)))
         host = optimizers.local_optimizer(optimizer)
         if judged_first:
             self._judge_first(step, host, must_call)
         if not step.skipped:
-            if masters and host is not optimizer:
-                step.cleanup.callback(optimizers.share_masters, optimizer)
+            if masters and host is not optimizer:  # any rank may be asked for a `state_dict`
+                step.cleanup.callback(share_masters, *_torch_shim.zero_layout(optimizer))
             if step.native is None:
                 step.closure = self._foreign(step, host, closure)
             elif not step.native.direct:

@@ -86,10 +86,14 @@ class Control(NamedTuple):
         return unscale, min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm else 1.0
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor; any other tensor as it is."""
-    if not hasattr(tensor, "to_local"):
+    if not is_sharded(tensor):
         return tensor
     with torch.no_grad():
-        shard: Tensor = tensor.to_local()
+        shard: Tensor = cast(Any, tensor).to_local()
     return shard

@@ -12,6 +12,7 @@ from torch import Tensor
 
 HALF = (torch.float16, torch.bfloat16)
 ATTRIBUTE = "_amp_master"
+_MASTER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.int16}
 
 
 def master_of(weight: Tensor) -> Tensor | None:
@@ -32,18 +33,21 @@ def blank_master(weight: Tensor) -> Tensor:
     return weight.detach().float()
 
 
+def _belongs(master: Tensor, weight: Tensor) -> bool:
+    return master.shape == weight.shape and master.dtype is _MASTER_DTYPES.get(weight.dtype)
+
+
 def fitted_master(weight: Tensor) -> Tensor | None:
     """The master, after it has followed its weight to another device, layout, shape or dtype."""
     master = master_of(weight)
     if master is None:
         return None
-    wanted = {torch.float16: torch.float32, torch.bfloat16: torch.int16}.get(weight.dtype)
-    if wanted is None:
+    if weight.dtype not in HALF:
         master = None
-    elif master.shape != weight.shape or master.dtype is not wanted:
+    elif not _belongs(master, weight):
         master = blank_master(weight)
     elif master.device != weight.device or master.stride() != weight.stride():
-        master = torch.empty_like(weight, dtype=wanted).copy_(master)
+        master = torch.empty_like(weight, dtype=master.dtype).copy_(master)
     set_master(weight, master)
     return master
 
@@ -58,6 +62,12 @@ def join(weight: Tensor, master: Tensor | None) -> Tensor:
         return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, value)
     value.view(torch.int32).add_(master.masked_fill(weight == 0, 0))
     return value
+
+
+def unrounded(weight: Tensor) -> Tensor:
+    """`join` with the weight's own master, which stays where it is: a frozen weight's need not reach the GPU."""
+    master = master_of(weight)
+    return join(weight, master.to(weight.device) if master is not None and _belongs(master, weight) else None)
 
 
 def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.interface import Control, Group, Hyper, Rule, rows_of
+from precision_plugin._kernels.interface import Control, Group, Hyper, Rule, is_sharded, rows_of
 from precision_plugin._kernels.masters import HALF, fitted_master
 
 _TORCH_RULES = {torch.optim.Adam: Rule.ADAM, torch.optim.AdamW: Rule.ADAM, torch.optim.SGD: Rule.SGD}
@@ -103,8 +103,7 @@ class Update:
     def __init__(self, optimizer: Optimizer, rule: Rule, differentiable: bool = False) -> None:
         self._optimizer, self._rule, self._differentiable = optimizer, rule, differentiable
         self._groups = [
-            Group(_hyper(rule, group), group["params"], _state_keys(rule, group))
-            for group in optimizer.param_groups
+            Group(_hyper(rule, group), group["params"], _state_keys(rule, group)) for group in optimizer.param_groups
         ]
         self._planned = None if differentiable else _kernels.plan_step(rule, self._groups, optimizer.state)
 
@@ -149,7 +148,7 @@ def _mend_and_update(optimizer: Optimizer, rule: Rule, groups: list[Group], cont
 
 
 def refuse_shards(optimizer: Optimizer, name: str) -> None:
-    if any(hasattr(p, "to_local") for group in optimizer.param_groups for p in group["params"]):
+    if any(is_sharded(p) for group in optimizer.param_groups for p in group["params"]):
         raise ValueError(
             f"{name} needs the norm of each whole tensor, but these parameters are sharded. "
             "Use DDP, or FusedAdamW or FusedSGD."

@@ -1,0 +1,127 @@
+"""`amp.initialize`: apex's options as a policy, and an engine for the models."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from precision_plugin._core import loops, models, policy, regions
+from precision_plugin._core.engine import Engine
+from precision_plugin._core.scale import MAX_LOSS_IDS
+from precision_plugin._kernels.masters import HALF
+from precision_plugin.amp._state import State, listed
+
+
+def _policy(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **arguments: Any) -> policy.Policy:
+    if cast_model_type not in (None, False, torch.float32, *HALF):
+        raise ValueError(f"cast_model_type={cast_model_type!r} is invalid. Pass torch.float16, bfloat16 or float32.")
+    if half not in HALF:
+        raise ValueError(f"half_dtype={half!r} is invalid. Pass torch.float16 or torch.bfloat16.")
+    half = cast_model_type if cast_model_type in HALF else half
+    half_weights = level in ("O2", "O3") if cast_model_type is None else cast_model_type in HALF
+    per_op = level == "O1" if per_op is None else policy.parse_flag("patch_torch_functions", per_op)
+    width = "16" if half is torch.float16 else "bf16"
+    precision = f"{width}-true" if half_weights else f"{width}-mixed" if per_op else "32-true"
+    if arguments["loss_scale"] is None:
+        arguments["loss_scale"] = "dynamic" if level in ("O1", "O2") and half is torch.float16 else 1.0
+    if arguments["master_weights"] is None:
+        arguments["master_weights"] = level != "O3"
+    norms = arguments.pop("keep_batchnorm_fp32")
+    float32_norms = level != "O3" if norms is None else policy.parse_flag("keep_batchnorm_fp32", norms)
+    return policy.make_policy(precision, float32_norms=float32_norms, **arguments)
+
+
+def _engine_for(wanted: policy.Policy, owners: list[Any]) -> Engine:
+    """Initialising again continues the run that the model or the optimizer already belongs to."""
+    earlier = next((State.by_owner[one] for one in owners if one in State.by_owner), None)
+    if earlier is None:
+        return Engine(wanted, steps_end_batches=True)
+    if earlier.policy == wanted:
+        return earlier
+    earlier.release()
+    for owner in [owner for owner, engine in State.by_owner.items() if engine is earlier]:
+        del State.by_owner[owner]
+    return earlier.successor(wanted)
+
+
+def initialize(
+    models: Any,
+    optimizers: Any = None,
+    enabled: bool = True,
+    opt_level: str = "O1",
+    cast_model_type: torch.dtype | None = None,
+    patch_torch_functions: bool | None = None,
+    keep_batchnorm_fp32: bool | str | None = None,
+    master_weights: bool | None = None,
+    loss_scale: float | str | None = None,
+    cast_model_outputs: torch.dtype | None = None,
+    num_losses: int = 1,
+    verbosity: int = 1,
+    min_loss_scale: float | None = None,
+    max_loss_scale: float = 2.0**24,
+    *,
+    half_dtype: torch.dtype = torch.float16,
+    **options: Any,
+) -> Any:
+    """Set up models and optimizers in place, and return them as they were given.
+
+    `half_dtype=torch.bfloat16` chooses bfloat16. `options` are further keywords of AmpPrecision,
+    such as `keep_float32` or `growth_interval`.
+    """
+    level = policy.parse_opt_level(opt_level) if enabled else "O0"
+    model_list, optimizer_list = listed(models), listed(optimizers)
+    if not all(isinstance(m, nn.Module) for m in model_list) or not all(
+        hasattr(o, "param_groups") for o in optimizer_list
+    ):
+        raise TypeError("amp.initialize takes a module or a list of modules, then an optimizer or a list of them.")
+    if options.get("skip_together"):
+        raise ValueError("skip_together needs batches, which amp does not know. Name both optimizers in scale_loss.")
+    wanted = policy.make_policy("32-true")
+    if enabled:
+        wanted = _policy(
+            level, half_dtype, cast_model_type, patch_torch_functions, keep_batchnorm_fp32=keep_batchnorm_fp32,
+            master_weights=master_weights, loss_scale=loss_scale, max_scale=max_loss_scale,
+            min_scale=policy.MIN_SCALE if min_loss_scale is None else min_loss_scale, **options,
+        )  # fmt: skip
+    count = policy.parse_count("num_losses", num_losses)
+    engine = _start(wanted, model_list, optimizer_list, cast_model_outputs)
+    engine.scales.limit = max(MAX_LOSS_IDS, count)
+    State.latest, State.num_losses = engine, count
+    # An iterator has been used up, so its list goes back in its place.
+    models = models if isinstance(models, nn.Module | list | tuple) else model_list
+    if optimizers is None:
+        return models
+    as_given = hasattr(optimizers, "param_groups") or isinstance(optimizers, list | tuple)
+    return models, optimizers if as_given else optimizer_list
+
+
+def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optimizer], outputs: Any) -> Engine:
+    parts = [module for root in roots for module in root.modules()]
+    engine = _engine_for(wanted, [*parts, *optimizers])
+    for root in roots:
+        models.check_names(root, wanted)
+        wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in root.modules())
+        if wanted.half_weights and wrapped and not any(part in State.by_owner for part in parts):
+            raise ValueError(
+                "amp.initialize got a model inside DistributedDataParallel, which would stop averaging once its "
+                "weights are cast. Call amp.initialize first, then wrap the model."
+            )
+    for root in roots:
+        while isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            root = root.module
+        if loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
+            inputs = wanted.compute_dtype if wanted.half_weights else None
+            region = regions.Region(
+                wanted.compute_dtype,
+                inputs,
+                outputs or torch.float32,
+                optional=inputs is None,
+                uncached=not wanted.cache_casts,
+            )
+            models.add_hooks(root, region.install(root))
+        State.by_owner[root] = engine
+    for optimizer in optimizers:
+        engine.stepper.watch(optimizer)
+        State.by_owner[optimizer] = engine
+    return engine

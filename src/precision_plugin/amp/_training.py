@@ -1,0 +1,67 @@
+"""What a training loop calls after `initialize`."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin._core import checkpoint
+from precision_plugin._core import optimizers as _optimizers
+from precision_plugin._core.half_weights import exposed_master
+from precision_plugin._core.scale import LossId, ScaleState
+from precision_plugin._kernels.masters import HALF
+from precision_plugin.amp._state import State, engine_of, latest_engine, listed
+
+
+@contextmanager
+def scale_loss(
+    loss: Tensor,
+    optimizers: Any,
+    loss_id: LossId = 0,
+    model: Any = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """Yield the float32 loss times its scale. On exit the gradients are true, and the scale moves.
+
+    After an overflow, the next `step()` of each of `optimizers` does nothing. The two delays
+    put off only the moving of the scale.
+    """
+    named = listed(optimizers)
+    engine = engine_of(named)
+    records = [engine.stepper.watch(optimizer) for optimizer in named]
+    for optimizer in named:
+        State.by_owner.setdefault(optimizer, engine)
+    with engine.backward(loss, loss_id, reveal=True) as scaled:
+        yield scaled
+    if engine.backward_overflowed and any(engine.overflowed(optimizer) for optimizer in named):
+        for record in records:
+            record.doomed = True
+    if not delay_unscale and not delay_overflow_check:
+        engine.end_batch()
+
+
+def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
+    """The float32 values that the optimizer updates, with the gradients that it will use."""
+    engine = engine_of([optimizer])
+    for p in _optimizers.parameters(optimizer):
+        yield exposed_master(p) if engine.policy.master_weights and p.dtype in HALF else p
+
+
+def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The scales, in apex's layout."""
+    scales = latest_engine().scales
+    destination = OrderedDict() if destination is None else destination
+    ids = list(dict.fromkeys([*range(State.num_losses), *scales.states]))
+    for index, loss_id in enumerate(ids):
+        state = scales.states.get(loss_id, ScaleState(scales.get(loss_id), found=True))
+        destination[f"loss_scaler{index}"] = checkpoint.as_apex(index, loss_id, state)
+    return destination
+
+
+def load_state_dict(state_dict: dict[str, Any]) -> None:
+    """Takes what `state_dict` wrote, here or in apex."""
+    latest_engine().load_state_dict(state_dict, "amp")
