@@ -11,6 +11,7 @@ import argparse
 import functools
 import gc
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import median
@@ -38,22 +39,20 @@ class Case(NamedTuple):
     traffic: int = 32  # bytes per parameter
     precision: str = "16-mixed"
     only: tuple[str, ...] | None = None
+    repeats: int = 1  # of the rounds
 
 
 EVERYONE = ("ours", "ours, with a hook", "lightning", "torch foreach", "torch fused", "torch.compile")
-SCALING = ("ours", "torch fused")
+PAIR = ["ours", "torch fused"]
 CASES = {
     "gpt2": Case(shapes.gpt2()),
-    "small": Case([(1024,)] * 1000, only=EVERYONE[:-1]),  # too many tensors to compile in reasonable time
+    "small": Case([(1024,)] * 1000, repeats=4),
     "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
     "bert-lamb": Case(shapes.bert_base(), peers.ForeachLamb, 44),
     "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
-    "100x250k": Case([(250_000,)] * 100, only=SCALING),
-    "100x2500k": Case([(2_500_000,)] * 100, only=SCALING),
-    "1000x25k": Case([(25_000,)] * 1000, only=SCALING),
-    "10000x25k": Case([(25_000,)] * 10_000, only=SCALING),
-    "gpt2-1.5b": Case(shapes.gpt2(1600, 48), only=(*SCALING, "lightning")),
+    "gpt2-1.5b": Case(shapes.gpt2(1600, 48), only=(*PAIR, "lightning")),
 }
+KNOWN = [*CASES, "scaling"]
 
 
 class Gradients(torch.autograd.Function):
@@ -159,6 +158,24 @@ def run(case: Case, names: list[str], rounds: int) -> tuple[dict[str, float], di
     return {name: median(times[name]) for name in names}, memory, count * case.traffic / median(speeds)
 
 
+def scaling(rounds: int) -> None:
+    """Ten times the work, right after the smaller case in each round."""
+    rows = []
+    for title, sizes in (
+        ("parameters", ((100, 250_000), (100, 2_500_000))),
+        ("tensors", ((1000, 25_000), (10_000, 25_000))),
+    ):
+        runs = [[run(Case([(size,)] * count), PAIR, 1) for count, size in sizes] for _ in range(rounds)]
+        for name in PAIR:
+            small, large = zip(*([times[name] for times, _, _ in pair] for pair in runs), strict=True)
+            growth = median(map(operator.truediv, large, small))
+            memory = " to ".join(f"{sum(used[name]) / 1e6:.0f}" for _, used, _ in runs[-1])
+            rows.append(
+                [title, name, f"{1e3 * median(small):.1f} to {1e3 * median(large):.1f}", f"{growth:.1f}", memory]
+            )
+    measuring.print_table(["ten times the", "who", "ms", "times as long", "state and peak on top, MB"], rows)
+
+
 def plot(results: dict[str, dict[str, float]], path: str) -> None:
     figure, axes = pyplot.subplots(len(results), figsize=(7, 1.7 * len(results)), squeeze=False, layout="constrained")
     for (axis,), (title, times) in zip(axes, results.items(), strict=True):
@@ -175,20 +192,25 @@ def plot(results: dict[str, dict[str, float]], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", help=", ".join(KNOWN))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", default="step.png")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
+    if unknown := set(arguments.cases) - set(KNOWN):
+        parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(KNOWN)}")
     print(measuring.hardware(), end="\n\n")
     results = {}
-    for title in arguments.cases or [title for title in CASES if title != "gpt2-1.5b" or DEVICE == "cuda"]:
+    for title in arguments.cases or [title for title in KNOWN if title != "gpt2-1.5b" or DEVICE == "cuda"]:
+        if title == "scaling":
+            scaling(2 * arguments.rounds + 1)
+            continue
         case = CASES[title]
         names = case.only or EVERYONE
         left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.optimizer is peers.ForeachLamb)
-        times, memory, floor = run(case, [name for name in names if name not in left_out], arguments.rounds)
+        times, memory, floor = run(
+            case, [name for name in names if name not in left_out], case.repeats * arguments.rounds
+        )
         rows = [
             [
                 name,
@@ -200,8 +222,7 @@ def main() -> None:
             for name, t in times.items()
         ]
         measuring.print_table([title, "ms", "times ours", "of the floor's speed", "state MB", "peak on top MB"], rows)
-        if case.only is not SCALING:
-            results[title] = {"floor": floor, **times}
+        results[title] = {"floor": floor, **times}
     if results:
         plot(results, arguments.plot)
 

@@ -18,7 +18,6 @@ struct CpuGrid {
 
   template <class Task>
   void each(int64_t count, Task task) const {
-#pragma omp parallel for num_threads(threads) if (count > 256)
     for (int64_t i = 0; i < count; ++i) task(i);
   }
 

@@ -245,7 +245,6 @@ def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
     assert marks[1][0] - marks[0][0] < 500 and marks[1][1] - marks[0][1] < 2000
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a process can have one accelerator")
 def test_another_device_runs_on_the_torch_back_end(tmp_path):
     code, log = launch("other_device.py", tmp_path)
     assert code == 0, log

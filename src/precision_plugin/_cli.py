@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from precision_plugin import __version__
 from precision_plugin._core import checkpoint
 from precision_plugin._kernels import backends
 
@@ -56,9 +57,7 @@ def _seconds(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _doctor() -> None:
-    print(
-        f"precision-plugin {_installed('precision-plugin')}, Python {platform.python_version()}, {platform.machine()}"
-    )
+    print(f"precision-plugin {__version__}, Python {platform.python_version()}, {platform.machine()}")
     for name in ("torch", "pytorch-lightning", "lightning"):
         print(f"{name}: {_installed(name)}")
     for kind in ("cpu", "cuda:0"):

@@ -121,8 +121,8 @@ class Engine:
 
     def _reached_by(self, loss: Tensor, inputs: Any) -> list[Tensor]:
         """All that this backward may give a gradient. Other gradients, if true, can stay as they are."""
-        if self.policy.loss_scale is None and not self._steps_end_batches:
-            return self.parameters()  # nothing needs unscaling, and a Trainer has shown all that will be stepped
+        if self.policy.loss_scale is None and not (self.policy.half_weights or self._steps_end_batches):
+            return self.parameters()  # none needs a change, and a Trainer has shown all that it will step
         inputs = _as_list(inputs)
         found, complete = gradients.leaves(loss)
         if complete and not inputs and self._ledger.carried == 1.0:
