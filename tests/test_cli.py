@@ -1,3 +1,4 @@
+import importlib.metadata
 import math
 import os
 from pathlib import Path
@@ -16,6 +17,7 @@ def test_doctor_ends_with_a_line_that_runs(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert all(text in output for text in ("torch: 2.", "back end for cpu: native-", "back end for cuda", "bfloat16"))
+    assert output.startswith(f"precision-plugin {importlib.metadata.version('precision-plugin')},")
     trainer = eval(output.splitlines()[-1], {"Trainer": pytorch_lightning.Trainer, "AmpPrecision": AmpPrecision})
     assert isinstance(trainer.precision_plugin, AmpPrecision)
 
