@@ -78,17 +78,11 @@ def widen(p: Tensor) -> None:
         p.grad = p.grad.float()
 
 
-def measure(params: list[Tensor]) -> Tensor:
-    """Pass one's sums, with a row of zeros where there is no gradient."""
-    return _measure(params, list(map(_grad, params)), 1.0)
-
-
-def _measure(params: list[Tensor], grads: list[Tensor | None], factor: float) -> Tensor:
-    return _kernels.measure(grads, factor, lambda: [None if p.grad is None else values(p) for p in params])
-
-
 def rescale(params: list[Tensor], factor: float) -> Tensor:
-    """Multiply the gradients by `factor`, never in float16, and return pass one's sums of the result."""
+    """Multiply the gradients by `factor`, never in float16, and return pass one's sums of the result.
+
+    With a factor of 1, a parameter may lack a gradient; its row is then zero.
+    """
     grads = list(map(_grad, params))
     if factor != 1.0 and (torch.float16 in map(_dtype, grads) or any(map(_requires_grad, grads))):
         for p in params:
@@ -98,7 +92,7 @@ def rescale(params: list[Tensor], factor: float) -> Tensor:
                 p.grad = _grad(p) * factor
             factor = 1.0
         grads = list(map(_grad, params))
-    return _measure(params, grads, factor)
+    return _kernels.measure(grads, factor, lambda: [None if p.grad is None else values(p) for p in params])
 
 
 def _stamp(p: Tensor) -> tuple[int, int]:
@@ -125,8 +119,7 @@ class Gradients:
         With `alone`, earlier overflows are hidden until `reveal`, which then judges this backward
         only. `syncs` says whether DDP may, and whether it surely will, average this backward.
         """
-        if self.tainted:
-            self._forget_zeroed()
+        self._forget_zeroed()
         held = holders(params) if alone or scale != self.carried else []
         if held:
             sums = rescale(held, scale / self.carried)

@@ -64,7 +64,7 @@ class Judge:
 
     def verdict(self, params: list[Tensor], doomed: bool, measured: Tensor | None = None) -> Verdict:
         """The same on every rank. Nothing is changed. `measured` is pass one's result, if it is at hand."""
-        sums = gradients.measure(params) if measured is None or self._ranks.sharded else measured
+        sums = gradients.rescale(params, 1.0) if measured is None or self._ranks.sharded else measured
         if doomed or self.ledger.tainted_among(params):
             sums[0, LARGEST] = math.inf
         total = sums[0]
