@@ -248,3 +248,4 @@ def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
 def test_another_device_runs_on_the_torch_back_end(tmp_path):
     code, log = launch("other_device.py", tmp_path)
     assert code == 0, log
+    assert "runs on torch operations" not in log  # by choice, and not after a failed attempt at the kernels
