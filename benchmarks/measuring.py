@@ -32,6 +32,30 @@ def now() -> float:
     return time.perf_counter()
 
 
+class Stopwatch:
+    """Times what is done, or queued on a GPU, from now until `stop`.
+
+    On a GPU it starts when the device is idle, so that all of the host's work counts. With `busy`, it
+    starts behind 20 ms of queued work, as after a backward that the host has run ahead of.
+    """
+
+    def __init__(self, busy: bool = False) -> None:
+        self.busy, self._start = busy, now()
+        if DEVICE == "cuda":
+            self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            if busy:
+                torch.cuda._sleep(40_000_000)  # cycles, at 2 GHz
+            self._events[0].record()
+
+    def stop(self) -> float:
+        if DEVICE == "cpu":
+            return now() - self._start
+        start, end = self._events
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
 def _status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 

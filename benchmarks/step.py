@@ -4,7 +4,8 @@
 
 The clock runs from the end of backward to the end of the plugin's step. Contenders take turns,
 one short fit each per round. The floor is the bytes that two passes must move, over the
-bandwidth of an in-place multiplication measured in the same rounds.
+bandwidth of an in-place multiplication measured in the same rounds. On a GPU, every other step
+is timed behind queued work, and gets columns of its own.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import pytorch_lightning as pl
 import shapes
 import torch
 from matplotlib import pyplot
-from measuring import DEVICE, now
+from measuring import DEVICE, Stopwatch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW
 
@@ -31,6 +32,7 @@ from precision_plugin import AmpPrecision
 from precision_plugin.optim import FusedLAMB
 
 WARM_UP = 3
+GPU = DEVICE == "cuda"
 
 
 class Case(NamedTuple):
@@ -73,7 +75,7 @@ class Module(pl.LightningModule):
         super().__init__()
         values = (torch.empty(shape, device=DEVICE, dtype=dtype).uniform_(-0.1, 0.1) for shape in case.shapes)
         self.weights, self.make = nn.ParameterList(values), make
-        self.times: list[float] = []
+        self.times: list[tuple[bool, float]] = []  # with whether the GPU was busy
 
     def training_step(self, batch: object, index: int) -> Tensor:
         return Gradients.apply(*self.weights)
@@ -81,14 +83,14 @@ class Module(pl.LightningModule):
     def backward(self, loss: Tensor) -> None:
         loss.backward()
         self.in_use = measuring.reset_peak() if self.global_step == 1 else 0
-        self.started = now()
+        self.watch = Stopwatch(busy=GPU and self.global_step % 2 == 1)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.make(self.parameters())
 
     def stop(self, optimizer: torch.optim.Optimizer) -> None:
         if self.global_step >= WARM_UP:
-            self.times.append(now() - self.started)
+            self.times.append((self.watch.busy, self.watch.stop()))
         if self.global_step == 1:
             state = [t for one in optimizer.state.values() for t in one.values()]
             self.memory = sum(t.nbytes for t in state), max(0, measuring.peak() - self.in_use)
@@ -127,35 +129,57 @@ def set_up(case: Case, name: str) -> tuple[Module, Any]:
 
 def bandwidth() -> float:
     """Bytes per second of an in-place multiplication; on a GPU, of a copy if that is faster."""
-    values = torch.ones(2**27, device=DEVICE)
-    jobs = [lambda: values.mul_(1.0001), *([functools.partial(values.clone().copy_, values)] * (DEVICE == "cuda"))]
+    values = torch.rand(2**29 if GPU else 2**27, device=DEVICE)
+    jobs = [lambda: values.mul_(1.0001), *([functools.partial(values.clone().copy_, values)] if GPU else [])]
 
     def seconds(job: Callable[[], object]) -> float:
-        start = now()
+        watch = Stopwatch(busy=GPU)
         job()
-        return now() - start
+        return watch.stop()
 
     return 2 * values.nbytes / min(median(seconds(job) for _ in range(7)) for job in jobs)
 
 
-def run(case: Case, names: list[str], rounds: int) -> tuple[dict[str, float], dict[str, tuple[int, int]], float]:
+class Result(NamedTuple):
+    times: dict[str, float]
+    behind_work: dict[str, float]  # on a GPU
+    memory: dict[str, tuple[int, int]]
+    floor: float
+
+
+def run(case: Case, names: list[str], rounds: int) -> Result:
     count = sum(map(math.prod, case.shapes))
-    times, memory, speeds = defaultdict(list), {}, []
+    times, memory, speeds = {False: defaultdict(list), True: defaultdict(list)}, {}, []
     compiled = functools.cache(functools.partial(set_up, case))  # so that it is compiled once
     for _ in range(rounds):
         for name in names:
             module, plugin = compiled(name) if name == "torch.compile" else set_up(case, name)
             clip = None if isinstance(plugin, peers.HandWritten) else peers.MAX_NORM
-            batches = range(WARM_UP + (4 if count > 1e7 else 40))
+            batches = range(WARM_UP + (20 if GPU else 4 if count > 1e7 else 40))
             measuring.trainer(plugin, max_epochs=1, gradient_clip_val=clip).fit(module, batches)
             assert not getattr(plugin, "skipped_steps", 0)
-            times[name] += module.times
+            for busy, seconds in module.times:
+                times[busy][name].append(seconds)
             memory[name], module.times = module.memory, []
             del module, plugin
             gc.collect()
         speeds.append(bandwidth())
     torch.compiler.reset()
-    return {name: median(times[name]) for name in names}, memory, count * case.traffic / median(speeds)
+    idle, behind_work = ({name: median(own) for name, own in times[busy].items()} for busy in (False, True))
+    return Result(idle, behind_work, memory, count * case.traffic / median(speeds))
+
+
+def print_result(title: str, result: Result) -> None:
+    def cells(times: dict[str, float], name: str) -> list[str]:
+        return [f"{1e3 * times[name]:.2f}", f"{times[name] / times['ours']:.2f}", f"{result.floor / times[name]:.0%}"]
+
+    clocks = {"ms": result.times} | ({"ms behind work": result.behind_work} if GPU else {})
+    header = [cell for clock in clocks for cell in (clock, "times ours", "of the floor's speed")]
+    rows = [
+        [name, *(cell for times in clocks.values() for cell in cells(times, name)), *(f"{b / 1e6:.0f}" for b in used)]
+        for name, used in result.memory.items()
+    ]
+    measuring.print_table([f"{title}, floor {1e3 * result.floor:.2f} ms", *header, "state MB", "peak on top MB"], rows)
 
 
 def scaling(rounds: int) -> None:
@@ -167,9 +191,9 @@ def scaling(rounds: int) -> None:
     ):
         runs = [[run(Case([(size,)] * count), PAIR, 1) for count, size in sizes] for _ in range(rounds)]
         for name in PAIR:
-            small, large = zip(*([times[name] for times, _, _ in pair] for pair in runs), strict=True)
+            small, large = zip(*([result.times[name] for result in pair] for pair in runs), strict=True)
             growth = median(map(operator.truediv, large, small))
-            memory = " to ".join(f"{sum(used[name]) / 1e6:.0f}" for _, used, _ in runs[-1])
+            memory = " to ".join(f"{sum(result.memory[name]) / 1e6:.0f}" for result in runs[-1])
             rows.append(
                 [title, name, f"{1e3 * median(small):.1f} to {1e3 * median(large):.1f}", f"{growth:.1f}", memory]
             )
@@ -201,28 +225,16 @@ def main() -> None:
         parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(KNOWN)}")
     print(measuring.hardware(), end="\n\n")
     results = {}
-    for title in arguments.cases or [title for title in KNOWN if title != "gpt2-1.5b" or DEVICE == "cuda"]:
+    for title in arguments.cases or [title for title in KNOWN if title != "gpt2-1.5b" or GPU]:
         if title == "scaling":
             scaling(2 * arguments.rounds + 1)
             continue
         case = CASES[title]
         names = case.only or EVERYONE
         left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.optimizer is peers.ForeachLamb)
-        times, memory, floor = run(
-            case, [name for name in names if name not in left_out], case.repeats * arguments.rounds
-        )
-        rows = [
-            [
-                name,
-                f"{1e3 * t:.2f}",
-                f"{t / times['ours']:.2f}",
-                f"{floor / t:.0%}",
-                *(f"{b / 1e6:.0f}" for b in memory[name]),
-            ]
-            for name, t in times.items()
-        ]
-        measuring.print_table([title, "ms", "times ours", "of the floor's speed", "state MB", "peak on top MB"], rows)
-        results[title] = {"floor": floor, **times}
+        result = run(case, [name for name in names if name not in left_out], case.repeats * arguments.rounds)
+        print_result(title, result)
+        results[title] = {"floor": result.floor, **result.times}
     if results:
         plot(results, arguments.plot)
 

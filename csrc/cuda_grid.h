@@ -77,9 +77,9 @@ struct CudaGrid {
 };
 
 // A CUDA graph replays a copy from host memory that may be gone by then, but it keeps
-// kernel arguments. So during a capture the table travels as arguments, 4 KB at a time.
+// kernel arguments. So during a capture the table travels as arguments, as a short one always does.
 struct CopyEntries {
-  static constexpr int64_t capacity = 4000 / sizeof(Entry);
+  static constexpr int64_t capacity = kArgumentBytes / sizeof(Entry);
   Entry entries[capacity];
   Entry* to;
 

@@ -11,7 +11,6 @@ using namespace pp;
 namespace {
 
 using Place = std::tuple<int, int, uintptr_t>;  // device index, threads, stream
-using OnDevice = std::pair<uintptr_t, uintptr_t>;  // the entries' copy and room for the chunks' sums, or zeros
 
 template <class T>
 T* pointer(uintptr_t address) {
@@ -22,9 +21,9 @@ Driver::Place unpack(Place place) {
   return {std::get<0>(place), std::get<1>(place), pointer<void>(std::get<2>(place))};
 }
 
-Table table_of(Plan& plan, OnDevice memory, uintptr_t sums) {
-  if (!memory.first) return plan.table(pointer<Sums>(sums));
-  return plan.table(pointer<Sums>(sums), pointer<Entry>(memory.first), pointer<Sums>(memory.second));
+// `copy` is the address of the plan's `device_bytes` on a GPU, or 0.
+Table table_of(Plan& plan, uintptr_t copy, uintptr_t sums) {
+  return copy ? plan.table(pointer<Sums>(sums), pointer<Entry>(copy)) : plan.table(pointer<Sums>(sums));
 }
 
 // The drivers that this build holds and this processor can run, the fastest CPU one first.
@@ -64,26 +63,28 @@ NB_MODULE(_native, m) {
       .def_ro("rejected", &Plan::rejected)
       .def_ro("grads", &Plan::grads)
       .def_ro("weights", &Plan::weights)
-      .def_ro("chunks", &Plan::chunks)
       .def_prop_ro("sum_rows", &Plan::sum_rows)
       .def_prop_ro("update_sums", &Plan::update_sums)
       .def("threads", &Plan::threads)
-      .def("table", [](const Plan& plan) {
-        return nb::bytearray(plan.entries.data(), plan.entries.size() * sizeof(Entry));
+      .def_rw("on_device", &Plan::on_device)
+      .def_prop_ro("table_bytes", &Plan::table_bytes)
+      .def_prop_ro("device_bytes", &Plan::device_bytes)
+      .def("copy_table", [](const Plan& plan, uintptr_t to) {
+        std::copy(plan.entries.begin(), plan.entries.end(), pointer<Entry>(to));
       });
 
   nb::class_<Driver>(m, "Driver")
       .def("measure",
-           [](const Driver& driver, Place place, Plan& plan, OnDevice memory, uintptr_t sums, float factor) {
-             driver.measure(unpack(place), table_of(plan, memory, sums), factor);
+           [](const Driver& driver, Place place, Plan& plan, uintptr_t copy, uintptr_t sums, float factor) {
+             driver.measure(unpack(place), table_of(plan, copy, sums), factor);
            },
            Unlocked())
       .def("update",
-           [](const Driver& driver, Place place, Plan& plan, OnDevice memory, uintptr_t sums,
+           [](const Driver& driver, Place place, Plan& plan, uintptr_t copy, uintptr_t sums,
               uintptr_t measured, uintptr_t grad_scale, uintptr_t found_inf, double unscale, double max_norm,
               float max_value, bool write_grads) {
              if (max_norm > 0 && !measured) throw std::invalid_argument("clipping by norm needs pass one");
-             driver.update(unpack(place), table_of(plan, memory, sums), plan.rule,
+             driver.update(unpack(place), table_of(plan, copy, sums), plan.rule,
                            {pointer<Sums>(measured), pointer<float>(grad_scale), pointer<float>(found_inf),
                             unscale, max_norm, max_value, write_grads});
            },
@@ -94,4 +95,5 @@ NB_MODULE(_native, m) {
       });
 
   m.def("drivers", drivers);
+  m.attr("ARGUMENT_BYTES") = kArgumentBytes;
 }

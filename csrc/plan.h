@@ -10,8 +10,9 @@ namespace pp {
 class Plan {
  public:
   std::vector<Entry> entries;
-  std::vector<int64_t> rejected;  // these keep an empty entry, so that indices stay the caller's
-  nb::list weights, grads;        // kept alive while the driver runs without the GIL
+  std::vector<int64_t> rejected;      // these keep an empty entry, so that indices stay the caller's
+  nb::list weights, grads;            // kept alive while the driver runs without the GIL
+  nb::object on_device = nb::none();  // the owner of a GPU's copy, which serves both passes
   int64_t chunks = 0;
   const Rule rule;
 
@@ -45,9 +46,11 @@ class Plan {
   // All or one: OpenMP ends and starts threads whenever a team's size differs from torch's.
   int threads(int available) const { return values_ > 2 * kChunk ? available : 1; }
 
-  // For a driver that reads the entries from a copy, and sums the chunks into its own memory.
-  Table table(Sums* sums, Entry* copy, Sums* per_chunk) const {
-    return {copy, int64_t(entries.size()), chunks, sums, sums ? sums + 1 : nullptr, per_chunk};
+  // A GPU works in one block of its own memory: a copy of the entries, and behind it the chunks' sums.
+  size_t table_bytes() const { return entries.size() * sizeof(Entry); }
+  size_t device_bytes() const { return table_bytes() + chunks * sizeof(Sums); }
+  Table table(Sums* sums, Entry* copy) const {
+    return table(sums, copy, reinterpret_cast<Sums*>(copy + entries.size()));
   }
 
   Table table(Sums* sums) {
@@ -56,6 +59,10 @@ class Plan {
   }
 
  private:
+  Table table(Sums* sums, Entry* first, Sums* per_chunk) const {
+    return {first, int64_t(entries.size()), chunks, sums, sums ? sums + 1 : nullptr, per_chunk};
+  }
+
   static bool floating(Dtype type) { return type == Dtype::f32 || type == Dtype::f16 || type == Dtype::bf16; }
 
   void reject(size_t i) {

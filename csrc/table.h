@@ -8,6 +8,9 @@ namespace pp {
 // Fixed, so that the order of every sum is the same however many threads share the work.
 constexpr int64_t kChunk = 16384;
 
+// How much of a table one CUDA launch can take as its arguments.
+constexpr int64_t kArgumentBytes = 4000;
+
 enum class Dtype : uint8_t { f32, f16, bf16, i16, other };
 enum class Rule : int { measure, adam, sgd, lamb };
 

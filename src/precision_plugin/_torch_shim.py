@@ -38,6 +38,11 @@ def addresses(tensor: Tensor) -> tuple[int, int]:
     return tensor._cdata, tensor.untyped_storage()._cdata
 
 
+def current_stream(device: int) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, without the objects on the way."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     """`module.parameters(recurse=False)`, ten times as fast."""
     return [p for p in module._parameters.values() if p is not None]

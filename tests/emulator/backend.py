@@ -43,10 +43,10 @@ class Emulated(Native):
         return super()._empty(rows).fill_(math.nan)
 
     def _launch(self, run, plan, *arguments):
-        table = torch.empty(len(plan.table()), dtype=torch.uint8)
-        self._driver.upload((0, 0, 0), plan, table.data_ptr())
-        scratch = self._empty(plan.chunks)
-        run((0, 0, 0), plan, (table.data_ptr(), scratch.data_ptr()), *arguments)
+        if plan.on_device is None:
+            plan.on_device = torch.full((plan.device_bytes,), 255, dtype=torch.uint8)  # NaN, as a sum
+            self._driver.upload((0, 0, 0), plan, plan.on_device.data_ptr())
+        run((0, 0, 0), plan, plan.on_device.data_ptr(), *arguments)
 
 
 @functools.cache

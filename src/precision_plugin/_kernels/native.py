@@ -9,7 +9,7 @@ from torch import Tensor
 
 from precision_plugin._kernels.interface import COLUMNS, Control, Group, Rule, State
 from precision_plugin._kernels.masters import ATTRIBUTE
-from precision_plugin._torch_shim import addresses
+from precision_plugin._torch_shim import addresses, current_stream
 
 _DLPACK_DEVICE = {"cpu": 1, "cuda": 2}
 
@@ -20,7 +20,7 @@ class Native:
     def __init__(self, extension: ModuleType, name: str, device: torch.device) -> None:
         self.name = name
         self.device = device
-        self._driver = extension.drivers()[name]
+        self._extension, self._driver = extension, extension.drivers()[name]
         where, sample = (_DLPACK_DEVICE[device.type], device.index or 0), torch.empty(1, device="cpu")
         self._viewer = extension.Viewer(Tensor, torch.nn.Parameter, where, sample, addresses(sample))
 
@@ -56,20 +56,26 @@ class Native:
         return torch.empty(rows, COLUMNS, dtype=torch.float64, device=self.device)
 
     def _launch(self, run: Callable[..., None], plan: Any, *arguments: Any) -> None:
-        run((0, plan.threads(torch.get_num_threads()), 0), plan, (0, 0), *arguments)
+        run((0, plan.threads(torch.get_num_threads()), 0), plan, 0, *arguments)
 
 
 class NativeCuda(Native):
     """Works on torch's current stream, in memory from torch's allocator, and never waits."""
 
     def _launch(self, run: Callable[..., None], plan: Any, *arguments: Any) -> None:
-        with torch.cuda.device(self.device):
-            place = (self.device.index, 0, torch.cuda.current_stream().cuda_stream)
-            entries = torch.frombuffer(plan.table(), dtype=torch.uint8)
-            table = torch.empty_like(entries, device=self.device)
-            if torch.cuda.is_current_stream_capturing():
-                self._driver.upload(place, plan, table.data_ptr())
-            else:
-                table.copy_(entries.pin_memory(), non_blocking=True)
-            scratch = self._empty(plan.chunks)
-            run(place, plan, (table.data_ptr(), scratch.data_ptr()), *arguments)
+        index = self.device.index
+        with torch.cuda.device(index):
+            place = (index, 0, current_stream(index))
+            if plan.on_device is None:
+                plan.on_device = self._upload(place, plan)
+            run(place, plan, plan.on_device.data_ptr(), *arguments)
+
+    def _upload(self, place: tuple[int, int, int], plan: Any) -> Tensor:
+        memory = torch.empty(plan.device_bytes, dtype=torch.uint8, device=self.device)
+        if plan.table_bytes <= self._extension.ARGUMENT_BYTES or torch.cuda.is_current_stream_capturing():
+            self._driver.upload(place, plan, memory.data_ptr())
+        else:
+            pinned = torch.empty(plan.table_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+            plan.copy_table(pinned.data_ptr())
+            memory[: plan.table_bytes].copy_(pinned, non_blocking=True)
+        return memory
