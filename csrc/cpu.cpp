@@ -23,13 +23,17 @@ struct CpuGrid {
 
   template <class Task>
   void sum(int64_t blocks, Task task, Sums* out) const {
+    const auto work = [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) {
+        const Sums sums = task.template run<Lanes>(block, Worker{0, 1});
+        if (out) out[block] = sums;
+      }
+    };
+    if (threads == 1 || blocks <= 4) return work(0, blocks);  // even a team of one costs more than a small tensor
     // Runs of neighbouring chunks suit the prefetcher; several per thread even out the load.
     const int64_t share = blocks / (16 * threads) + 1;
-#pragma omp parallel for schedule(dynamic, share) num_threads(threads) if (blocks > 4)
-    for (int64_t block = 0; block < blocks; ++block) {
-      const Sums sums = task.template run<Lanes>(block, Worker{0, 1});
-      if (out) out[block] = sums;
-    }
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t begin = 0; begin < blocks; begin += share) work(begin, begin + share < blocks ? begin + share : blocks);
   }
 
   template <class Task>
