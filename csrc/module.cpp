@@ -21,11 +21,6 @@ Driver::Place unpack(Place place) {
   return {std::get<0>(place), std::get<1>(place), pointer<void>(std::get<2>(place))};
 }
 
-// `copy` is the address of the plan's `device_bytes` on a GPU, or 0.
-Table table_of(Plan& plan, uintptr_t copy, uintptr_t sums) {
-  return copy ? plan.table(pointer<Sums>(sums), pointer<Entry>(copy)) : plan.table(pointer<Sums>(sums));
-}
-
 // The drivers that this build holds and this processor can run, the fastest CPU one first.
 nb::dict drivers() {
   nb::dict found;
@@ -63,8 +58,7 @@ NB_MODULE(_native, m) {
       .def_ro("rejected", &Plan::rejected)
       .def_ro("grads", &Plan::grads)
       .def_ro("weights", &Plan::weights)
-      .def_prop_ro("sum_rows", &Plan::sum_rows)
-      .def_prop_ro("update_sums", &Plan::update_sums)
+      .def("__len__", [](const Plan& plan) { return plan.entries.size(); })
       .def("threads", &Plan::threads)
       .def_rw("on_device", &Plan::on_device)
       .def_prop_ro("table_bytes", &Plan::table_bytes)
@@ -75,16 +69,16 @@ NB_MODULE(_native, m) {
 
   nb::class_<Driver>(m, "Driver")
       .def("measure",
-           [](const Driver& driver, Place place, Plan& plan, uintptr_t copy, uintptr_t sums, float factor) {
-             driver.measure(unpack(place), table_of(plan, copy, sums), factor);
+           [](const Driver& driver, Place place, Plan& plan, uintptr_t copy, uintptr_t sums, bool rows, float factor) {
+             Sums* total = pointer<Sums>(sums);
+             driver.measure(unpack(place), plan.table(pointer<Entry>(copy), total, rows ? total + 1 : nullptr), factor);
            },
            Unlocked())
       .def("update",
-           [](const Driver& driver, Place place, Plan& plan, uintptr_t copy, uintptr_t sums,
-              uintptr_t measured, uintptr_t grad_scale, uintptr_t found_inf, double unscale, double max_norm,
-              float max_value, bool write_grads) {
+           [](const Driver& driver, Place place, Plan& plan, uintptr_t copy, uintptr_t measured, uintptr_t grad_scale,
+              uintptr_t found_inf, double unscale, double max_norm, float max_value, bool write_grads) {
              if (max_norm > 0 && !measured) throw std::invalid_argument("clipping by norm needs pass one");
-             driver.update(unpack(place), table_of(plan, copy, sums), plan.rule,
+             driver.update(unpack(place), plan.table(pointer<Entry>(copy), nullptr, nullptr), plan.rule,
                            {pointer<Sums>(measured), pointer<float>(grad_scale), pointer<float>(found_inf),
                             unscale, max_norm, max_value, write_grads});
            },

@@ -1,6 +1,7 @@
 // Turns Python's tensors into a Table. Every pointer is read and checked anew for each use.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "rows.h"
@@ -13,7 +14,6 @@ class Plan {
   std::vector<int64_t> rejected;      // these keep an empty entry, so that indices stay the caller's
   nb::list weights, grads;            // kept alive while the driver runs without the GIL
   nb::object on_device = nb::none();  // the owner of a GPU's copy, which serves both passes
-  int64_t chunks = 0;
   const Rule rule;
 
   Plan(const Viewer& viewer, Rule rule, const Rows& found)
@@ -30,38 +30,32 @@ class Plan {
     }
     reject_overlaps();
     for (Entry& e : entries) {
-      e.first_chunk = chunks;
+      e.first_chunk = chunks_;
       values_ += e.size;
-      chunks += (e.size + kChunk - 1) / kChunk;
+      chunks_ += (e.size + kChunk - 1) / kChunk;
       const void* pointers[] = {e.weight, e.grad, e.master, e.first, e.second, e.peak};
       e.aligned = std::all_of(std::begin(pointers), std::end(pointers),
                               [](const void* p) { return reinterpret_cast<uintptr_t>(p) % 16 == 0; });
     }
   }
 
-  // Pass one can run on any plan. It needs a row for the total and one for each tensor, as LAMB's update does.
-  int64_t sum_rows() const { return 1 + int64_t(entries.size()); }
-  bool update_sums() const { return rule == Rule::lamb; }
-
   // All or one: OpenMP ends and starts threads whenever a team's size differs from torch's.
   int threads(int available) const { return values_ > 2 * kChunk ? available : 1; }
 
-  // A GPU works in one block of its own memory: a copy of the entries, and behind it the chunks' sums.
+  // A GPU works in one block of its own memory: a copy of the entries, and behind it the partial sums.
   size_t table_bytes() const { return entries.size() * sizeof(Entry); }
-  size_t device_bytes() const { return table_bytes() + chunks * sizeof(Sums); }
-  Table table(Sums* sums, Entry* copy) const {
-    return table(sums, copy, reinterpret_cast<Sums*>(copy + entries.size()));
-  }
+  size_t device_bytes() const { return table_bytes() + partial_sums() * sizeof(Sums); }
 
-  Table table(Sums* sums) {
-    per_chunk_.resize(sums ? chunks : 0);
-    return table(sums, entries.data(), per_chunk_.data());
+  // `copy` is that block, or null on a CPU. Without `per_tensor`, the tensors' sums stay among the partial ones.
+  Table table(Entry* copy, Sums* total, Sums* per_tensor) {
+    if (!copy && !partial_) partial_.reset(new Sums[partial_sums()]);
+    Sums* partial = copy ? reinterpret_cast<Sums*>(copy + entries.size()) : partial_.get();
+    return {copy ? copy : entries.data(), int64_t(entries.size()), chunks_, total,
+            per_tensor ? per_tensor : partial + chunks_, partial};
   }
 
  private:
-  Table table(Sums* sums, Entry* first, Sums* per_chunk) const {
-    return {first, int64_t(entries.size()), chunks, sums, sums ? sums + 1 : nullptr, per_chunk};
-  }
+  size_t partial_sums() const { return chunks_ + entries.size(); }
 
   static bool floating(Dtype type) { return type == Dtype::f32 || type == Dtype::f16 || type == Dtype::bf16; }
 
@@ -146,8 +140,8 @@ class Plan {
   }
 
   Viewer viewer_;
-  std::vector<Sums> per_chunk_;
-  int64_t values_ = 0;
+  std::unique_ptr<Sums[]> partial_;
+  int64_t values_ = 0, chunks_ = 0;
   PyObject* hyper_source_ = nullptr;
   Hyper hyper_{};
   bool hyper_fits_ = false;

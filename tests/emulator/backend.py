@@ -39,8 +39,8 @@ def build(folder):
 class Emulated(Native):
     """Takes CPU tensors for device memory, and sends the table as a captured graph would."""
 
-    def _empty(self, rows):
-        return super()._empty(rows).fill_(math.nan)
+    def _empty(self, *shape):
+        return super()._empty(*shape).fill_(math.nan)
 
     def _launch(self, run, plan, *arguments):
         if plan.on_device is None:

@@ -62,12 +62,12 @@ class Judge:
     def __init__(self, ledger: Gradients, ranks: Ranks, all_parameters: Callable[[], list[Tensor]]) -> None:
         self.ledger, self._ranks, self._all_parameters = ledger, ranks, all_parameters
 
-    def verdict(self, params: list[Tensor], doomed: bool, measured: Tensor | None = None) -> Verdict:
-        """The same on every rank. Nothing is changed. `measured` is pass one's result, if it is at hand."""
-        sums = gradients.rescale(params, 1.0) if measured is None or self._ranks.sharded else measured
+    def verdict(self, params: list[Tensor], doomed: bool, total: Tensor | None = None) -> Verdict:
+        """The same on every rank. Nothing is changed. `total` is pass one's, if it is at hand."""
+        if total is None or self._ranks.sharded:
+            total = (sums := gradients.rescale(params, 1.0))[0]
         if doomed or self.ledger.tainted_among(params):
-            sums[0, LARGEST] = math.inf
-        total = sums[0]
+            total[LARGEST] = math.inf
         if self._ranks.sharded:
             total = self._ranks.over_shards(params, sums)
         elif self._ranks.size > 1 and not self._ranks.same_gradients:

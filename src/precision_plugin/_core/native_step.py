@@ -21,7 +21,7 @@ def unwatched(optimizer: Optimizer) -> bool:
 
 
 class NativeStep:
-    """Call `measure`, `accept` and `run`, in that order.
+    """Call `total`, `accept` and `run`, in that order.
 
     With `keep_grads`, user code may read `.grad` afterwards. With `hooked`, it may do so first.
     With `direct`, no user code runs between the three calls, so one check of the tensors serves both passes.
@@ -42,9 +42,9 @@ class NativeStep:
         )
         self._update = Update(self._host, rule) if direct and not self._unfolds else None
 
-    def measure(self) -> Tensor | None:
-        """Pass one's sums, if it can be had without checking the gradients again."""
-        return None if self._update is None else self._update.measure()
+    def total(self) -> Tensor | None:
+        """Pass one's total, if it can be had without checking the gradients again."""
+        return None if self._update is None else self._update.total()
 
     def accept(self, verdict: Verdict, judge: Judge) -> None:
         if self._unfolds:

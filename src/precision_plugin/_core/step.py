@@ -94,10 +94,10 @@ class Stepper:
         for hook in self.records.pop(optimizer).hooks:
             hook.remove()
 
-    def verdict(self, optimizer: Optimizer, measured: Tensor | None = None) -> Verdict:
+    def verdict(self, optimizer: Optimizer, total: Tensor | None = None) -> Verdict:
         params = optimizers.parameters(optimizer)
         doomed = self.watch(optimizer).doomed or (self.doom_all and bool(holders(params)))
-        return self._judge.verdict(params, doomed, measured)
+        return self._judge.verdict(params, doomed, total)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, **kwargs: Any) -> Any:
         """With `closure_first`, the closure runs before the optimizer is called, whichever it is."""
@@ -192,7 +192,7 @@ class Stepper:
             direct = not (must_call or hooked) and unwatched(optimizer)
             float16 = self._policy.precision == "16-true"
             native = NativeStep(optimizer, rule, record.clip, record.keep_grads, float16, hooked, direct)
-        step.verdict = verdict = self.verdict(optimizer, native.measure() if native else None)
+        step.verdict = verdict = self.verdict(optimizer, native.total() if native else None)
         # The kernels skip by themselves, so the host need not wait to hear of it.
         step.skipped = (native is None or hooked) and verdict.skipped
         if step.skipped and record.keep_grads:

@@ -63,8 +63,8 @@ class Planned(NamedTuple):
     backend: Native
     plan: Any
 
-    def measure(self) -> Tensor:
-        return self.backend.measure(self.plan, 1.0)
+    def total(self) -> Tensor:
+        return self.backend.total(self.plan)
 
     def update(self, control: Control) -> None:
         increment_version(self.plan.weights)

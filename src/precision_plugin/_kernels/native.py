@@ -33,13 +33,18 @@ class Native:
         return self._viewer.plan_groups(int(rule), groups, state, ATTRIBUTE)
 
     def measure(self, plan: Any, factor: float) -> Tensor:
-        sums = self._empty(plan.sum_rows)
-        self._launch(self._driver.measure, plan, sums.data_ptr(), factor)
+        sums = self._empty(1 + len(plan), COLUMNS)
+        self._launch(self._driver.measure, plan, sums.data_ptr(), True, factor)
         return sums
+
+    def total(self, plan: Any) -> Tensor:
+        """`measure(plan, 1.0)[0]`. Any rule's plan will do."""
+        total = self._empty(COLUMNS)
+        self._launch(self._driver.measure, plan, total.data_ptr(), False, 1.0)
+        return total
 
     def update(self, plan: Any, control: Control) -> None:
         tensors = (
-            self._empty(plan.sum_rows) if plan.update_sums else None,
             self._here(control.measured, torch.float64),
             self._here(control.grad_scale, torch.float32),
             self._here(control.found_inf, torch.float32),
@@ -52,8 +57,8 @@ class Native:
         fits = tensor is None or (tensor.dtype is dtype and tensor.device == self.device)
         return tensor if tensor is None or fits else tensor.to(self.device, dtype)
 
-    def _empty(self, rows: int) -> Tensor:
-        return torch.empty(rows, COLUMNS, dtype=torch.float64, device=self.device)
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float64, device=self.device)
 
     def _launch(self, run: Callable[..., None], plan: Any, *arguments: Any) -> None:
         run((0, plan.threads(torch.get_num_threads()), 0), plan, 0, *arguments)

@@ -107,9 +107,9 @@ class Update:
         ]
         self._planned = None if differentiable else _kernels.plan_step(rule, self._groups, optimizer.state)
 
-    def measure(self) -> Tensor | None:
-        """Pass one over the gradients that there are, if one kernel takes them all."""
-        return None if self._planned is None else self._planned.measure()
+    def total(self) -> Tensor | None:
+        """Pass one's total over the gradients that there are, if one kernel takes them all."""
+        return None if self._planned is None else self._planned.total()
 
     def run(self, control: Control) -> None:
         """The host waits for the device only if state must be created, which a skip must not do."""
@@ -126,10 +126,10 @@ class Update:
         if not limit:
             return control
         if control.measured is None:
-            sums = self.measure()
-            if sums is None:
-                sums = _kernels.measure([p.grad for _, p in _stepping(self._optimizer, self._rule)])
-            control = control._replace(measured=sums[0])
+            total = self.total()
+            if total is None:
+                total = _kernels.measure([p.grad for _, p in _stepping(self._optimizer, self._rule)])[0]
+            control = control._replace(measured=total)
         return control._replace(max_norm=min(control.max_norm or limit, limit))
 
 
