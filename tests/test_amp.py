@@ -188,6 +188,15 @@ def test_levels_and_overrides_also_in_a_worker_thread(options, linear, norm, inn
     assert model.state_dict()["0.weight"].dtype is torch.float32 and not torch.is_autocast_enabled(DEVICE)
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_a_half_loss_comes_out_of_scale_loss_in_float32(half):
+    model = made()
+    model, optimizer = amp.initialize(model, sgd(model.parameters()), half_dtype=half)
+    loss = model(data()[0][1]).sum().to(half)
+    with amp.scale_loss(loss, optimizer) as scaled:
+        assert scaled.dtype is torch.float32 and scaled.item() == loss.item() * scales()[0]
+
+
 def test_nested_inputs_and_outputs_are_cast_and_an_error_leaves_autocast_off():
     class Nested(nn.Linear):
         def forward(self, pair, *, extra):

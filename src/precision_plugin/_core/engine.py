@@ -112,7 +112,7 @@ class Engine:
             alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.tainted)
             try:
                 with self._ledger.backward(params, scale, alone, self.ranks.syncs()):
-                    yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
+                    yield _float32(loss) * scale if scale != 1.0 else loss
             finally:
                 if reveal:
                     largest = self.reveal(params)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from precision_plugin._kernels.interface import is_sharded
+from precision_plugin import _kernels
+from precision_plugin._kernels.interface import LARGEST, is_sharded
 from precision_plugin._torch_shim import copy_all, own_buffers
 
 
@@ -31,9 +32,9 @@ class Statistics:
         """Go back if `bad`, or if a statistic is no longer finite. On a GPU the choice is made there."""
         for buffers, before in self._saved:
             if before.is_floating_point():
-                now = torch.cat(buffers)
-                spoilt = not math.isfinite(now.sum(dtype=torch.float64)) if now.is_cpu else ~now.isfinite().all()
-                bad = spoilt | (bad.to(now.device) if isinstance(bad, Tensor) else bad)
+                sums = _kernels.measure(buffers)
+                spoilt = (sums.tolist()[0] if sums.is_cpu else sums[0])[LARGEST] == math.inf
+                bad = spoilt | (bad.to(before.device) if isinstance(bad, Tensor) else bad)
         if bad is False:
             return
         for buffers, before in self._saved:
