@@ -19,6 +19,7 @@ for name in ("pytorch_lightning", "lightning_fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GPU = DEVICE == "cuda"
 
 
 def trainer(plugin: object, **options: object) -> pl.Trainer:
@@ -26,34 +27,32 @@ def trainer(plugin: object, **options: object) -> pl.Trainer:
     return pl.Trainer(accelerator=DEVICE, devices=1, plugins=[plugin], **quiet, **options)
 
 
-def now() -> float:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+class Moment:
+    """Now; on a GPU, when the device has done what is queued now. Taking one does not wait."""
+
+    def __init__(self) -> None:
+        self._time, self._event = time.perf_counter(), None
+        if GPU:
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record()
+
+    def __sub__(self, earlier: "Moment") -> float:
+        if self._event is None:
+            return self._time - earlier._time
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1e3
 
 
-class Stopwatch:
-    """Times what is done, or queued on a GPU, from now until `stop`.
+def start(busy: bool) -> Moment:
+    """With the GPU idle, so that all of the host's work counts.
 
-    On a GPU it starts when the device is idle, so that all of the host's work counts. With `busy`, it
-    starts behind 20 ms of queued work, as after a backward that the host has run ahead of.
+    With `busy`, behind 20 ms of queued work instead, as after a backward that the host has run ahead of.
     """
-
-    def __init__(self, busy: bool = False) -> None:
-        self.busy, self._start = busy, now()
-        if DEVICE == "cuda":
-            self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            if busy:
-                torch.cuda._sleep(40_000_000)  # cycles, at 2 GHz
-            self._events[0].record()
-
-    def stop(self) -> float:
-        if DEVICE == "cpu":
-            return now() - self._start
-        start, end = self._events
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3
+    if GPU:
+        torch.cuda.synchronize()
+        if busy:
+            torch.cuda._sleep(40_000_000)  # cycles, at 2 GHz
+    return Moment()
 
 
 def _status(field: str) -> int:
@@ -62,7 +61,7 @@ def _status(field: str) -> int:
 
 def reset_peak() -> int:
     """Return the bytes in use now. On a CPU this is the resident size, and needs Linux."""
-    if DEVICE == "cuda":
+    if GPU:
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.memory_allocated()
     ctypes.CDLL(None).malloc_trim(0)
@@ -71,13 +70,13 @@ def reset_peak() -> int:
 
 
 def peak() -> int:
-    return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else _status("VmHWM")
+    return torch.cuda.max_memory_allocated() if GPU else _status("VmHWM")
 
 
 def hardware() -> str:
     from precision_plugin._kernels.backends import backend_name
 
-    if DEVICE == "cuda":
+    if GPU:
         return f"{torch.cuda.get_device_name()}, {backend_name(torch.device('cuda:0'))}, torch {torch.__version__}"
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
@@ -94,10 +93,10 @@ class BatchClock(pl.Callback):
     """Times whole batches, from one's start to the next one's, without a hook that could read gradients."""
 
     def __init__(self) -> None:
-        self.starts: list[float] = []
+        self.starts: list[Moment] = []
 
     def on_train_batch_start(self, *_: object) -> None:
-        self.starts.append(now())
+        self.starts.append(Moment())
 
     def times(self, warm_up: int) -> list[float]:
         return [

@@ -24,7 +24,7 @@ import pytorch_lightning as pl
 import shapes
 import torch
 from matplotlib import pyplot
-from measuring import DEVICE, Stopwatch
+from measuring import DEVICE, GPU, Moment
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW
 
@@ -32,7 +32,6 @@ from precision_plugin import AmpPrecision
 from precision_plugin.optim import FusedLAMB
 
 WARM_UP = 3
-GPU = DEVICE == "cuda"
 
 
 class Case(NamedTuple):
@@ -83,14 +82,15 @@ class Module(pl.LightningModule):
     def backward(self, loss: Tensor) -> None:
         loss.backward()
         self.in_use = measuring.reset_peak() if self.global_step == 1 else 0
-        self.watch = Stopwatch(busy=GPU and self.global_step % 2 == 1)
+        self.busy = GPU and self.global_step % 2 == 1
+        self.started = measuring.start(self.busy)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.make(self.parameters())
 
     def stop(self, optimizer: torch.optim.Optimizer) -> None:
         if self.global_step >= WARM_UP:
-            self.times.append((self.watch.busy, self.watch.stop()))
+            self.times.append((self.busy, Moment() - self.started))
         if self.global_step == 1:
             state = [t for one in optimizer.state.values() for t in one.values()]
             self.memory = sum(t.nbytes for t in state), max(0, measuring.peak() - self.in_use)
@@ -133,9 +133,9 @@ def bandwidth() -> float:
     jobs = [lambda: values.mul_(1.0001), *([functools.partial(values.clone().copy_, values)] if GPU else [])]
 
     def seconds(job: Callable[[], object]) -> float:
-        watch = Stopwatch(busy=GPU)
+        started = measuring.start(busy=True)
         job()
-        return watch.stop()
+        return Moment() - started
 
     return 2 * values.nbytes / min(median(seconds(job) for _ in range(7)) for job in jobs)
 

@@ -100,10 +100,32 @@ def test_a_captured_step_replays_and_follows_its_rate(make):
 
 
 @needs_gpu
+@pytest.mark.parametrize("count", [3, 40], ids=["table as arguments", "table copied"])
+def test_queued_steps_keep_their_order_on_the_current_stream(count):
+    """The host is far ahead here, so a table that it overwrote too soon would show as well."""
+    results = []
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        params, optimizer = stepped_once(FusedAdamW, count)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            if results:
+                torch.cuda._sleep(200_000_000)
+            for step in range(5):
+                optimizer.param_groups[0]["lr"] = 0.01 * step
+                torch._foreach_neg_([p.grad for p in params])
+                optimizer.step()
+                if not results:
+                    torch.cuda.synchronize()
+        torch.cuda.synchronize()
+        results.append(params)
+    assert_identical(*results)
+
+
+@needs_gpu
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_launches_do_not_grow_with_the_tensors():
     counts = []
-    for count in (3, 2000):
+    for count in (30, 2000):
         _, optimizer = stepped_once(FusedAdamW, count)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             optimizer.step()
