@@ -37,7 +37,7 @@ def build(folder):
 
 
 class Emulated(Native):
-    """Takes CPU tensors for device memory, and sends the table as a captured graph would."""
+    """Takes CPU tensors for device memory, and sends some tables as arguments and some as a copy."""
 
     def _empty(self, *shape):
         return super()._empty(*shape).fill_(math.nan)
@@ -45,7 +45,10 @@ class Emulated(Native):
     def _launch(self, run, plan, *arguments):
         if plan.on_device is None:
             plan.on_device = torch.full((plan.device_bytes,), 255, dtype=torch.uint8)  # NaN, as a sum
-            self._driver.upload((0, 0, 0), plan, plan.on_device.data_ptr())
+            if len(plan) % 2:
+                self._driver.upload((0, 0, 0), plan, plan.on_device.data_ptr())
+            else:
+                plan.copy_table(plan.on_device.data_ptr())
         run((0, 0, 0), plan, plan.on_device.data_ptr(), *arguments)
 
 
