@@ -197,6 +197,20 @@ def test_a_half_loss_comes_out_of_scale_loss_in_float32(half):
         assert scaled.dtype is torch.float32 and scaled.item() == loss.item() * scales()[0]
 
 
+def test_a_norms_weight_that_its_parent_casts_is_cast_again_too():
+    class Gains(nn.Sequential):
+        def forward(self, x):
+            first = self[0](x) @ self[0].weight
+            with torch.no_grad():
+                self[0].weight.mul_(2)
+            return first, self[0](x) @ self[0].weight
+
+    model = made(lambda: Gains(nn.LayerNorm(2)))
+    nn.init.ones_(model[0].bias)
+    results = amp.initialize(model, opt_level="O1")(torch.zeros(1, 2, device=DEVICE))
+    assert [result.item() for result in results] == [2, 4]
+
+
 def test_nested_inputs_and_outputs_are_cast_and_an_error_leaves_autocast_off():
     class Nested(nn.Linear):
         def forward(self, pair, *, extra):

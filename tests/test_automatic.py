@@ -398,3 +398,13 @@ def test_the_profiler_sees_each_step(host):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         host.fit("16-mixed", data=3)
     assert sum(event.name == "Optimizer.step#SGD.step" for event in profile.events()) == 3
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_an_overridden_backward_gets_a_float32_loss(host, precision):
+    def backward(self, loss):
+        self.seen.append(loss.dtype)
+        loss.backward()
+
+    run, oracle = host.compare(precision, backward=backward, loss=lambda self, batch: self(batch[1])[0, 0])
+    assert run.module.seen == oracle.module.seen == [torch.float32] * 6

@@ -17,7 +17,7 @@ def _is_lightnings(lightning: Any, callback: type, hooks: tuple[str, ...]) -> bo
     return own and not issubclass(callback, lightning.callbacks.LambdaCallback)
 
 
-def _overrides(owner: Any, parent: type, hook: str) -> bool:
+def overrides(owner: Any, parent: type, hook: str) -> bool:
     inherited = getattr(parent, hook, None)
     if inherited is None:
         return False
@@ -28,4 +28,4 @@ def user_defines(lightning: Any, module: Any, hooks: tuple[str, ...]) -> bool:
     """Whether the module, or a callback of its Trainer, has user code in one of these hooks."""
     callbacks = [c for c in module.trainer.callbacks if not _is_lightnings(lightning, type(c), hooks)]
     owners = [(module, lightning.LightningModule), *((callback, lightning.Callback) for callback in callbacks)]
-    return any([_overrides(owner, parent, hook) for owner, parent in owners for hook in hooks])
+    return any([overrides(owner, parent, hook) for owner, parent in owners for hook in hooks])

@@ -17,7 +17,7 @@ from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.judge import Clip
 from precision_plugin._core.regions import casts_disabled, drop_casts
 from precision_plugin._core.scale import LossId
-from precision_plugin._observers import AFTER_BACKWARD, AFTER_STEP, BEFORE_STEP, CLIPPING, user_defines
+from precision_plugin._observers import AFTER_BACKWARD, AFTER_STEP, BEFORE_STEP, CLIPPING, overrides, user_defines
 from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
 
 
@@ -147,7 +147,8 @@ class TrainerPlugin(PluginBase):
     ) -> None:
         engine, manual = self._engine, not model.automatic_optimization
         self._watch_optimizers()
-        with engine.backward(tensor, loss_id, reveal=manual, inputs=kwargs.get("inputs")) as scaled:
+        shown = overrides(model, self._lightning.LightningModule, "backward")
+        with engine.backward(tensor, loss_id, reveal=manual, inputs=kwargs.get("inputs"), shown=shown) as scaled:
             model.backward(scaled, *args, **kwargs)
         if manual or engine.policy.passthrough:
             return

@@ -91,8 +91,10 @@ class Engine:
                 self._model_parameters = params
 
     @contextmanager
-    def backward(self, loss: Tensor, loss_id: LossId, reveal: bool, inputs: Any = None) -> Iterator[Tensor]:
-        """Yield the loss to call backward on.
+    def backward(
+        self, loss: Tensor, loss_id: LossId, reveal: bool, inputs: Any = None, shown: bool = True
+    ) -> Iterator[Tensor]:
+        """Yield the loss to call backward on, in float32 if it is scaled or `shown` to user code.
 
         With `reveal`, gradients are true on exit and this backward alone moves its scale.
         Without, they stay scaled for the step, whose verdict moves it.
@@ -112,7 +114,7 @@ class Engine:
             alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.tainted)
             try:
                 with self._ledger.backward(params, scale, alone, self.ranks.syncs()):
-                    yield _float32(loss) * scale if scale != 1.0 else loss
+                    yield _float32(loss) * scale if scale != 1.0 else _float32(loss) if shown else loss
             finally:
                 if reveal:
                     largest = self.reveal(params)

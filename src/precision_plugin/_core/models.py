@@ -19,8 +19,6 @@ from precision_plugin._torch_shim import contents, own_parameters
 
 # Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
 _UNCAST = (nn.Bilinear, nn.EmbeddingBag, nn.RMSNorm)
-# Autocast never casts these layers' weights, so they have no cast that could go stale.
-_NEVER_CACHED = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 _FITTING = "_amp_fitting"
 
 
@@ -89,8 +87,7 @@ def _install_casts(module: nn.Module, policy: Policy, kept: bool, inside: bool) 
         hooks.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
     elif isinstance(module, nn.LSTM) and not inside:
         hooks.append(module.register_forward_pre_hook(follow_autocast, with_kwargs=True))
-    cached = policy.cache_casts and not (inside or policy.half_weights or type(module) in _NEVER_CACHED)
-    if cached and own_parameters(module):
+    if own_parameters(module) and policy.cache_casts and not inside and not policy.half_weights:
         hooks.append(module.register_forward_pre_hook(drop_stale_casts))
     if hooks:
         vars(module)[_FITTING] = _Fitting(hooks)

@@ -36,7 +36,7 @@ def scale_loss(
     for optimizer in named:
         State.by_owner.setdefault(optimizer, engine)
     with engine.backward(loss, loss_id, reveal=True) as scaled:
-        yield scaled.float() if scaled.dtype in HALF and not engine.policy.passthrough else scaled
+        yield scaled
     if engine.backward_overflowed and any(engine.overflowed(optimizer) for optimizer in named):
         for record in records:
             record.doomed = True
