@@ -359,6 +359,26 @@ def test_progressive_growing_and_its_resume(host, precision, replace):
     assert_identical(host.fit(precision, growing(host, replace), 3, "grown.ckpt", max_epochs=3).weights, whole.weights)
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("16-true", torch.float16), ("bf16-true", torch.bfloat16)])
+def test_a_layer_added_mid_run_gets_half_weights(host, precision, dtype):
+    module = growing(host, replace=False)
+    module.on_train_batch_end = lambda *_: module.seen.append([layer.weight.dtype for layer in module.net[2:]])
+    host.fit(precision, module, 1, max_epochs=2)
+    assert module.seen == [[dtype], [dtype, dtype]]
+
+
+def test_no_clamp_hides_an_overflow_inside_grad(host):
+    def training_step(self, batch, index):
+        self.zero_grad()
+        x = batch[1].clone().requires_grad_()
+        slope = true_grad(self, self(x).float().sum() + overflow(x[0, 0], batch[0] in self.overflows), x)
+        self.manual_backward(slope.clamp(-1, 1).square().sum() + mse(self(x), batch[2]))
+        self.optimizers().step()
+
+    run, _ = host.compare(EXACT, 3, [1], manual=True, training_step=training_step)
+    assert run.plugin.skipped_steps == 1
+
+
 def test_scales_are_saved_by_id_and_other_ids_load(host):
     host.fit("16-mixed", pair(host, both_then_step((1, "1")), [(0, "1")]), 2).trainer.save_checkpoint("ids.ckpt")
     plugin = host.fit(dict(init_scale=8), pair(host, both_then_step(("new", "1"))), 2, "ids.ckpt", max_epochs=2).plugin

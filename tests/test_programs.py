@@ -16,7 +16,7 @@ operations = st.one_of(
     backward,
     step,
     step,
-    st.tuples(st.just("clip"), which, st.sampled_from(["norm", "value"])),
+    st.tuples(st.just("clip"), which, st.sampled_from(["norm", "value", "torch value"])),
     st.tuples(st.just("zero"), which, st.booleans()),
 )
 
@@ -41,7 +41,7 @@ def interpreter(host, owners, program):
                 continue
             number, option = arguments
             optimizer = self.optimizers(use_pl_optimizer=name != "step" or option)[number]
-            reached = dirty & set(owners[number])
+            params, reached = optimizer.param_groups[0]["params"], dirty & set(owners[number])
             if name == "zero":
                 optimizer.zero_grad(set_to_none=option)
                 dirty.difference_update(owners[number])
@@ -49,12 +49,11 @@ def interpreter(host, owners, program):
                 optimizer.step()
             elif name == "step":
                 left_out.append(number)
-            elif (
-                name == "clip"
-                and (ours or not reached)
-                and any(p.grad is not None for p in optimizer.param_groups[0]["params"])
-            ):
-                self.clip_gradients(optimizer, 0.05, option)
+            elif (ours or not reached) and any(p.grad is not None for p in params):
+                if option == "torch value":
+                    nn.utils.clip_grad_value_(params, 0.05)
+                else:
+                    self.clip_gradients(optimizer, 0.05, option)
         for loss_id, overflowed in verdicts.items():
             halvings[loss_id] += 1 if overflowed else -1
 
