@@ -112,9 +112,11 @@ class Engine:
                 self._batch.judged_by_step = loss_id
             # Without a scale to move, an earlier overflow is worth a look only where there has been one.
             alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.tainted)
+            if shown or scale != 1.0:
+                loss = _float32(loss)
             try:
                 with self._ledger.backward(params, scale, alone, self.ranks.syncs()):
-                    yield _float32(loss) * scale if scale != 1.0 else _float32(loss) if shown else loss
+                    yield loss * scale if scale != 1.0 else loss
             finally:
                 if reveal:
                     largest = self.reveal(params)

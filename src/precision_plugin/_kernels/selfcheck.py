@@ -36,7 +36,8 @@ def check(backend: Native) -> None:
         expected = torch_ops.with_total(torch_ops.measure([row[2] for row in theirs], 1.0))
         if not torch.allclose(measured.cpu(), expected, rtol=1e-4):
             raise ArithmeticError("the gradient norm differs from torch's")
-        backend.update(backend.plan(rule, ours), Control(measured[0], unscale=0.125, max_norm=50.0))
+        plan = backend.plan(rule, ours)  # as in a step, one plan serves both passes
+        backend.update(plan, Control(backend.total(plan), unscale=0.125, max_norm=50.0))
         torch_ops.update(rule, theirs, Control(expected[0], unscale=0.125, max_norm=50.0))
         for mine, other in zip(ours, theirs, strict=True):
             if not torch.allclose(join(mine[1], mine[3]).cpu(), join(other[1], other[3]), atol=1e-5):
