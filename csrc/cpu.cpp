@@ -18,7 +18,7 @@ struct CpuGrid {
 
   template <class Task>
   void each(int64_t count, Task task) const {
-    for (int64_t i = 0; i < count; ++i) task(i);
+    task(0, count);
   }
 
   template <class Task>

@@ -21,7 +21,7 @@ struct EachKernel {
   PP_INLINE void operator()(Block block, Sums*) const {
     block.phase([&](int thread) {
       const int64_t i = block.index * kThreads + thread;
-      if (i < count) task(i);
+      if (i < count) task(i, i + 1);
     });
   }
 };
@@ -83,7 +83,9 @@ struct CopyEntries {
   Entry entries[capacity];
   Entry* to;
 
-  PP_INLINE void operator()(int64_t i) const { to[i] = entries[i]; }
+  PP_INLINE void operator()(int64_t begin, int64_t end) const {
+    for (int64_t i = begin; i < end; ++i) to[i] = entries[i];
+  }
 };
 
 template <class Grid>

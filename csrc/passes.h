@@ -1,6 +1,6 @@
 // The two passes as a sequence of launches on a Grid, which the CPU and CUDA drivers supply.
 //
-//   grid.each(n, task)            task(i) for every i below n
+//   grid.each(n, task)            task(begin, end) for ranges that cover every index below n once
 //   grid.run(blocks, task)        task.run<L>(block, worker) for every worker of every block
 //   grid.sum(blocks, task, out)   the same, with the workers' Sums merged into out[block]
 #pragma once
@@ -103,7 +103,10 @@ struct Prepare {
   Rule rule;
   Control control;
 
-  PP_INLINE void operator()(int64_t tensor) const { prepare(table.entries[tensor], rule, control); }
+  PP_INLINE void operator()(int64_t begin, int64_t end) const {
+    Corrections corrections;
+    for (int64_t i = begin; i < end; ++i) prepare(table.entries[i], rule, control, corrections);
+  }
 };
 
 PP_INLINE bool is_usual(const Entry& e, Dtype type) {

@@ -14,8 +14,21 @@ struct Running {
   typename L::U largest{};
 };
 
+// Adam's bias corrections. Neighbouring tensors mostly share them, and pow is slow beside a small tensor.
+struct Corrections {
+  double beta1 = -1, beta2 = -1, step = -1;
+  float first = 1, second = 1;
+
+  PP_INLINE void move_to(const Hyper& h, double now) {
+    if (h.beta1 == beta1 && h.beta2 == beta2 && now == step) return;
+    beta1 = h.beta1, beta2 = h.beta2, step = now;
+    first = float(1.0 / (1.0 - pow(beta1, step)));
+    second = float(1.0 / sqrt(1.0 - pow(beta2, step)));
+  }
+};
+
 // Counts the step and works out its coefficients, in double precision as torch does.
-PP_INLINE void prepare(Entry& e, Rule rule, const Control& control) {
+PP_INLINE void prepare(Entry& e, Rule rule, const Control& control, Corrections& corrections) {
   const Hyper& h = e.hyper;
   Coefficients& c = e.c;
   const double unscale = control.unscale / (control.grad_scale ? *control.grad_scale : 1.0f);
@@ -45,8 +58,9 @@ PP_INLINE void prepare(Entry& e, Rule rule, const Control& control) {
   if (!e.step) return;
   const double step = *e.step += 1.0f;
   if (!h.bias_correction) return;
-  c.correction1 = float(1.0 / (1.0 - pow(h.beta1, step)));
-  c.correction2 = float(1.0 / sqrt(1.0 - pow(h.beta2, step)));
+  corrections.move_to(h, step);
+  c.correction1 = corrections.first;
+  c.correction2 = corrections.second;
 }
 
 // Pass one. It can multiply the gradient in place first; `weight` only guards the squares.
