@@ -10,7 +10,13 @@ namespace pp {
 namespace {
 
 constexpr int kThreads = 256;
-using ThreadLanes = Plain<4, true>;  // 16 bytes of float32 per access
+
+// 16 bytes are eight halves, or four float32 values. Tables without halves get kernels of their
+// own, because the registers for eight lanes leave room for fewer blocks.
+using AnyLanes = Plain<8, true>;
+struct Float32Lanes : Plain<4, true> {
+  static constexpr bool takes_halves = false;
+};
 
 template <class Task>
 struct EachKernel {
@@ -26,7 +32,7 @@ struct EachKernel {
   }
 };
 
-template <class Task>
+template <class ThreadLanes, class Task>
 struct RunKernel {
   Task task;
 
@@ -37,7 +43,7 @@ struct RunKernel {
 };
 
 // A fixed tree and no atomics: the same input gives the same bits.
-template <class Task>
+template <class ThreadLanes, class Task>
 struct SumKernel {
   Task task;
   Sums* out;
@@ -57,7 +63,7 @@ struct SumKernel {
   }
 };
 
-template <class Runtime>
+template <class Runtime, class ThreadLanes>
 struct CudaGrid {
   Runtime runtime;
   explicit CudaGrid(Driver::Place place) : runtime(place) {}
@@ -68,11 +74,11 @@ struct CudaGrid {
   }
   template <class Task>
   void run(int64_t blocks, Task task) const {
-    if (blocks) runtime.launch(blocks, RunKernel<Task>{task});
+    if (blocks) runtime.launch(blocks, RunKernel<ThreadLanes, Task>{task});
   }
   template <class Task>
   void sum(int64_t blocks, Task task, Sums* out) const {
-    if (blocks) runtime.launch(blocks, SumKernel<Task>{task, out});
+    if (blocks) runtime.launch(blocks, SumKernel<ThreadLanes, Task>{task, out});
   }
 };
 
@@ -99,9 +105,15 @@ void upload(Driver::Place place, const Entry* from, Entry* to, int64_t count) {
   }
 }
 
-template <class Runtime, class Grid = CudaGrid<Runtime>>
+template <class Runtime, class Any = CudaGrid<Runtime, AnyLanes>, class Float32 = CudaGrid<Runtime, Float32Lanes>>
 constexpr Driver cuda_driver() {
-  return {measure<Grid>, update<Grid>, upload<Grid>};
+  return {[](Driver::Place place, Table table, float factor) {
+            (table.half_grads ? measure<Any> : measure<Float32>)(place, table, factor);
+          },
+          [](Driver::Place place, Table table, Rule rule, Control control) {
+            (table.half_grads || table.half_weights ? update<Any> : update<Float32>)(place, table, rule, control);
+          },
+          upload<Any>};
 }
 
 }  // namespace

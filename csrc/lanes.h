@@ -69,15 +69,15 @@ struct Pack {
 #undef PP_OPERATOR
 };
 
-// With `Aligned`, a pack moves as one access, and its address must be a multiple of its size.
+// With `Aligned`, a pack moves in accesses of up to 16 bytes, and its address must be a multiple of theirs.
 template <int N, bool Aligned = false>
 struct Plain {
   static constexpr int width = N;
-  static constexpr bool needs_alignment = Aligned;
+  static constexpr bool needs_alignment = Aligned, takes_halves = true;
   using F = Pack<float, N>;
   using U = Pack<uint32_t, N>;
   template <class T>
-  struct alignas(sizeof(T) * (Aligned ? N : 1)) Memory {
+  struct alignas(!Aligned ? sizeof(T) : sizeof(T) * N < 16 ? sizeof(T) * N : 16) Memory {
     T v[N];
   };
 

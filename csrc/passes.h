@@ -51,7 +51,7 @@ template <class L, class Op>
 PP_INLINE Sums sweep_chunk(const Op& op, const Entry& e, int64_t chunk, Worker worker) {
   const int64_t begin = (chunk - e.first_chunk) * kChunk;
   const int64_t end = begin + kChunk < e.size ? begin + kChunk : e.size;
-  const int64_t tail = L::needs_alignment && !e.aligned ? begin : end - (end - begin) % L::width;
+  const int64_t tail = L::needs_alignment && !op.aligned() ? begin : end - (end - begin) % L::width;
   return merge(sweep<L>(op, begin, tail, worker), sweep<Plain<1>>(op, tail, end, worker));
 }
 

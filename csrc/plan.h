@@ -32,6 +32,8 @@ class Plan {
     for (Entry& e : entries) {
       e.first_chunk = chunks_;
       values_ += e.size;
+      half_grads_ |= e.grad_type != Dtype::f32;
+      half_weights_ |= e.weight_type != Dtype::f32;
       chunks_ += (e.size + kChunk - 1) / kChunk;
       const void* pointers[] = {e.weight, e.grad, e.master, e.first, e.second, e.peak};
       e.aligned = std::all_of(std::begin(pointers), std::end(pointers),
@@ -51,7 +53,7 @@ class Plan {
     if (!copy && !partial_) partial_.reset(new Sums[partial_sums()]);
     Sums* partial = copy ? reinterpret_cast<Sums*>(copy + entries.size()) : partial_.get();
     return {copy ? copy : entries.data(), int64_t(entries.size()), chunks_, total,
-            per_tensor ? per_tensor : partial + chunks_, partial};
+            per_tensor ? per_tensor : partial + chunks_, partial, half_grads_, half_weights_};
   }
 
  private:
@@ -142,6 +144,7 @@ class Plan {
   Viewer viewer_;
   std::unique_ptr<Sums[]> partial_;
   int64_t values_ = 0, chunks_ = 0;
+  bool half_grads_ = false, half_weights_ = false;
   PyObject* hyper_source_ = nullptr;
   Hyper hyper_{};
   bool hyper_fits_ = false;

@@ -69,6 +69,9 @@ struct Measure {
   Dtype type;
   float factor, weight;
 
+  // The order of a sum follows from this, so it must not depend on what else the entry holds.
+  PP_INLINE bool aligned() const { return reinterpret_cast<uintptr_t>(grad) % 16 == 0; }
+
   template <class L>
   PP_INLINE void at(int64_t i, Running<L>& sums) const {
     auto g = Formats<L>::load(grad, type, i);
@@ -83,6 +86,8 @@ struct Measure {
 
 struct Update {
   Entry e;
+
+  PP_INLINE bool aligned() const { return e.aligned; }
 
   // Unscaled, clipped, and with L2 decay added.
   template <class L, class F = typename L::F>

@@ -50,6 +50,7 @@ struct Table {
   Entry* entries;
   int64_t tensors, chunks;
   Sums *total, *per_tensor, *per_chunk;
+  bool half_grads, half_weights;  // of any entry
 };
 
 // How pass two treats the gradients. The pointers are on the tensors' device and may be null.

@@ -31,7 +31,7 @@ def nvcc(*arguments):
 def test_kernels_compile_without_spills(architecture):
     log = nvcc(f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", "-Werror=all-warnings", "-o", "kernels.cubin")
     uses = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
-    assert len(uses) >= 9 and set(uses) == {("0", "0", "0")}, log
+    assert len(uses) >= 16 and set(uses) == {("0", "0", "0")}, log
 
 
 @needs_nvcc
@@ -40,9 +40,10 @@ def test_each_pass_uses_16_byte_accesses():
     nvcc("-arch=sm_80", "-ptx", "-o", "kernels.ptx")
     kernels = Path("kernels.ptx").read_text().split(".entry ")[1:]
     passes = [kernel for kernel in kernels if "Chunk" in kernel.split("(")[0]]
-    assert len(passes) == 5
+    assert len(passes) == 10
     for kernel in passes:
         assert re.search(r"ld(\.global)?\.v4\.[fbu]32", kernel) and re.search(r"st(\.global)?\.v4\.[fbu]32", kernel)
+        assert not re.search(r"(ld|st)\.v(4\.[fbu]16|2\.[fbu]32)", kernel)  # the table's own fields are read as .global
 
 
 @pytest.mark.build

@@ -112,6 +112,20 @@ def test_1000_steps_stay_as_close_to_float64_as_torch_does(device, name, options
     assert 0 < our_error <= 1.5 * their_error
 
 
+def test_neighbours_with_other_betas_or_steps_get_their_own_bias_corrections(device):
+    results = []
+    for make in TWINS["adamw"]:
+        params = [Parameter(torch.ones(3, device=device)) for _ in range(5)]
+        betas = [(0.9, 0.99), (0.9, 0.99), (0.5, 0.99), (0.5, 0.6), (0.5, 0.6)]
+        optimizer = make([{"params": [p], "betas": own} for p, own in zip(params, betas, strict=True)], lr=0.1)
+        for stepping in (params[:-1], params):
+            for p in stepping:
+                p.grad = p.detach().clone()
+            optimizer.step()
+        results.append(params)
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan])
 def test_a_non_finite_value_is_found_anywhere_and_skips_the_step(device, dtype, bad):
@@ -141,6 +155,16 @@ def test_the_norm_is_right_where_squares_leave_float32(device, size):
     with torch.no_grad():
         Update(FusedSGD([p], lr=1.0), Rule.SGD).run(Control(sums, max_norm=1.0))
     assert float(p.detach().double().norm()) == pytest.approx(min(1.0, float(norm)), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, "unaligned"), (torch.bfloat16, "plain")])
+def test_the_norm_depends_on_the_gradients_alone(device, dtype, layout):
+    """The step after a resume may measure them without the weights at hand, and must find the same bits."""
+    if backends.backend_for(device) is None:
+        pytest.skip("torch has one way to measure")
+    p = with_master(torch.randn(40_000, device=device), dtype, layout)
+    p.grad = torch.randn(40_000, device=device)
+    assert_identical(Update(FusedSGD([p]), Rule.SGD).total(), _kernels.measure([p.grad])[0])
 
 
 def test_many_tensors_and_many_chunks_are_each_counted_once(device):

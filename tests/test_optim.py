@@ -220,8 +220,14 @@ def test_bad_arguments(make, message):
         make(fresh())
 
 
-def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, new_back_end):
-    monkeypatch.setattr(Native, "update", lambda *_: None)  # kernels that do nothing
+@pytest.mark.parametrize("broken_for_halves", [False, True])
+def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, new_back_end, broken_for_halves):
+    def update(backend, plan, control, real=Native.update):
+        if any(weight.dtype is not torch.float32 for weight in plan.weights) != broken_for_halves:
+            real(backend, plan, control)
+
+    monkeypatch.setattr(Native, "update", update)
+    backends._say_once.cache_clear()
     with pytest.warns(UserWarning, match="failed their self-check") as caught:
         params = train(FusedAdamW(fresh()), range(3))
     assert len(caught) == 1

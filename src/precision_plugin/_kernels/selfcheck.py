@@ -1,5 +1,7 @@
 """A quick comparison of a compiled back end with torch, made before its first use on a device."""
 
+import itertools
+
 import torch
 
 from precision_plugin._kernels import torch_ops
@@ -7,14 +9,17 @@ from precision_plugin._kernels.interface import Control, Hyper, Row, Rule
 from precision_plugin._kernels.masters import blank_master, join
 from precision_plugin._kernels.native import Native
 
-# Two chunks with a tail, each half format, and a view that is not aligned.
-_CASES = ((torch.float32, 16_421, 0), (torch.float16, 45, 0), (torch.bfloat16, 45, 0), (torch.float32, 37, 1))
+Cases = list[tuple[torch.dtype, int, int]]  # with size and offset
+
+# Two chunks with a tail, and a view that is not aligned. CUDA has other kernels once halves join them.
+_FLOAT32: Cases = [(torch.float32, 16_421, 0), (torch.float32, 37, 1)]
+_MIXED: Cases = [*_FLOAT32, (torch.float16, 45, 0), (torch.bfloat16, 45, 0)]
 
 
-def _rows(rule: Rule, device: torch.device) -> list[Row]:
+def _rows(rule: Rule, cases: Cases, device: torch.device) -> list[Row]:
     hyper = Hyper(0.1, 0.9, 0.5, 1e-3, 0.1, decoupled=True)
     rows: list[Row] = []
-    for dtype, size, offset in _CASES:
+    for dtype, size, offset in cases:
         ramp = torch.arange(size + offset, dtype=torch.float32, device="cpu")
         weight, grad = (values.to(device, dtype)[offset:] for values in (ramp.cos(), ramp.sin() * 8))
         master = None if dtype is torch.float32 else blank_master(weight)
@@ -30,8 +35,8 @@ def _rows(rule: Rule, device: torch.device) -> list[Row]:
 @torch.no_grad()
 def check(backend: Native) -> None:
     """Raise if either pass of any rule differs from torch's result."""
-    for rule in (Rule.ADAM, Rule.SGD, Rule.LAMB):
-        ours, theirs = _rows(rule, backend.device), _rows(rule, torch.device("cpu"))
+    for rule, cases in itertools.product((Rule.ADAM, Rule.SGD, Rule.LAMB), (_FLOAT32, _MIXED)):
+        ours, theirs = _rows(rule, cases, backend.device), _rows(rule, cases, torch.device("cpu"))
         measured = backend.measure(backend.plan(Rule.MEASURE, [row[2] for row in ours]), 1.0)
         expected = torch_ops.with_total(torch_ops.measure([row[2] for row in theirs], 1.0))
         if not torch.allclose(measured.cpu(), expected, rtol=1e-4):
