@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Lamb
 from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
 
 from precision_plugin import _kernels
 from precision_plugin._kernels import backends, selfcheck
 from precision_plugin._kernels.interface import Control, Hyper, Rule
 from precision_plugin._kernels.masters import blank_master, join, master_of, set_master, split
+from precision_plugin._kernels.native import Native
 from precision_plugin.optim import FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
 from precision_plugin.optim._update import Update
 
@@ -260,6 +262,21 @@ def test_the_self_check_passes(device):
         pytest.skip("torch is what it compares with")
     selfcheck.check(backend)
     assert backend.plan(Rule.MEASURE, [torch.ones(3, device=device), torch.ones(3, device="meta")]).rejected == [1]
+
+
+def test_the_self_check_first_calls_mkls_functions_on_one_thread():
+    """If several threads make a first call, about one process in 500 gets results that are off by 1e-4."""
+    first_sizes = {}
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if (name := function.__name__.rstrip("_")) in ("cos", "sin", "sqrt"):
+                first_sizes.setdefault(name, args[0].numel())
+            return function(*args, **(kwargs or {}))
+
+    with Recorder():
+        selfcheck.check(Native(backends.extension(), "portable", torch.device("cpu")))
+    assert max(first_sizes.values()) <= 2048  # torch splits larger tensors
 
 
 @pytest.mark.huge

@@ -11,8 +11,10 @@ from precision_plugin._kernels.native import Native
 
 Cases = list[tuple[torch.dtype, int, int]]  # with size and offset
 
-# Two chunks with a tail, and a view that is not aligned. CUDA has other kernels once halves join them.
-_FLOAT32: Cases = [(torch.float32, 16_421, 0), (torch.float32, 37, 1)]
+# A view that is not aligned, and two chunks with a tail. CUDA has other kernels once halves join them.
+# The small one comes first: MKL's cos, sin and sqrt can be inexact if several threads make their first call.
+# See https://github.com/pytorch/pytorch/issues/188792.
+_FLOAT32: Cases = [(torch.float32, 37, 1), (torch.float32, 16_421, 0)]
 _MIXED: Cases = [*_FLOAT32, (torch.float16, 45, 0), (torch.bfloat16, 45, 0)]
 
 
