@@ -81,6 +81,7 @@ struct Plain {
     T v[N];
   };
 
+  static PP_INLINE void foresee(const void*, int64_t) {}
   template <class To, class T>
   static PP_INLINE To read(const T* from) {
     const Memory<T> memory = *reinterpret_cast<const Memory<T>*>(from);

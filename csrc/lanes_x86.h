@@ -37,8 +37,13 @@ struct Wide {
   }
 #endif
 
+  // Gains a few percent over the processor's own prefetching. An address past the end does no harm.
+  static PP_INLINE void foresee(const void* from, int64_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
+  }
   template <class V>
   static PP_INLINE V read(const void* from) {
+    foresee(from, 512);
     V x;
     memcpy(&x, from, sizeof x);
     return x;

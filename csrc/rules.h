@@ -74,6 +74,7 @@ struct Measure {
 
   template <class L>
   PP_INLINE void at(int64_t i, Running<L>& sums) const {
+    L::foresee(grad, i * (type == Dtype::f32 ? 4 : 2) + 2048);  // a lone stream moves fast, so look further ahead
     auto g = Formats<L>::load(grad, type, i);
     if (factor != 1.0f) Formats<L>::store(grad, type, i, g = g * factor);
     // As integers, magnitudes keep their order and NaN sorts above infinity.
