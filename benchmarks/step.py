@@ -1,11 +1,11 @@
 """Times unscale, clip, update and scale update inside a real `Trainer.fit`, beside torch's best.
 
-    python benchmarks/step.py [case ...] [--no-compile] [--rounds 3] [--plot step.png]
+    python benchmarks/step.py [case ...] [--no-compile] [--rounds 5] [--plot step.png]
 
 The clock runs from the end of backward to the end of the plugin's step. Contenders take turns,
 one short fit each per round. The floor is the bytes that two passes must move, over the
-bandwidth of an in-place multiplication measured in the same rounds. On a GPU, every other step
-is timed behind queued work, and gets columns of its own.
+bandwidth of an in-place multiplication measured right after each of our fits. On a GPU, every
+other step is timed behind queued work, and gets columns of its own.
 """
 
 import argparse
@@ -43,11 +43,12 @@ class Case(NamedTuple):
     repeats: int = 1  # of the rounds
 
 
-EVERYONE = ("ours", "ours, with a hook", "lightning", "torch foreach", "torch fused", "torch.compile")
+# A shared machine's bandwidth drifts, so the closest contenders run next to each other.
+EVERYONE = ("ours, with a hook", "ours", "torch fused", "torch.compile", "torch foreach", "lightning")
 PAIR = ["ours", "torch fused"]
 CASES = {
     "gpt2": Case(shapes.gpt2()),
-    "small": Case([(1024,)] * 1000, repeats=4),
+    "small": Case([(1024,)] * 1000, repeats=3),
     "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
     "bert-lamb": Case(shapes.bert_base(), peers.ForeachLamb, 44),
     "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
@@ -163,7 +164,8 @@ def run(case: Case, names: list[str], rounds: int) -> Result:
             memory[name], module.times = module.memory, []
             del module, plugin
             gc.collect()
-        speeds.append(bandwidth())
+            if name == "ours":
+                speeds.append(bandwidth())
     torch.compiler.reset()
     idle, behind_work = ({name: median(own) for name, own in times[busy].items()} for busy in (False, True))
     return Result(idle, behind_work, memory, count * case.traffic / median(speeds))
@@ -218,7 +220,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=", ".join(KNOWN))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--plot", default="step.png")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(KNOWN):
