@@ -7,6 +7,7 @@
 
 #include <type_traits>
 
+#include "prefetch.h"
 #include "rules.h"
 
 namespace pp {
@@ -105,7 +106,12 @@ struct Prepare {
 
   PP_INLINE void operator()(int64_t begin, int64_t end) const {
     Corrections corrections;
-    for (int64_t i = begin; i < end; ++i) prepare(table.entries[i], rule, control, corrections);
+    for (int64_t i = begin; i < end; ++i) {
+#ifndef __CUDACC__
+      if (i + 16 < end) prefetch(table.entries[i + 16].step);  // the counts lie scattered over the heap
+#endif
+      prepare(table.entries[i], rule, control, corrections);
+    }
   }
 };
 

@@ -23,7 +23,7 @@ class Plan {
       for (int depth = 0; depth < Viewer::depths; ++depth)
         if (const size_t ahead = i + kAhead * (Viewer::depths - depth); ahead < rows.size())
           for (int field = kWeight; field < kFields; ++field)
-            if (rows[ahead][field] != Py_None) viewer.foresee(rows[ahead][field], depth);
+            if (rows[ahead][field] != Py_None) viewer.foresee(rows[ahead][field], depth, Viewer::kStorage);
       if (rows[i][kGrad] == Py_None) continue;
       if (!(rule == Rule::measure ? read_grad(entries[i], viewer(rows[i][kGrad])) : read_row(entries[i], rows[i])))
         reject(i);

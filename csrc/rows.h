@@ -46,6 +46,10 @@ inline Rows rows_of_tuples(nb::list tuples) {
   return found;
 }
 
+inline void foresee_items(nb::handle dict) {
+  if (dict && PyDict_Check(dict.ptr())) prefetch(reinterpret_cast<PyDictObject*>(dict.ptr())->ma_keys, 2);
+}
+
 // Finds each parameter's dict in `optimizer.state`. Hashing a tensor runs Python code, which
 // is avoided for as long as the parameters come in the order of the keys.
 class States {
@@ -92,9 +96,9 @@ inline Rows rows_of_groups(const Viewer& viewer, nb::list groups, nb::dict state
     if (keys.size() != kFields - kStep) throw nb::type_error("a group names four keys");
     const bool stateless = nb::handle(keys[kFirst - kStep]).is_none();
     for (size_t i = 0; i < params.size(); ++i) {
-      for (int depth = 0; depth < 2; ++depth)
-        if (const size_t ahead = i + kAhead * (2 - depth); ahead < params.size())
-          viewer.foresee(PyList_GET_ITEM(params.ptr(), ahead), depth);
+      for (int depth = 0; depth < Viewer::depths; ++depth)
+        if (const size_t ahead = i + kAhead * (Viewer::depths - depth); ahead < params.size())
+          viewer.foresee(PyList_GET_ITEM(params.ptr(), ahead), depth, Viewer::kAutograd);
       const nb::object p = params[i], grad = nb::getattr(p, grad_name);
       PyObject* own = states.of(p.ptr(), !grad.is_none() && !stateless);
       if (grad.is_none()) continue;
@@ -103,6 +107,8 @@ inline Rows rows_of_groups(const Viewer& viewer, nb::list groups, nb::dict state
     }
   }
   for (size_t i = 0; i < pending.size(); ++i) {
+    if (const size_t ahead = i + 8 * kAhead; ahead < pending.size()) prefetch(pending[ahead].first.ptr());
+    if (const size_t ahead = i + 4 * kAhead; ahead < pending.size()) foresee_items(pending[ahead].first);
     const auto& [own, keys] = pending[i];
     for (int field = kStep; field < kFields; ++field) {
       PyObject* key = PyTuple_GET_ITEM(keys, field - kStep);

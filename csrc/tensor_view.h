@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "prefetch.h"
 #include "table.h"
 
 namespace pp {
@@ -15,13 +16,6 @@ namespace pp {
 namespace nb = nanobind;
 
 constexpr size_t kAhead = 2;  // tensors between a prefetch and the use of what it fetched
-
-inline void prefetch(const void* address) {
-#ifdef __GNUC__
-  __builtin_prefetch(address);
-  asm volatile("");  // or GCC drops the calls of any function that does nothing else
-#endif
-}
 
 struct View {
   nb::dlpack::dltensor raw;
@@ -70,13 +64,16 @@ class Viewer {
 
   // A view follows pointers from the Python object to the TensorImpl and on to the StorageImpl.
   // With thousands of tensors each is a cache miss, unless it is asked for ahead, one depth at a time.
+  // Reading `.grad` ends at the AutogradMeta instead, whose pointer is the word after the storage's.
+  // Were that to change, the wrong address would only be prefetched, never read.
   static constexpr int depths = 3;
-  void foresee(PyObject* object, int depth) const {
+  enum Goal { kStorage, kAutograd };
+  void foresee(PyObject* object, int depth, Goal goal) const {
     if (depth == 0) return prefetch(object);
     const void* impl = to_storage_ && is_plain(object) ? words(object)[to_impl_] : nullptr;
     if (!impl) return;
-    const char* part = static_cast<const char*>(depth == 1 ? impl : words(impl)[to_storage_]);
-    for (int line = 0; part && line < (depth == 1 ? 4 : 2); ++line) prefetch(part + 64 * line);
+    if (depth == 1) return prefetch(impl, 4);
+    prefetch(words(impl)[to_storage_ + (goal == kAutograd)], 2);
   }
 
   // The view's type stays `other` unless this is a tensor on the device that the kernels can read.

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from precision_plugin._pytorch_lightning import AmpPrecision, PrecisionReport
 
 __all__ = ["AmpPrecision", "PrecisionReport"]
-__version__ = "0.1.3"
+__version__ = "0.1.4"
 
 
 def __getattr__(name: str) -> Any:
