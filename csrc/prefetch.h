@@ -2,6 +2,7 @@
 #pragma once
 
 namespace pp {
+namespace {  // each driver is compiled for its own instruction set, and must keep its own copy
 
 inline void prefetch(const void* address, int lines = 1) {
 #ifdef __GNUC__
@@ -10,4 +11,5 @@ inline void prefetch(const void* address, int lines = 1) {
 #endif
 }
 
+}  // namespace
 }  // namespace pp
