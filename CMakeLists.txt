@@ -1,40 +1,24 @@
 cmake_minimum_required(VERSION 3.24)
 project(precision_plugin LANGUAGES CXX)
 
-option(PP_CUDA "Compile the CUDA kernels if nvcc is found" ON)
+option(PP_CUDA "Accepted, and without effect: the CUDA kernels are compiled at first use" ON)
 
 set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
+include_directories(csrc)
 
-include(CheckLanguage)
-if(PP_CUDA)
-  check_language(CUDA)
-endif()
-if(PP_CUDA AND CMAKE_CUDA_COMPILER)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for each architecture that this nvcc knows, and PTX for later ones.
-    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
-    foreach(architecture 75 80 86 89 90 100 120)
-      if(known MATCHES "sm_${architecture}")
-        list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
-        set(newest ${architecture})
-      endif()
-    endforeach()
-    list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest}-virtual)
-  endif()
-  enable_language(CUDA)
-endif()
-
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/module.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bind/module.cpp)
 install(TARGETS _native LIBRARY DESTINATION precision_plugin/_kernels)
+# NVRTC reads the kernels from beside the extension, so that both come from one build.
+install(DIRECTORY csrc DESTINATION precision_plugin/_kernels FILES_MATCHING PATTERN "*.h"
+        PATTERN bind EXCLUDE PATTERN cpu EXCLUDE)
 
 function(add_cpu_driver name)
-  add_library(${name} OBJECT csrc/cpu.cpp)
+  add_library(${name} OBJECT csrc/cpu/driver.cpp)
   target_compile_definitions(${name} PRIVATE PP_DRIVER=${name})
   if(NOT MSVC)
     # Without contraction, every instruction set rounds alike.
@@ -51,15 +35,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT MSVC)
   add_cpu_driver(avx2 -mavx2 -mf16c)
   add_cpu_driver(avx512 -mavx512f -mf16c)
   target_compile_definitions(_native PRIVATE PP_HAS_X86)
-endif()
-
-if(PP_CUDA AND CMAKE_CUDA_COMPILER)
-  add_library(cuda_driver OBJECT csrc/cuda.cu)
-  target_link_libraries(_native PRIVATE cuda_driver)
-  set_target_properties(cuda_driver _native PROPERTIES CUDA_RUNTIME_LIBRARY Static)
-  target_compile_definitions(_native PRIVATE PP_HAS_CUDA)
-  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    # Keep this copy of the CUDA runtime apart from torch's.
-    target_link_options(_native PRIVATE "LINKER:--exclude-libs,ALL")
-  endif()
 endif()

@@ -2,19 +2,7 @@
 // Plain<N> is ordinary C++: it serves CUDA threads, the portable CPU loop and every tail.
 #pragma once
 
-#include <math.h>
-#include <string.h>
-
-#include <cstdint>
-
-#ifdef __CUDACC__
-#include <cuda_fp16.h>
-#define PP_INLINE __device__ __forceinline__
-#elif defined(__GNUC__)
-#define PP_INLINE inline __attribute__((always_inline))
-#else
-#define PP_INLINE inline
-#endif
+#include "portable.h"
 
 // Unnamed, because these headers are compiled once per instruction set, and the linker
 // must not serve a portable caller with an AVX-512 copy of an inline function.
@@ -28,9 +16,18 @@ PP_INLINE To bit_cast(From from) {
   return to;
 }
 
-#ifdef __CUDACC__
-PP_INLINE float half_to_float(uint32_t h) { return __half2float(__ushort_as_half(uint16_t(h))); }
-PP_INLINE uint32_t float_to_half(float x) { return __half_as_ushort(__float2half_rn(x)); }
+#ifdef __CUDACC_RTC__
+PP_INLINE float half_to_float(uint32_t h) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(uint16_t(h)));
+  return x;
+}
+
+PP_INLINE uint32_t float_to_half(float x) {
+  uint16_t h;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x));
+  return h;
+}
 #else
 PP_INLINE float half_to_float(uint32_t h) {
   const uint32_t magnitude = h & 0x7fff, sign = (h & 0x8000) << 16;
@@ -73,7 +70,7 @@ struct Pack {
 template <int N, bool Aligned = false>
 struct Plain {
   static constexpr int width = N;
-  static constexpr bool needs_alignment = Aligned, takes_halves = true;
+  static constexpr bool needs_alignment = Aligned;
   using F = Pack<float, N>;
   using U = Pack<uint32_t, N>;
   template <class T>

@@ -3,11 +3,11 @@ import os
 
 import pytest
 import torch
-from emulator.backend import EMULATED, emulated_backend
+from emulator.backend import EMULATED, emulator
 from harness import Host
 from hypothesis import HealthCheck, settings
 
-from precision_plugin._kernels import backends
+from precision_plugin._kernels import choice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -40,26 +40,36 @@ def one_host():
 
 @pytest.fixture
 def new_back_end():
-    """The back end is chosen once per process; let this test choose again."""
-    backends.backend_for.cache_clear()
+    """The back end is chosen, and its failure told, once per process; let this test start afresh."""
+    choice.choice_for.cache_clear()
+    choice._warn_once.cache_clear()
     yield
-    backends.backend_for.cache_clear()
+    choice.choice_for.cache_clear()
 
 
-@pytest.fixture(params=EMULATED if EMULATOR else ["avx512", "avx2", "portable", "torch", "cuda"])
-def device(request, monkeypatch):
+@pytest.fixture
+def gpu():
+    return emulator(EMULATOR)
+
+
+BACK_ENDS = ["avx512", "avx2", "portable", "torch", "torch unfused", "cuda", "torch on cuda"]
+
+
+@pytest.fixture(params=EMULATED if EMULATOR else BACK_ENDS)
+def device(request, monkeypatch, new_back_end):
     """Selects each back end in turn, and gives its device."""
-    name = request.param
-    if EMULATOR:
-        backend = emulated_backend(EMULATOR, name)
-        monkeypatch.setattr(backends, "backend_for", lambda _: backend)
-        return torch.device("cpu")
-    if name == "cuda" and not torch.cuda.is_available():
+    name = request.param.split()[0]
+    device = torch.device("cuda:0" if "cuda" in request.param and not EMULATOR else "cpu")
+    if device.type == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    if name.startswith("avx") and name not in backends.extension().drivers():
+    monkeypatch.setenv(choice.VARIABLE, "" if name == "cuda" or EMULATOR else name)
+    if EMULATOR:
+        monkeypatch.setitem(choice.NATIVE, "cpu", lambda *_: emulator(EMULATOR).backend(name))
+    elif name.startswith("avx") and name not in choice.extension().cpu_drivers():
         pytest.skip(f"this processor lacks {name}")
-    request.getfixturevalue("new_back_end")
-    monkeypatch.setenv(backends.VARIABLE, "" if name == "cuda" else name)
-    device = torch.device("cuda:0" if name == "cuda" else "cpu")
-    assert backends.backend_name(device).removeprefix("native-") == name
-    return device
+    if "unfused" in request.param:
+        del choice.choice_for(device)._candidates[0]
+    backend = choice.backend_for(device)
+    assert EMULATOR or backend.name.removeprefix("native-") == name
+    yield device
+    assert "failure" in request.node.name or choice.backend_for(device).name == backend.name

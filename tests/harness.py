@@ -151,3 +151,13 @@ class Host:
         run = self.fit(plugin, self.module(overflows=skipped, **module), count, **(trainer or {}))
         run.assert_like(oracle, within)
         return run, oracle
+
+
+def each_back_end():
+    """Chooses the device's kernels and then torch's operations, and yields how the back end's name begins."""
+    from precision_plugin._kernels import choice  # the rest of this file must work without the package
+
+    for name in ("native", "torch"):
+        os.environ[choice.VARIABLE] = name.replace("native", "")
+        choice.choice_for.cache_clear()
+        yield name

@@ -17,9 +17,16 @@ def test_doctor_ends_with_a_line_that_runs(capsys):
     assert main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert all(text in output for text in ("torch: 2.", "back end for cpu: native-", "back end for cuda", "bfloat16"))
+    assert "self-check passed" in output
     assert output.startswith(f"precision-plugin {importlib.metadata.version('precision-plugin')},")
     trainer = eval(output.splitlines()[-1], {"Trainer": pytorch_lightning.Trainer, "AmpPrecision": AmpPrecision})
     assert isinstance(trainer.precision_plugin, AmpPrecision)
+
+
+def test_doctor_says_why_a_device_gets_torch_operations(capsys, monkeypatch, new_back_end):
+    monkeypatch.setenv("PRECISION_PLUGIN_BACKEND", "torch")
+    assert main(["doctor"]) == 0
+    assert "cpu: torch, with its fused optimizers: PRECISION_PLUGIN_BACKEND=torch is set" in capsys.readouterr().out
 
 
 def test_inspect(capsys):

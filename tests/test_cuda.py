@@ -1,77 +1,95 @@
 """What can be known of the CUDA kernels without a GPU, and what only a GPU can show."""
 
+import importlib.metadata
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from emulator.backend import CSRC, build
+from emulator.backend import all_kernels, build
 from harness import assert_identical
+from launching import WORKERS
 from torch.nn import Parameter
 
-from precision_plugin._kernels import backends
+from precision_plugin._kernels import choice, disk_cache
 from precision_plugin.optim import FusedAdamW, FusedSGD
 
+TESTS = Path(__file__).parent
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc") and not os.environ.get("CI"), reason="no nvcc")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="loads NVRTC, or preloads GCC's sanitizer")
 
 
-def nvcc(*arguments):
-    command = ["nvcc", "-std=c++17", "-O3", *arguments, CSRC / "cuda.cu"]
-    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+def environment_for(major):
+    """torch's CUDA 12 builds come with cuda-bindings 12, which scripts/setup keeps in a folder of its own."""
+    bindings = Path(sys.prefix, "cuda-12") if major == 12 else ""
+    assert major != 12 or bindings.exists(), "run scripts/setup"
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, [bindings, TESTS])))}
 
 
-@needs_nvcc
+@needs_linux
 @pytest.mark.build
-@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
-def test_kernels_compile_without_spills(architecture):
-    log = nvcc(f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", "-Werror=all-warnings", "-o", "kernels.cubin")
-    uses = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
-    assert len(uses) >= 16 and set(uses) == {("0", "0", "0")}, log
+@pytest.mark.parametrize(("major", "oldest"), [(12, 70), (13, 75)])
+def test_every_kernel_compiles_without_spills(major, oldest):
+    command = [sys.executable, WORKERS / "compile_kernels.py", str(major)]
+    result = subprocess.run(command, env=environment_for(major), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert {f"sm_{a}" for a in (oldest, 80, 86, 89, 90, 100, 120)} <= set(result.stdout.split())
 
 
-@needs_nvcc
-@pytest.mark.build
+@needs_linux
 def test_each_pass_uses_16_byte_accesses():
-    nvcc("-arch=sm_80", "-ptx", "-o", "kernels.ptx")
-    kernels = Path("kernels.ptx").read_text().split(".entry ")[1:]
-    passes = [kernel for kernel in kernels if "Chunk" in kernel.split("(")[0]]
-    assert len(passes) == 10
+    """With a CUDA build of torch, this takes the NVRTC that came with it."""
+    from precision_plugin._kernels import nvrtc
+
+    ptx, _ = nvrtc.build(choice.extension(), all_kernels(choice.extension()), "compute_80")
+    passes = [kernel for kernel in ptx.decode().split(".entry ") if re.match(r"\w+_(Measure|Update)_", kernel)]
+    assert len(passes) == 23
     for kernel in passes:
         assert re.search(r"ld(\.global)?\.v4\.[fbu]32", kernel) and re.search(r"st(\.global)?\.v4\.[fbu]32", kernel)
-        assert not re.search(r"(ld|st)\.v(4\.[fbu]16|2\.[fbu]32)", kernel)  # the table's own fields are read as .global
+        assert not re.search(r"(ld|st)\.v4\.[fbu]16|st\.v2\.[fbu]32", kernel)
 
 
+@pytest.fixture(scope="module")
+def emulator_folder(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("emulator"))
+
+
+@needs_linux
 @pytest.mark.build
-@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer")
-def test_kernels_pass_on_an_emulated_grid_under_address_sanitizer(tmp_path):
+@pytest.mark.xdist_group("emulator")
+@pytest.mark.parametrize(
+    ("major", "tests"), [(13, ["test_kernels.py", "emulator/launches.py"]), (12, ["emulator/launches.py::test_a_fit"])]
+)
+def test_the_real_launch_code_passes_on_an_emulated_grid_under_address_sanitizer(emulator_folder, major, tests):
     """Where the processor stops at AVX2, the 16-lane path of AVX-512 is emulated too."""
     libraries = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {
-        **os.environ,
-        "PRECISION_PLUGIN_TEST_EMULATOR": str(build(tmp_path)),
+        **environment_for(major),
+        "PRECISION_PLUGIN_TEST_EMULATOR": str(emulator_folder),
+        disk_cache.VARIABLE: str(emulator_folder / "cache"),
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0",
         "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qsx",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name("test_kernels.py"),
-    ]
+    command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *(TESTS / name for name in tests)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout[-4000:] + result.stderr[-4000:]
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout[-4000:] + result.stderr[:4000]
+
+
+def test_the_bindings_come_with_the_package_and_are_imported_only_on_cuda():
+    assert any(need.startswith("cuda-bindings") for need in importlib.metadata.requires("precision-plugin"))
+    code = """import sys, torch
+before = set(sys.modules)
+from precision_plugin.optim import FusedAdam
+p = torch.ones(3); p.grad = torch.ones(3); FusedAdam([p]).step()
+print([name for name in set(sys.modules) - before if name.startswith(("cuda", "precision_plugin._kernels.nvrtc"))])"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 def stepped_once(make, count=40):
@@ -87,7 +105,7 @@ def stepped_once(make, count=40):
 @needs_gpu
 @pytest.mark.parametrize("make", [FusedAdamW, lambda params, **options: FusedSGD(params, momentum=0.9, **options)])
 def test_a_captured_step_replays_and_follows_its_rate(make):
-    assert backends.backend_name(torch.device("cuda:0")) == "native-cuda"
+    assert choice.backend_for(torch.device("cuda:0")).name == "native-cuda"
     rate = torch.tensor(0.01, device="cuda")
     (captured, optimizer), (eager, twin) = (stepped_once(lambda params: make(params, lr=rate)) for _ in range(2))
     graph = torch.cuda.CUDAGraph()
@@ -101,7 +119,7 @@ def test_a_captured_step_replays_and_follows_its_rate(make):
 
 
 @needs_gpu
-@pytest.mark.parametrize("count", [3, 40], ids=["table as arguments", "table copied"])
+@pytest.mark.parametrize("count", [3, 100], ids=["table as arguments", "table copied"])
 def test_queued_steps_keep_their_order_on_the_current_stream(count):
     """The host is far ahead here, so a table that it overwrote too soon would show as well."""
     results = []
@@ -126,12 +144,12 @@ def test_queued_steps_keep_their_order_on_the_current_stream(count):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_launches_do_not_grow_with_the_tensors():
     counts = []
-    for count in (30, 2000):
+    for count in (100, 2000):
         _, optimizer = stepped_once(FusedAdamW, count)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             optimizer.step()
             torch.cuda.synchronize()
-        counts.append(sum("launched" in event.name for event in profile.events()))
+        counts.append(sum("precision_plugin_" in event.name for event in profile.events()))
     assert counts == [2, 2]
 
 

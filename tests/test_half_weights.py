@@ -10,7 +10,7 @@ from harness import adamw, assert_identical, batches, mlp, mse, normed_mlp, sgd,
 from test_automatic import TORCH_OPTIMIZERS
 from torch import nn
 
-from precision_plugin._kernels.masters import master_of
+from precision_plugin._kernels.formats import master_of
 
 pytestmark = pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
 HALF = {"16-true": torch.float16, "bf16-true": torch.bfloat16}

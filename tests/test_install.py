@@ -12,14 +12,13 @@ from test_docs import snippets
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.build, pytest.mark.xdist_group("install")]
-# test_cuda.py compiles the CUDA part, which takes most of a build's time.
-CPU_ONLY = {**os.environ, "SKBUILD_CMAKE_DEFINE": "PP_CUDA=OFF"}
+OLD_OPTIONS = {**os.environ, "SKBUILD_CMAKE_DEFINE": "PP_CUDA=OFF", "CUDAARCHS": "90"}  # the options of the nvcc build
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, env=CPU_ONLY)
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, env=OLD_OPTIONS)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
 
 
@@ -29,7 +28,7 @@ def test_the_first_snippet_trains(built, tmp_path, source, compiler):
         pytest.skip("not a git checkout")
     venv.create(tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    environment = CPU_ONLY if compiler else {**CPU_ONLY, "CXX": "/no/compiler", "CC": "/no/compiler"}
+    environment = OLD_OPTIONS if compiler else {**OLD_OPTIONS, "CXX": "/no/compiler", "CC": "/no/compiler"}
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", built[source]],
         check=True,

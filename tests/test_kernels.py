@@ -1,5 +1,7 @@
 """Every back end against torch in float64. test_cuda.py runs this file on the emulated grid too."""
 
+import contextlib
+import dataclasses
 import math
 
 import pytest
@@ -12,10 +14,11 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from precision_plugin import _kernels
-from precision_plugin._kernels import backends, selfcheck
-from precision_plugin._kernels.interface import Control, Hyper, Rule
-from precision_plugin._kernels.masters import blank_master, join, master_of, set_master, split
-from precision_plugin._kernels.native import Native
+from precision_plugin._kernels import choice, selfcheck
+from precision_plugin._kernels.backend import Control
+from precision_plugin._kernels.cpu import Cpu
+from precision_plugin._kernels.formats import blank_master, join, master_of, set_master, split
+from precision_plugin._kernels.rules import ADAM, RULES, SGD
 from precision_plugin.optim import FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
 from precision_plugin.optim._update import Update
 
@@ -59,7 +62,7 @@ def laid_out(values, layout):
 def with_master(values, dtype, layout="plain"):
     p = Parameter(laid_out(values.to(dtype), layout))
     p.grad_dtype = None
-    if dtype is not torch.float32:
+    if dtype in DTYPES[1:]:
         set_master(p, blank_master(p))
         split(values, p, master_of(p))
     return p
@@ -139,40 +142,43 @@ def test_a_non_finite_value_is_found_anywhere_and_skips_the_step(device, dtype, 
         optimizer.step()
         before = [[t.clone() for t in (p, *optimizer.state[p].values())] for p in params]
         params[1].grad[index] = bad
-        sums = _kernels.measure([p.grad for p in params])
+        sums = _kernels.measure([p.grad for p in params], peaks=True)
         assert sums[:, 1].tolist() == [math.inf, 1, math.inf, 1]
         with torch.no_grad():
-            Update(optimizer, Rule.ADAM).run(Control(sums[0]))
+            Update(optimizer, ADAM).run(Control(sums[0]))
         assert_identical([[p, *optimizer.state[p].values()] for p in params], before)
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-10, 1.0, 1e19, 1e30])
 def test_the_norm_is_right_where_squares_leave_float32(device, size):
+    if device.type != "cpu" and choice.backend_for(device).name == "torch" and not 1e-15 < size < 1e15:
+        pytest.skip("torch's norm on a GPU has float32's range")
     p = Parameter(torch.zeros(20011, device=device))
     p.grad = torch.randn_like(p) * size
     norm = p.grad.double().norm()
-    sums = _kernels.measure([p.grad])[0]
+    sums = _kernels.measure([p.grad], peaks=True)[0]
     assert float(sums[0].sqrt()) == pytest.approx(float(norm), rel=1e-5, abs=0)
     assert sums[1] == p.grad.abs().max()
     with torch.no_grad():
-        Update(FusedSGD([p], lr=1.0), Rule.SGD).run(Control(sums, max_norm=1.0))
+        Update(FusedSGD([p], lr=1.0), SGD).run(Control(sums, max_norm=1.0))
     assert float(p.detach().double().norm()) == pytest.approx(min(1.0, float(norm)), rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, "unaligned"), (torch.bfloat16, "plain")])
 def test_the_norm_depends_on_the_gradients_alone(device, dtype, layout):
     """The step after a resume may measure them without the weights at hand, and must find the same bits."""
-    if backends.backend_for(device) is None:
+    if choice.backend_for(device).name == "torch":
         pytest.skip("torch has one way to measure")
     p = with_master(torch.randn(40_000, device=device), dtype, layout)
     p.grad = torch.randn(40_000, device=device)
-    assert_identical(Update(FusedSGD([p]), Rule.SGD).total(), _kernels.measure([p.grad])[0])
+    assert_identical(Update(FusedSGD([p]), SGD).total(), _kernels.measure([p.grad])[0])
 
 
 def test_many_tensors_and_many_chunks_are_each_counted_once(device):
     grads = [torch.full((size,), 2.0, device=device) for size in [*range(600), 16384 * 257 + 1]]
     sums = _kernels.measure(grads, 0.5)
-    assert sums[:, 0].tolist() == [sum(map(len, grads)), *map(len, grads)]
+    rounding = 1e-6 if choice.backend_for(device).name == "torch" else 0  # it squares a float32 root
+    assert sums[:, 0].tolist() == pytest.approx([sum(map(len, grads)), *map(len, grads)], rel=rounding, abs=0)
     assert all(bool((grad == 1).all()) for grad in grads)
 
 
@@ -190,7 +196,7 @@ def test_tensors_that_share_memory_are_taken_in_turn(device):
 
 
 def test_results_do_not_depend_on_the_thread_count(device):
-    if backends.backend_for(device) is None:
+    if choice.backend_for(device).name == "torch":
         pytest.skip("torch's own sums do depend on it")
     results, before = [], torch.get_num_threads()
     for threads in (1, 2, 5):
@@ -209,9 +215,10 @@ def test_results_do_not_depend_on_the_thread_count(device):
 
 def store(values, weight, master):
     """Have the back end write `values`: from a weight of zero, one SGD step along -values."""
-    row = (Hyper(1.0, 0.0, 0.0), weight, -values, master, None, None, None, None)
-    with torch.no_grad():
-        _kernels.update(Rule.SGD, [row], Control())
+    weight.grad_dtype = None
+    weight.grad = -values
+    set_master(weight, master)
+    FusedSGD([weight], lr=1.0).step()
 
 
 @pytest.mark.parametrize("high", [0x3F80, 0x3F81, 0xBF80 - 0x10000, 0xC07F - 0x10000, 0x0080, 0x7F7E])
@@ -235,6 +242,9 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(device, dtype):
     read = torch.zeros_like(every, dtype=torch.float32)
     store(every, read, None)
     assert_identical(read, every.float())
+    halved = torch.zeros_like(every)
+    store(every, halved, None)  # as a gradient of the weight's own dtype
+    assert_identical(halved, every)
     ordered = read.sort().values
     middles = ordered[1:] / 2 + ordered[:-1] / 2
     values = torch.cat([middles, middles.nextafter(ordered[1:]), middles.nextafter(ordered[:-1])])
@@ -257,11 +267,79 @@ def test_a_weight_written_from_outside_beats_its_master(device, dtype):
 
 
 def test_the_self_check_passes(device):
-    backend = backends.backend_for(device)
-    if backend is None:
-        pytest.skip("torch is what it compares with")
-    selfcheck.check(backend)
-    assert backend.plan(Rule.MEASURE, [torch.ones(3, device=device), torch.ones(3, device="meta")]).rejected == [1]
+    backend = choice.backend_for(device)
+    for rule in (None, *RULES):
+        selfcheck.check(backend, rule)
+    assert backend.measure([torch.ones(3, device=device), torch.ones(3, device="meta")], 1.0, False)[1] == [1]
+
+
+@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("setting", ["meta", "float64", "bfloat16", "inference", "autocast"])
+def test_row_80_the_back_end_starts_whatever_torchs_defaults_are(device, name, setting):
+    backend, start = choice.backend_for(device), torch.randn(70, device=device)
+    params = [Parameter(start.clone()) for _ in range(2)]
+    optimizers = [make([p], lr=0.1) for make, p in zip(TWINS[name], params, strict=True)]
+    for p in params:
+        p.grad = start.cos()
+    choice.choice_for(device)._checked.clear()
+    with contextlib.ExitStack() as stack:
+        if setting in ("float64", "bfloat16"):
+            stack.callback(torch.set_default_dtype, torch.float32)
+            torch.set_default_dtype(getattr(torch, setting))
+        else:
+            contexts = dict(
+                meta=torch.device("meta"), inference=torch.inference_mode(), autocast=torch.autocast(device.type)
+            )
+            stack.enter_context(contexts[setting])
+        optimizers[0].step()
+        assert choice.backend_for(device) is backend
+    optimizers[1].step()
+    torch.testing.assert_close(*params)
+
+
+def test_a_rule_that_the_extension_lacks_is_an_error():
+    with pytest.raises(ValueError, match="'Lion' is unknown"):
+        Cpu(choice.extension(), "portable").plan(dataclasses.replace(ADAM, name="Lion"), [], {})
+
+
+@pytest.mark.parametrize("layout", ["same", "transposed", "partly", "strided"])
+def test_gradients_that_share_memory_are_unscaled_once(device, layout):
+    results = []
+    for scale in (8.0, 1.0):
+        base = torch.arange(32.0, device=device).view(8, 4) * scale
+        other = dict(same=base[:4], transposed=base[:4].t(), partly=base[2:6], strided=base[::2])[layout]
+        params = [Parameter(torch.zeros_like(grad)) for grad in (base[:4], other)]
+        params[0].grad, params[1].grad = base[:4], other
+        Update(FusedSGD(params, lr=1.0), SGD).run(Control(unscale=1 / scale, write_grads=True))
+        _kernels.measure([p.grad for p in params], 0.5)
+        results.append([*params, *(p.grad for p in params)])
+    assert_identical(*results)
+    assert_identical(results[0][2], torch.arange(16.0).view(4, 4) / 2)
+
+
+@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("write_grads", [False, True])
+@pytest.mark.parametrize("max_value", [0.0, 0.5])
+def test_a_skip_changes_nothing_and_gradients_are_written_only_if_asked(device, name, write_grads, max_value):
+    cases = [(dtype, "plain") for dtype in DTYPES] + [(torch.float32, "strided"), (torch.float64, "plain")]
+    params = [with_master(torch.randn(50, device=device), dtype, layout) for dtype, layout in cases]
+    options = dict(momentum=0.9) if name == "sgd" else dict(max_grad_norm=0) if name == "lamb" else dict(amsgrad=True)
+    optimizer = TWINS[name][0](params, lr=0.1, weight_decay=0.1, **options)
+    grads = [torch.randn_like(p) for p in params]
+
+    def step():
+        for p, grad in zip(params, grads, strict=True):
+            p.grad = grad.clone()
+        control = Control(_kernels.measure(grads)[0], 0.5, max_value=max_value, write_grads=write_grads)
+        Update(optimizer, optimizer._rule).run(control)
+        return [[t.clone() for t in (join(p, master_of(p)), *optimizer.state[p].values())] for p in params]
+
+    before = step()
+    true = [(grad / 2).clamp(-(max_value or 9), max_value or 9) for grad in grads]
+    assert_identical([p.grad for p in params], true if write_grads else grads)
+    grads[0][3] = math.inf
+    assert_identical(step(), before)
+    assert_identical([p.grad for p in params], grads)
 
 
 def test_the_self_check_first_calls_mkls_functions_on_one_thread():
@@ -275,13 +353,13 @@ def test_the_self_check_first_calls_mkls_functions_on_one_thread():
             return function(*args, **(kwargs or {}))
 
     with Recorder():
-        selfcheck.check(Native(backends.extension(), "portable", torch.device("cpu")))
+        selfcheck.check(Cpu(choice.extension(), "portable"), ADAM)
     assert max(first_sizes.values()) <= 2048  # torch splits larger tensors
 
 
 @pytest.mark.huge
 def test_indices_are_64_bit(device):
-    if backends.backend_for(device) is None:
+    if choice.backend_for(device).name == "torch":
         pytest.skip("needs float32 copies")
     p = Parameter(torch.zeros(2**31 + 21, dtype=torch.bfloat16, device=device))
     p.grad = torch.zeros_like(p)

@@ -13,8 +13,8 @@ from harness import DEVICE, assert_identical
 from reference import Lamb, Larc
 from torch.nn import Parameter
 
-from precision_plugin._kernels import backends
-from precision_plugin._kernels.native import Native
+from precision_plugin._kernels import choice
+from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin.optim import LARC, FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
 
 PAIRS = {
@@ -222,12 +222,13 @@ def test_bad_arguments(make, message):
 
 @pytest.mark.parametrize("broken_for_halves", [False, True])
 def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, new_back_end, broken_for_halves):
-    def update(backend, plan, control, real=Native.update):
-        if any(weight.dtype is not torch.float32 for weight in plan.weights) != broken_for_halves:
-            real(backend, plan, control)
+    def update(plan, control, real=CompiledPlan.update):
+        spared = [(p, p.clone()) for p in plan._table.weights if (p.dtype is not torch.float32) == broken_for_halves]
+        real(plan, control)
+        for p, before in spared:
+            p.copy_(before)
 
-    monkeypatch.setattr(Native, "update", update)
-    backends._say_once.cache_clear()
+    monkeypatch.setattr(CompiledPlan, "update", update)
     with pytest.warns(UserWarning, match="failed their self-check") as caught:
         params = train(FusedAdamW(fresh()), range(3))
     assert len(caught) == 1
@@ -235,7 +236,7 @@ def test_a_failed_self_check_warns_once_and_falls_back(monkeypatch, new_back_end
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch, new_back_end):
-    monkeypatch.setenv(backends.VARIABLE, "sse")
+    monkeypatch.setenv(choice.VARIABLE, "sse")
     with pytest.raises(ValueError, match="one of: avx512"):
         train(FusedSGD(fresh()), [0])
 

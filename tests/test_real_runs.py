@@ -1,12 +1,14 @@
 """The rest of a real run, each part against float32."""
 
 import gc
+import os
+import subprocess
 import sys
 
 import pytest
 import torch
 from harness import DEVICE, adamw, assert_identical, batches, mlp, mse, normed_mlp, overflow
-from launching import launch
+from launching import WORKERS
 from test_diagnosis import masked, planted
 from test_manual import simple
 from torch import nn
@@ -200,7 +202,7 @@ def test_a_resnet_in_channels_last_stays_on_the_kernels(one_host, precision, mon
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
     assert one_host.fit(precision, data=1).plugin.backend != "torch"
-    monkeypatch.delattr("precision_plugin._kernels.torch_ops.update")
+    monkeypatch.delattr("precision_plugin._kernels.update_each")
     run, _ = one_host.compare(precision, 4, [1], net=net, optimizer=lambda params: torch.optim.SGD(params, 0.02, 0.9))
     assert run.module.net[1].weight.is_contiguous(memory_format=torch.channels_last)
 
@@ -245,7 +247,18 @@ def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
     assert marks[1][0] - marks[0][0] < 500 and marks[1][1] - marks[0][1] < 2000
 
 
-def test_another_device_runs_on_the_torch_back_end(tmp_path):
-    code, log = launch("other_device.py", tmp_path)
-    assert code == 0, log
-    assert "runs on torch operations" not in log  # by choice, and not after a failed attempt at the kernels
+def test_another_device_runs_on_the_torch_back_end():
+    """By choice: the warning after a failed attempt at the kernels would be an error there."""
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        WORKERS / "other_device.py",
+    ]
+    environment = {**os.environ, "PRECISION_PLUGIN_TEST_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:]

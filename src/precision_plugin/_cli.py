@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from precision_plugin import __version__
 from precision_plugin._core import checkpoint
-from precision_plugin._kernels import backends
+from precision_plugin._kernels.choice import choice_for
+from precision_plugin._kernels.rules import RULES
 
 _WORTHWHILE = 1.1  # how much faster than float32 a half format must be to be recommended
 
@@ -28,16 +29,11 @@ def _installed(name: str) -> str:
 
 
 def _backend(device: torch.device) -> str:
-    if device.type == "cuda" and not torch.cuda.is_available():
-        module = backends.extension()
-        built = not isinstance(module, str) and "cuda" in module.drivers()
-        return f"unused: torch sees no GPU (the kernels are {'' if built else 'not '}in this build)"
-    chosen = backends.choose(device, "")
-    return (
-        f"torch operations: {chosen}"
-        if isinstance(chosen, str)
-        else f"{backends.backend_name(device)}, self-check passed"
-    )
+    choice = choice_for(device)
+    *_, backend = (choice.checked(rule) for rule in (None, *RULES))
+    if not choice.reason:
+        return f"{backend.name}, the fastest that runs here; self-check passed"
+    return f"torch, {'without' if backend is choice.reference else 'with'} its fused optimizers: {choice.reason}"
 
 
 def _seconds(device: torch.device, dtype: torch.dtype) -> float:
@@ -58,11 +54,14 @@ def _seconds(device: torch.device, dtype: torch.dtype) -> float:
 
 def _doctor() -> None:
     print(f"precision-plugin {__version__}, Python {platform.python_version()}, {platform.machine()}")
-    for name in ("torch", "pytorch-lightning", "lightning"):
+    for name in ("torch", "pytorch-lightning", "lightning", "cuda-bindings"):
         print(f"{name}: {_installed(name)}")
-    for kind in ("cpu", "cuda:0"):
-        print(f"back end for {kind.removesuffix(':0')}: {_backend(torch.device(kind))}")
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    cpu, accelerator = torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)
+    for device in (cpu, accelerator) if accelerator else (cpu,):
+        print(f"back end for {device.type}: {_backend(device)}")
+    if accelerator is None:
+        built = torch.version.cuda or torch.version.hip
+        print(f"back end for cuda: none, since {'torch sees no GPU' if built else 'this torch is built without CUDA'}")
     print(f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:")
     base, gains = _seconds(device, torch.float32), {}
     print(f"  float32   {base * 1e3:8.2f} ms")

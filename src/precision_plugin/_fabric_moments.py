@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin._core.optimizers import local_optimizer
-from precision_plugin._kernels.interface import is_sharded
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.formats import HALF
+from precision_plugin._torch_shim import is_sharded
 
 ByName = dict[str, dict[str, Tensor]]
 

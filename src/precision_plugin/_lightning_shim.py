@@ -1,4 +1,4 @@
-"""The one patch to Lightning, and every use of its private names.
+"""The one patch to Lightning's classes, and every use of its private names.
 
 Lightning refuses `precision=` beside a precision plugin, yet `Trainer(precision=16,
 plugins=[AmpPrecision()])` is how this package is used. `lift_refusal` wraps the method that
@@ -10,8 +10,8 @@ Every other call passes through unchanged.
 import functools
 import importlib
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -50,6 +50,27 @@ def lift_refusal(namespace: str) -> None:
 
     check._lifted = True  # type: ignore[attr-defined]
     connector._check_config_and_set_final_flags = check
+
+
+class _Within:
+    def __init__(self, strategy: Any, name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+        self._strategy, self._name, self._context = strategy, name, context
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._context():
+            return getattr(type(self._strategy), self._name)(self._strategy, *args, **kwargs)
+
+
+def collect_weights_within(strategy: Any, context: Callable[[], AbstractContextManager[None]] | None) -> None:
+    """Lightning calls no hook before it collects the weights for a checkpoint, so wrap that on this one strategy.
+
+    None undoes it.
+    """
+    for name in ("lightning_module_state_dict", "get_module_state_dict"):  # the Trainer's, and Fabric's
+        if isinstance(vars(strategy).get(name), _Within):
+            delattr(strategy, name)
+        if context is not None and hasattr(strategy, name) and name not in vars(strategy):
+            setattr(strategy, name, _Within(strategy, name, context))
 
 
 def run_hooks_and_clip(plugin: Any, model: Any, optimizer: Any) -> None:

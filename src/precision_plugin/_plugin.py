@@ -13,9 +13,9 @@ from precision_plugin._core import checkpoint
 from precision_plugin._core.engine import Engine
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._core.scale import LossId
-from precision_plugin._kernels.backends import backend_name
-from precision_plugin._kernels.interface import is_sharded
+from precision_plugin._kernels.choice import backend_for
 from precision_plugin._mailbox import Mailbox
+from precision_plugin._torch_shim import is_sharded
 
 _REFUSED = {
     "xla": 'XLA steps by itself. Drop the plugin and use precision="bf16-true"',
@@ -150,7 +150,7 @@ class PluginBase(_lightning_shim.Guest):
     @property
     def backend(self) -> str:
         """What runs the step: "native-cuda", "native-avx512", "native-avx2", "native-portable" or "torch"."""
-        return "torch" if self._engine.policy.passthrough else backend_name(self._device)
+        return "torch" if self._engine.policy.passthrough else backend_for(self._device).name
 
     def get_scale(self, loss_id: LossId = 0) -> float:
         """The scale that this loss's next backward will use."""

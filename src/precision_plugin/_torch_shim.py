@@ -33,9 +33,36 @@ def weights_version(module: nn.Module) -> int:
         return sum(map(version, own_parameters(module)))
 
 
-def addresses(tensor: Tensor) -> tuple[int, int]:
-    """Of the C++ objects behind a tensor and its storage. The extension learns from them what to prefetch."""
-    return tensor._cdata, tensor.untyped_storage()._cdata
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Any:
+    """This rank's shard of a DTensor; anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def settled_shard(tensor: Any) -> Any:
+    """`local`, except for a DTensor that has yet to be summed over the ranks."""
+    if not is_sharded(tensor) or any([placement.is_partial() for placement in tensor._spec.placements]):
+        return tensor
+    return tensor._local_tensor
+
+
+class _Foreach:
+    """`foreach.mul_` is `torch._foreach_mul_`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, f"_foreach_{name}")
+
+
+foreach = _Foreach()
+fused_sgd: Callable[..., None] = torch._fused_sgd_
+
+
+def fused_adam(decoupled: bool) -> Callable[..., None]:
+    return torch._fused_adamw_ if decoupled else torch._fused_adam_
 
 
 def current_stream(device: int) -> int:
@@ -67,8 +94,9 @@ def _members(modules: list[nn.Module], table: str) -> Iterator[Any]:
     return chain.from_iterable(map(_values, map(attrgetter(table), modules)))
 
 
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(targets), list(sources))
+def versions_kept(tensors: Sequence[Tensor]) -> Any:
+    """A context in which autograd does not notice that the tensors are written."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 def running_ddp() -> Any:

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from precision_plugin import _lightning_shim, _metrics, _schedules
 from precision_plugin._core import checkpoint
 from precision_plugin._core.averages import accept_half_weights
+from precision_plugin._core.half_weights import saved_to_host
 from precision_plugin._core.judge import Clip
-from precision_plugin._core.regions import casts_disabled, drop_casts
+from precision_plugin._core.regions import autocast_disabled, drop_casts
 from precision_plugin._core.scale import LossId
 from precision_plugin._observers import AFTER_BACKWARD, AFTER_STEP, BEFORE_STEP, CLIPPING, overrides, user_defines
 from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
@@ -61,6 +62,8 @@ class TrainerPlugin(PluginBase):
         for callback in trainer.callbacks if self._engine.policy.half_weights else ():
             for value in vars(callback).values():
                 accept_half_weights(value)
+        if self._engine.policy.half_weights:
+            _lightning_shim.collect_weights_within(trainer.strategy, saved_to_host)
         self._engine.ranks.sharded = sharded and trainer.world_size > 1
         self._run = _Run(module)
         return module  # type: ignore[no-any-return]
@@ -83,6 +86,7 @@ class TrainerPlugin(PluginBase):
         self._own_engine = engine.successor(engine.policy)
         if run is not None:
             run.until_next_batch.close()
+            _lightning_shim.collect_weights_within(run.module.trainer.strategy, None)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
 
@@ -178,7 +182,7 @@ class TrainerPlugin(PluginBase):
             if looks:
                 engine.reveal()
             run.fold_clip = automatic and not (looks and self._user_overrides(model, CLIPPING))
-            with casts_disabled():
+            with autocast_disabled():
                 _lightning_shim.run_hooks_and_clip(self, model, optimizer)
             run.fold_clip = False
             return loss

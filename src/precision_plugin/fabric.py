@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin._core import loops, optimizers
+from precision_plugin._core.half_weights import saved_to_host
 from precision_plugin._core.regions import cast
 from precision_plugin._core.scale import LossId
 from precision_plugin._fabric_moments import Moments
-from precision_plugin._kernels.interface import is_sharded
-from precision_plugin._lightning_shim import fabric_allows_backward, lift_refusal
+from precision_plugin._lightning_shim import collect_weights_within, fabric_allows_backward, lift_refusal
 from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._torch_shim import is_sharded
 
 __all__ = ["AmpPrecision"]
 
@@ -45,6 +46,8 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def convert_module(self, module: nn.Module) -> nn.Module:
         if self._connector is not None:
             refuse_unsupported(self._connector.strategy)
+            if self._engine.policy.half_weights:
+                collect_weights_within(self._connector.strategy, saved_to_host)
         self._find_device()
         self._refuse_half_shards(module)
         loops.adopt(self._engine, module)

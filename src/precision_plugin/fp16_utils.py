@@ -12,7 +12,7 @@ from precision_plugin._core.engine import Engine
 from precision_plugin._core.half_weights import give_masters
 from precision_plugin._core.policy import make_policy
 from precision_plugin._core.regions import Region
-from precision_plugin._kernels.masters import HALF, fitted_master, split, unrounded
+from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
 from precision_plugin.optim._base import OptimizerWrapper
 
 __all__ = ["FP16_Optimizer", "network_to_half"]

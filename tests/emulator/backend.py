@@ -1,65 +1,91 @@
-"""Builds and loads the extension with the CUDA kernels on an emulated grid, and emulated AVX-512."""
+"""Builds and loads the extension under sanitizers, with a stand-in for the CUDA driver, and emulated AVX-512."""
 
+import ctypes
 import functools
 import importlib.util
-import math
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from precision_plugin._kernels.native import Native
+from precision_plugin._kernels import choice
+from precision_plugin._kernels.cpu import Cpu
+from precision_plugin._kernels.rules import RULES
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 EMULATED = ["cuda", "avx512"] if torch.backends.cpu.get_cpu_capability() == "AVX2" else ["cuda"]
 
 
+def all_kernels(extension):
+    return extension.shared_kernels().union(*(extension.kernels_of(rule.name) for rule in RULES))
+
+
 def build(folder):
     import nanobind
 
+    from precision_plugin._kernels import nvrtc
+
+    (folder / "csrc").symlink_to(CSRC)
+    (folder / "instances.h").write_text(nvrtc.instances(choice.extension(), all_kernels(choice.extension())))
     root = Path(nanobind.include_dir()).parent
-    includes = [CSRC, root / "include", root / "ext/robin_map/include", sysconfig.get_paths()["include"]]
-    common = ["g++", "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-DNB_DOMAIN=emulator"]
-    common += [f"-I{path}" for path in includes]
+    includes = [CSRC, folder, root / "include", root / "ext/robin_map/include", sysconfig.get_paths()["include"]]
+    common = ["g++", "-std=c++17", "-fPIC", "-fno-strict-aliasing", *(f"-I{path}" for path in includes)]
     checked = ["-O1", "-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
-    ours = [CSRC / "module.cpp", HERE / "runtime.cpp", folder / "cpu.o"]
-    wide = ["-mavx2", "-mf16c", "-Wno-psabi", "-include", HERE / "avx512.h"] if "avx512" in EMULATED else []
-    cpu = ["-DPP_DRIVER=portable", "-c", CSRC / "cpu.cpp", "-o", folder / "cpu.o"]
-    subprocess.run([*common, *checked, *wide, *cpu], check=True)
-    subprocess.run([*common, "-c", root / "src/nb_combined.cpp", "-o", folder / "nanobind.o"], check=True)
-    target = folder / "_native.so"
-    subprocess.run(
-        [*common, *checked, "-DPP_HAS_CUDA", "-shared", *ours, folder / "nanobind.o", "-o", target], check=True
-    )
-    return target
+    part = ["-c", "-fvisibility=hidden", "-DNB_DOMAIN=emulator"]
+    wide = [*checked, "-mavx2", "-mf16c", "-Wno-psabi", "-include", HERE / "avx512.h"] if "avx512" in EMULATED else []
+    jobs = {
+        "libcuda.so.1": [*checked, "-shared", "-Wl,-soname,libcuda.so.1", HERE / "driver.cpp"],
+        "cpu.o": [*part, *wide, "-DPP_DRIVER=portable", CSRC / "cpu/driver.cpp"],
+        "module.o": [*part, *checked, "-O0", CSRC / "bind/module.cpp"],
+        "nanobind.o": [*part, root / "src/nb_combined.cpp"],
+    }
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda name: subprocess.run([*common, *jobs[name], "-o", folder / name], check=True), jobs))
+    subprocess.run([*common, *checked, "-shared", *folder.glob("*.o"), "-o", folder / "_native.so"], check=True)
+    return folder
 
 
-class Emulated(Native):
-    """Takes CPU tensors for device memory, and sends some tables as arguments and some as a copy."""
+class Emulator:
+    """In the place of `cuda.Gpu`: the host's memory stands for the device's."""
 
-    def _empty(self, *shape):
-        return super()._empty(*shape).fill_(math.nan)
+    device, index, architecture = torch.device("cpu"), 0, 90
 
-    def _launch(self, run, plan, *arguments):
-        if plan.on_device is None:
-            plan.on_device = torch.full((plan.device_bytes,), 255, dtype=torch.uint8)  # NaN, as a sum
-            if len(plan) % 2:
-                self._driver.upload((0, 0, 0), plan, plan.on_device.data_ptr())
-            else:
-                plan.copy_table(plan.on_device.data_ptr())
-        run((0, 0, 0), plan, plan.on_device.data_ptr(), *arguments)
+    def __init__(self, folder):
+        from precision_plugin._kernels import nvrtc
+
+        self.cuda_version, self.current_stream, self.graph_pool = f"{nvrtc.version()[0]}.0", 0, []
+        self.driver = ctypes.CDLL(f"{folder}/libcuda.so.1")  # found by its name from now on
+        spec = importlib.util.spec_from_file_location("_native", f"{folder}/_native.so")
+        self.extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.extension)
+
+    def variable(self, name, kind=ctypes.c_int):
+        return kind.in_dll(self.driver, name)
+
+    def stream(self):
+        return self.current_stream
+
+    def capturing(self):
+        return bool(self.variable("capturing").value)
+
+    def pinned(self, size):
+        assert not self.capturing(), "a replay would read memory that has been reused"
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def backend(self, name):
+        from precision_plugin._kernels.cuda import Cuda
+
+        class Emulated(Cuda):
+            def empty(backend, shape, dtype):
+                tensor = super().empty(shape, dtype)
+                tensor.view(torch.uint8).fill_(255)  # NaN, as a sum
+                self.graph_pool += [tensor] * self.capturing()
+                return tensor
+
+        return Emulated(self.extension, self) if name == "cuda" else Cpu(self.extension, "portable")
 
 
-@functools.cache
-def _load(path):
-    spec = importlib.util.spec_from_file_location("_native", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def emulated_backend(path, name):
-    cpu = torch.device("cpu")
-    return Emulated(_load(path), "cuda", cpu) if name == "cuda" else Native(_load(path), "portable", cpu)
+emulator = functools.cache(Emulator)

@@ -41,7 +41,7 @@ from harness import (
 from test_diagnosis import Apply, masked
 from test_manual import pair
 
-from precision_plugin._kernels.native import Native
+from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 host = Host()
@@ -203,11 +203,9 @@ def a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp():
 @contextlib.contextmanager
 def kernels_only():
     """For a fit of two steps."""
-    rejected, update = [], Native.update
+    rejected, update = [], CompiledPlan.update
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            Native, "update", lambda self, plan, control: (rejected.append(plan.rejected), update(self, plan, control))
-        )
+        patch.setattr(CompiledPlan, "update", lambda plan, control: (rejected.append(plan.rest), update(plan, control)))
         yield
     assert rejected == [[], []]
 

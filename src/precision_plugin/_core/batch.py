@@ -12,28 +12,44 @@ from precision_plugin._core.scale import LossId, Scales
 from precision_plugin._core.step import Record
 
 
+def _either(one: Tensor | bool, other: Tensor | bool) -> Tensor | bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and not other.is_cpu:
+        one = one.to(other.device, non_blocking=True)
+    return other if one is False else one | other
+
+
 @dataclass
 class Batch:
     """In automatic optimization, a whole accumulation window."""
 
-    losses: dict[LossId, list[Tensor]] = field(default_factory=dict)
+    losses: dict[LossId, list[Tensor]] = field(default_factory=dict)  # kept only for a scale that moves
+    found_inf: Tensor | bool = False  # after a backward on this rank
     # The largest true gradient, or infinity, of each loss that this rank measured after its backward.
     largest: dict[LossId, float] = field(default_factory=dict)
     judged_by_step: LossId | None = None  # the loss whose gradients stayed scaled until the step
     steps: list[tuple[Record, Verdict]] = field(default_factory=list)
 
-    def note(self, loss_id: LossId, largest: float) -> None:
+    def keep(self, loss_id: LossId, losses: list[Tensor]) -> None:
+        """As copies: a CUDA graph writes over its outputs when it is replayed, and so may the user."""
+        self.losses.setdefault(loss_id, []).extend([loss.detach().clone() for loss in losses])
+
+    def note(self, loss_id: LossId, found_inf: Tensor | bool, largest: float) -> None:
+        self.found_inf = _either(self.found_inf, found_inf)
         self.largest[loss_id] = max(largest, self.largest.get(loss_id, 0.0))
 
     @property
     def skipped(self) -> int:
         return sum(verdict.skipped for _, verdict in self.steps)
 
+    @property
+    def at_hand(self) -> bool:
+        return all([verdict.at_hand for _, verdict in self.steps])
+
     def bad(self) -> Tensor | bool:
         """Whether anything overflowed, without waiting for the device."""
-        flag: Tensor | bool = math.inf in self.largest.values()
+        flag = self.found_inf
         for _, verdict in self.steps:
-            flag = verdict.skipped_without_waiting() | flag
+            flag = _either(flag, verdict.skipped_without_waiting())
         return flag
 
     def teach(self, scales: Scales, ranks: Ranks) -> None:
@@ -49,7 +65,8 @@ class Batch:
             for loss_id, value in zip(ids, largest, strict=True)
         ]
         if share:
-            largest, broken = ranks.largest(torch.tensor([largest, broken], dtype=torch.float64)).tolist()
+            own = torch.tensor([largest, broken], dtype=torch.float64, device="cpu")
+            largest, broken = ranks.largest(own).tolist()
         for loss_id, value, bad_loss in zip(ids, largest, broken, strict=True):
             if value < math.inf or not bad_loss:
                 scales.move(loss_id, value == math.inf, value)

@@ -1,6 +1,7 @@
 """One training run's mixed precision. Front ends translate their host's calls into these."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,12 +18,16 @@ from precision_plugin._core.judge import Clip, Judge, Verdict
 from precision_plugin._core.models import Models
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.ranks import Ranks
-from precision_plugin._core.regions import casts_disabled, drop_casts
+from precision_plugin._core.regions import autocast_disabled, drop_casts
 from precision_plugin._core.scale import LossId, Scales
 from precision_plugin._core.statistics import Statistics
 from precision_plugin._core.step import Record, Stepper
-from precision_plugin._kernels.interface import LARGEST
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.backend import LARGEST
+from precision_plugin._kernels.formats import HALF
+
+# How many batches the host may run ahead of the last verdict that it has read, while no scale depends on it.
+# The third skip in a row is then still noticed when it happens.
+LAG = 2
 
 
 def _float32(tensor: Tensor) -> Tensor:
@@ -50,11 +55,14 @@ class Engine:
         self._ledger = gradients.Gradients(by_size=policy.loss_scale == "adaptive")
         self._judge = Judge(self._ledger, self.ranks, self.parameters)
         self.stepper = Stepper(policy, self._judge, self._on_step)
-        self.backward_overflowed = False  # the last one that revealed its gradients, on this rank
+        self.backward_overflowed: Tensor | bool = False  # the last one that revealed its gradients, on this rank
         self._steps_end_batches = steps_end_batches
         self._batch = Batch()
-        self._ended: Batch | None = None  # its verdicts may still be on their way from the device
-        self._statistics: Statistics | None = None
+        self._unread: deque[Batch] = deque()  # their verdicts may still be on their way from the device
+        self._recent: deque[Batch] = deque(maxlen=LAG + 1)
+        self._watchful = False  # a streak of skips has been noticed, by all ranks after the same batch
+        self._statistics = Statistics()
+        self._begun = False
         self._model_parameters: list[Tensor] = []
         self._skipped_steps = 0
         self._streak = 0  # the longest of any optimizer
@@ -84,9 +92,10 @@ class Engine:
 
     def begin_batch(self) -> None:
         """Before a training forward. Further calls before `end_batch` do nothing."""
-        if self._statistics is None and not self.policy.passthrough:
+        if not self._begun and not self.policy.passthrough:
             modules, params = self.models.refresh()
-            self._statistics = Statistics(modules)
+            self._statistics.save(modules)
+            self._begun = True
             if not self._steps_end_batches:  # there a batch may never end, and the model must stay collectable
                 self._model_parameters = params
 
@@ -99,19 +108,21 @@ class Engine:
         With `reveal`, gradients are true on exit and this backward alone moves its scale.
         Without, they stay scaled for the step, whose verdict moves it.
         """
-        scale = self.scales.use(loss_id)
+        self._settle(wait=self.policy.moving_scale)
+        scale = self._scales.use(loss_id)
         if self.policy.passthrough:
             yield loss
             return
         self.stepper.abandon()
-        with self.diagnosis.backward([loss], loss_id, scale), casts_disabled():
+        with self.diagnosis.backward([loss], loss_id, scale), autocast_disabled():
             drop_casts()
             params = self._reached_by(loss, inputs) if reveal else self.parameters()
-            self._batch.losses.setdefault(loss_id, []).append(loss.detach())
+            if self.policy.moving_scale:
+                self._batch.keep(loss_id, [loss])
             if not reveal:
                 self._batch.judged_by_step = loss_id
             # Without a scale to move, an earlier overflow is worth a look only where there has been one.
-            alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.tainted)
+            alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.overflows.certain)
             if shown or scale != 1.0:
                 loss = _float32(loss)
             try:
@@ -119,9 +130,8 @@ class Engine:
                     yield loss * scale if scale != 1.0 else loss
             finally:
                 if reveal:
-                    largest = self.reveal(params)
-                    self._batch.note(loss_id, largest)
-                    self.backward_overflowed = largest == math.inf
+                    self.backward_overflowed, largest = self.reveal(params)
+                    self._batch.note(loss_id, self.backward_overflowed, largest)
 
     def _reached_by(self, loss: Tensor, inputs: Any) -> list[Tensor]:
         """All that this backward may give a gradient. Other gradients, if true, can stay as they are."""
@@ -133,7 +143,7 @@ class Engine:
             return found
         return self.parameters(*found, *inputs)
 
-    def reveal(self, params: list[Tensor] | None = None) -> float:
+    def reveal(self, params: list[Tensor] | None = None) -> tuple[Tensor | bool, float]:
         """Make all gradients true, for user code to see."""
         widen = self.policy.master_weights or self.policy.loss_scale is not None
         return self._ledger.reveal(self.parameters() if params is None else params, widen)
@@ -147,7 +157,7 @@ class Engine:
 
     def overflowed(self, optimizer: Optimizer) -> bool:
         """Whether a backward on this rank has left a non-finite gradient for the optimizer."""
-        return bool(self._ledger.tainted_among(optimizers.parameters(optimizer)))
+        return bool(self._ledger.overflowed(optimizers.parameters(optimizer)))
 
     def grad(self, outputs: Any, inputs: Any, loss_id: LossId, training: bool, **kwargs: Any) -> Any:
         """`torch.autograd.grad` under a scale. After an overflow every value is NaN, so no clamp hides it."""
@@ -157,7 +167,7 @@ class Engine:
         outputs = _as_list(outputs)
         if not training:  # there is no step to skip, so search for a scale here
             kwargs["retain_graph"] = True
-        with self.diagnosis.backward(outputs, loss_id, scale) as found, casts_disabled():
+        with self.diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled():
             while True:
                 scaled = torch.autograd.grad([_float32(out) * scale for out in outputs], inputs, **kwargs)
                 present = [
@@ -165,15 +175,15 @@ class Engine:
                     for g in _as_list(scaled)
                     if g is not None
                 ]
-                largest = float(_kernels.measure(present)[0, LARGEST]) / scale
+                largest = float(_kernels.measure(present, peaks=self._ledger.by_size)[0, LARGEST]) / scale
                 if training or largest < math.inf or scale <= self.policy.min_scale:
                     break
                 scale /= 4
             factor = 1.0 / scale if largest < math.inf else math.nan
             results = [None if g is None else _float32(g) * factor for g in _as_list(scaled)]
         if training:
-            self._batch.losses.setdefault(loss_id, []).extend(out.detach() for out in outputs)
-            self._batch.note(loss_id, largest)
+            self._batch.keep(loss_id, outputs)
+            self._batch.note(loss_id, largest == math.inf, largest)
         if found and self.diagnosis.probe is not None:
             self.diagnosis.probe.blame([g for g in results if g is not None], found[0])
         return dict(zip(scaled, results, strict=True)) if isinstance(scaled, dict) else tuple(results)
@@ -195,20 +205,32 @@ class Engine:
 
     def end_batch(self) -> None:
         """Move the scales, and raise if too many steps have been skipped."""
-        self._settle()
-        self._ended, self._batch = self._batch, Batch()
+        self._settle(wait=self.policy.moving_scale)
+        batch, self._batch = self._batch, Batch()
+        self._unread.append(batch)
+        self._recent.append(batch)
         self.stepper.doom_all = False
         if self._statistics:
-            self._statistics.restore_if(self._ended.bad())
-        self._statistics, self._model_parameters = None, []
-        # A lone, healthy run leaves the verdict unread until the next backward needs its scale.
-        if self.ranks.size > 1 or self._streak or (self.policy.max_consecutive_skips or 3) < 3:
+            self._statistics.restore_if(batch.bad())
+        self._begun, self._model_parameters = False, []
+        if self._must_read_now():
             self._settle()
-        self.diagnosis.review(self._streak, self.ranks.first_text)
+            self._watchful = self._streak > 0
+        self.diagnosis.review(self._streak if self._watchful else 0, self.ranks.first_text)
 
-    def _settle(self) -> None:
-        batch, self._ended = self._ended, None
-        if batch is not None:
+    def _must_read_now(self) -> bool:
+        """All ranks answer alike, whatever each has been asked meanwhile, since collectives follow from it."""
+        return (
+            self._watchful
+            or (self.ranks.size > 1 and self.policy.moving_scale)
+            or (self.policy.max_consecutive_skips or math.inf) <= LAG + 1
+            or (len(self._recent) > LAG and self._recent[0].skipped > 0)
+        )
+
+    def _settle(self, wait: bool = True) -> None:
+        """Learn from the batches that have ended; without `wait`, only from those that are old or at hand."""
+        while self._unread and (wait or len(self._unread) > LAG or self._unread[0].at_hand):
+            batch = self._unread.popleft()
             batch.teach(self._scales, self.ranks)
             self._skipped_steps += (skipped := batch.skipped)
             for record, verdict in batch.steps:
@@ -238,8 +260,10 @@ class Engine:
     def load_state_dict(self, state: Any, path: str) -> None:
         saved = checkpoint.parse(state, path)
         self.scales.load(checkpoint.usable(saved.scales, self.policy.init_scale))
-        self._skipped_steps, self._batch, self._statistics = saved.skipped_steps, Batch(), None
-        self._streak = 0
+        self._skipped_steps, self._batch, self._begun = saved.skipped_steps, Batch(), False
+        self._streak, self._watchful = 0, False
+        self._recent.clear()
+        self._statistics.discard()
         for record in self.stepper.records.values():
             record.streak = 0
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._core import gradients, optimizers
-from precision_plugin._core.regions import casts_disabled, drop_casts
+from precision_plugin._core.regions import autocast_disabled, drop_casts
 from precision_plugin._core.stand_ins import StandIns
-from precision_plugin._kernels.masters import HALF, fitted_master, split, unrounded
+from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
 
 Closure = Callable[[], Any]
 
@@ -53,7 +53,7 @@ class ForeignStep:
         self._overflowed = False
 
     def __enter__(self) -> None:
-        self._inside.enter_context(casts_disabled())
+        self._inside.enter_context(autocast_disabled())
         self._inside.enter_context(self._stand_ins.swapped(self._optimizer))
 
     def __exit__(self, *_: object) -> None:

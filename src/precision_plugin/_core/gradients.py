@@ -6,7 +6,6 @@ for powers of two, and it is all that shared parameters and mixed losses need.
 """
 
 import math
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress, repeat
@@ -18,9 +17,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.interface import LARGEST, local
-from precision_plugin._kernels.masters import HALF
-from precision_plugin._torch_shim import ACCUMULATOR, version
+from precision_plugin._core.overflows import Overflows
+from precision_plugin._kernels.backend import LARGEST
+from precision_plugin._kernels.formats import HALF
+from precision_plugin._torch_shim import ACCUMULATOR, local, version
 
 # The loops over all parameters use `map`: a small model's batch feels each line of Python.
 _grad, _dtype, _requires_grad = map(attrgetter, ("grad", "dtype", "requires_grad"))
@@ -68,7 +68,8 @@ def values(p: Any) -> Tensor:
         return grad.values()
     if hasattr(grad, "placements") and p.grad.placements != p.placements:
         p.grad = grad = p.grad.redistribute(placements=p.placements)
-    return local(grad)
+    shard: Tensor = local(grad)
+    return shard
 
 
 def widen(p: Tensor) -> None:
@@ -78,21 +79,22 @@ def widen(p: Tensor) -> None:
         p.grad = p.grad.float()
 
 
-def rescale(params: list[Tensor], factor: float) -> Tensor:
+def rescale(params: list[Tensor], factor: Tensor | float, peaks: bool = False) -> Tensor:
     """Multiply the gradients by `factor`, never in float16, and return pass one's sums of the result.
 
     With a factor of 1, a parameter may lack a gradient; its row is then zero.
     """
     grads = list(map(_grad, params))
-    if factor != 1.0 and (torch.float16 in map(_dtype, grads) or any(map(_requires_grad, grads))):
+    changes = isinstance(factor, Tensor) or factor != 1.0
+    if changes and (torch.float16 in map(_dtype, grads) or any(map(_requires_grad, grads))):
         for p in params:
             widen(p)
         if any(map(_requires_grad, grads)):
             for p in params:  # after backward(create_graph=True), the product must be part of the graph
-                p.grad = _grad(p) * factor
+                p.grad = _grad(p) * (factor.to(_grad(p)) if isinstance(factor, Tensor) else factor)
             factor = 1.0
         grads = list(map(_grad, params))
-    return _kernels.measure(grads, factor, lambda: [None if p.grad is None else values(p) for p in params])
+    return _kernels.measure(grads, factor, lambda index: values(params[index]), peaks)
 
 
 def _stamp(p: Tensor) -> tuple[int, int]:
@@ -101,34 +103,35 @@ def _stamp(p: Tensor) -> tuple[int, int]:
 
 
 class Gradients:
-    """Also remembers which gradients were not finite, since user code may clip the evidence away."""
-
     def __init__(self, by_size: bool) -> None:
-        """With `by_size`, `reveal` leaves out of its largest the gradients that the backward did not touch."""
-        self._by_size = by_size
+        """With `by_size`, `reveal` finds the largest value of the gradients that the backward touched."""
+        self.by_size = by_size
         self.carried = 1.0
-        self.tainted: dict[int, weakref.ref[Tensor]] = {}  # by id
+        self.overflows = Overflows()
         self._unsynced = False  # DDP has yet to average some of what has accumulated
         self._stamps: dict[int, tuple[int, int]] = {}
-        self._hidden: list[Tensor] = []
+        self._hidden: list[Tensor] | None = None  # a list while a backward is judged alone
 
     @contextmanager
     def backward(self, params: list[Tensor], scale: float, alone: bool, syncs: tuple[bool, bool]) -> Iterator[None]:
         """Surround a backward at `scale`.
 
         With `alone`, earlier overflows are hidden until `reveal`, which then judges this backward
-        only. `syncs` says whether DDP may, and whether it surely will, average this backward.
+        only, and the host waits for the device. `syncs` says whether DDP may, and whether it surely
+        will, average this backward.
         """
         self._forget_zeroed()
         held = holders(params) if alone or scale != self.carried else []
-        if held:
-            sums = rescale(held, scale / self.carried)
-            self._hidden = self._taint(held, sums.tolist()) if alone else []
+        self._hidden = [] if alone else None
+        sums = rescale(held, scale / self.carried) if held else None
+        if alone and sums is not None:
+            self.overflows.note(held, sums := sums.cpu())
+            self._hidden = [p for p, row in zip(held, sums.tolist()[1:], strict=True) if row[LARGEST] == math.inf]
             for p in self._hidden:
                 values(p).detach().zero_()
         self.carried = scale
         aside = self._set_aside(_of_dtype(params, HALF), fold=self._unsynced and syncs[0])
-        self._stamps = {id(p): _stamp(p) for p in held} if alone and self._by_size else {}
+        self._stamps = {id(p): _stamp(p) for p in held} if alone and self.by_size else {}
         try:
             yield
         finally:
@@ -160,47 +163,41 @@ class Gradients:
                 aside.append((p, earlier.float()))
         return aside
 
-    def reveal(self, params: list[Tensor], widen_float16: bool) -> float:
-        """Make the gradients true. Return the largest of the last backward, or infinity."""
+    def reveal(self, params: list[Tensor], widen_float16: bool) -> tuple[Tensor | bool, float]:
+        """Make the gradients true.
+
+        Return whether the last backward overflowed and, if it ran alone, its largest gradient or infinity.
+        """
         held = holders(params)
         stamps, self._stamps = self._stamps, {}
+        hidden, self._hidden = self._hidden, None
         touched = [row for row, p in enumerate(held, 1) if stamps.get(id(p)) != _stamp(p)] if stamps else [0]
         for p in _of_dtype(held, (torch.float16,)) if widen_float16 else ():
             widen(p)
-        sums = rescale(held, 1.0 / self.carried).tolist()
+        sums = rescale(held, 1.0 / self.carried, self.by_size)
         self.carried = 1.0
-        self._taint(held, sums)
-        if self._hidden:
-            self._poison(self._hidden)
-            self._hidden = []
-        return max([sums[row][LARGEST] for row in touched], default=0.0)
+        if hidden is None:
+            return self.overflows.note(held, sums), 0.0
+        self.overflows.note(held, sums := sums.cpu())
+        self._poison(hidden)
+        rows = sums.tolist()
+        largest = max([rows[row][LARGEST] for row in touched], default=0.0)
+        return largest == math.inf, largest
 
-    def _taint(self, params: list[Tensor], sums: list[list[float]]) -> list[Tensor]:
-        """Remember, and return, the parameters for which pass one found a non-finite value."""
-        if sums[0][LARGEST] < math.inf:
-            return []
-        found = [p for p, row in zip(params, sums[1:], strict=True) if row[LARGEST] == math.inf]
-        for p in found:
-            self.tainted[id(p)] = weakref.ref(p)
-        return found
-
-    def tainted_among(self, params: Iterable[Tensor]) -> list[Tensor]:
-        if not self.tainted:
-            return []
+    def overflowed(self, params: list[Tensor]) -> list[Tensor]:
+        """Those whose gradient has been non-finite since it was last zeroed. This waits for the device."""
         self._forget_zeroed()
-        return [p for p in params if id(p) in self.tainted]
+        return self.overflows.flagged(params) if self.overflows else []
 
-    def consume_taint(self, params: Iterable[Tensor]) -> None:
+    def consume_overflows(self, params: list[Tensor]) -> None:
         """At a step. The mark goes back into the gradient, for another optimizer that shares it."""
-        found = self.tainted_among(params)
-        self._poison(found)
-        for p in found:
-            self.tainted.pop(id(p), None)
+        self._poison(self.overflowed(params))
+        self.overflows.forget(params)
 
     def _forget_zeroed(self) -> None:
-        for key, ref in list(self.tainted.items()):
-            if (p := ref()) is None or p.grad is None or not values(p).any():
-                del self.tainted[key]
+        if self.overflows:
+            held = holders(self.overflows.suspects())
+            self.overflows.keep_only(held, rescale(held, 1.0))
 
     @staticmethod
     def _poison(params: list[Tensor]) -> None:

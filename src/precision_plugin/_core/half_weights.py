@@ -1,6 +1,9 @@
 """Rounds a module's weights to half precision, and keeps its `state_dict` unrounded."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._core.gradients import widen
-from precision_plugin._kernels.masters import (
+from precision_plugin._kernels.formats import (
     HALF,
     blank_master,
     fitted_master,
@@ -18,6 +21,8 @@ from precision_plugin._kernels.masters import (
     unrounded,
 )
 from precision_plugin._torch_shim import own_parameters
+
+_destination: ContextVar[torch.device | None] = ContextVar("destination", default=None)  # None: the weight's device
 
 
 def _assign(p: Tensor, value: Tensor) -> None:
@@ -63,6 +68,16 @@ def exposed_master(p: Tensor) -> Tensor:
     return value
 
 
+@contextmanager
+def saved_to_host() -> Iterator[None]:
+    """In here a `state_dict` makes its float32 copies on the CPU, one by one, and takes none of a GPU's memory."""
+    token = _destination.set(torch.device("cpu"))
+    try:
+        yield
+    finally:
+        _destination.reset(token)
+
+
 def _half_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return [(n, p) for n, p in module.named_parameters(recurse=False, remove_duplicate=False) if p.dtype in HALF]
 
@@ -70,7 +85,7 @@ def _half_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
 def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
     for name, p in _half_parameters(module):
         if state_dict.get(prefix + name, p) is not p:  # keep_vars=True asks for the parameter itself
-            state_dict[prefix + name] = unrounded(p)
+            state_dict[prefix + name] = unrounded(p, _destination.get())
 
 
 def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:

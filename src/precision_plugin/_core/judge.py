@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch import Tensor
 from precision_plugin._core import gradients
 from precision_plugin._core.gradients import Gradients
 from precision_plugin._core.ranks import Ranks
-from precision_plugin._kernels.interface import FLOAT32_MAX, LARGEST, SQUARES, Control
+from precision_plugin._kernels.backend import FLOAT32_MAX, LARGEST, SQUARES, Control
+
+Total = Callable[[], Tensor | None]
 
 
 class Clip(NamedTuple):
@@ -21,24 +23,28 @@ class Clip(NamedTuple):
 class Verdict:
     """Pass one's result. It stays on the device, where pass two reads it.
 
-    A copy is sent to the host at once, but only the properties wait for it. That wait ends
-    with pass one, so the device still has pass two, or the next forward, to work on.
+    Only the properties wait for it. From a GPU a copy is sent to the host at once, so that wait
+    ends with pass one, and the device still has pass two, or the next forward, to work on.
     """
 
     def __init__(self, measured: Tensor, unscale: float) -> None:
-        self.measured = measured
+        self.measured = self._copy = measured
         self.unscale = unscale
         self._arrived = None
-        self._read = None if measured.is_cuda else measured.tolist()
-        if self._read is None:
+        self._read = measured.tolist() if measured.is_cpu else None
+        if measured.is_cuda:
             self._copy = measured.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(measured.device).record_event()
 
     @property
+    def at_hand(self) -> bool:
+        return self._read is not None
+
+    @property
     def _sums(self) -> list[float]:
         if self._read is None:
-            assert self._arrived is not None
-            self._arrived.synchronize()
+            if self._arrived is not None and not self._arrived.query():
+                self._arrived.synchronize()
             self._read = self._copy.tolist()
         return self._read
 
@@ -55,19 +61,30 @@ class Verdict:
         return math.inf if self.skipped else math.sqrt(self._sums[SQUARES]) * self.unscale
 
     def skipped_without_waiting(self) -> Tensor | bool:
-        return self.skipped if self._arrived is None else ~(self.measured[LARGEST] * self.unscale <= FLOAT32_MAX)
+        return self.skipped if self.at_hand else ~(self.measured[LARGEST] * self.unscale <= FLOAT32_MAX)
+
+
+def _unless(skipped: Tensor | bool, value: Tensor | float, otherwise: float) -> Tensor | float:
+    """A number where that needs no wait, and else a tensor on the device."""
+    if isinstance(skipped, Tensor):
+        return torch.where(skipped, otherwise, value)
+    return otherwise if skipped else value.item() if isinstance(value, Tensor) and value.is_cpu else value
 
 
 class Judge:
     def __init__(self, ledger: Gradients, ranks: Ranks, all_parameters: Callable[[], list[Tensor]]) -> None:
         self.ledger, self._ranks, self._all_parameters = ledger, ranks, all_parameters
 
-    def verdict(self, params: list[Tensor], doomed: bool, total: Tensor | None = None) -> Verdict:
-        """The same on every rank. Nothing is changed. `total` is pass one's, if it is at hand."""
-        if total is None or self._ranks.sharded:
-            total = (sums := gradients.rescale(params, 1.0))[0]
-        if doomed or self.ledger.tainted_among(params):
+    def verdict(self, params: list[Tensor], doomed: bool, planned: Total | None = None) -> Verdict:
+        """The same on every rank. Nothing is changed. `planned` may have pass one's total more cheaply."""
+        overflows = self.ledger.overflows
+        total = None if planned is None or overflows or self._ranks.sharded else planned()
+        if total is None:
+            total = (sums := gradients.rescale(params, 1.0, self.ledger.by_size))[0]
+        if doomed:
             total[LARGEST] = math.inf
+        elif overflows:
+            total[LARGEST].masked_fill_(overflows.any_left(params, sums), math.inf)
         if self._ranks.sharded:
             total = self._ranks.over_shards(params, sums)
         elif self._ranks.size > 1 and not self._ranks.same_gradients:
@@ -76,15 +93,18 @@ class Judge:
 
     def make_true(self, params: list[Tensor], verdict: Verdict, clip: Clip) -> None:
         """Unscale and clip in place. Gradients that are not finite stay unclipped, so that they stay so."""
-        factors = Control(verdict.measured, verdict.unscale, clip.max_norm).factors()
         held = gradients.holders(params)
         self.unscale_all_but(held)
-        factor = verdict.unscale * (1.0 if factors is None else factors[1])
-        if factor != 1.0:
+        skipped = verdict.skipped_without_waiting()
+        clipping = Control(verdict.measured, verdict.unscale, clip.max_norm).clipping()
+        factor = verdict.unscale * (_unless(skipped, clipping, 1.0) if clip.max_norm else 1.0)
+        if isinstance(factor, Tensor) or factor != 1.0:
             gradients.rescale(held, factor)
-        if clip.max_value and factors is not None:
+        if clip.max_value:
+            limit = _unless(skipped, clip.max_value, math.inf)
             for p in held:
-                gradients.values(p).detach().clamp_(-clip.max_value, clip.max_value)
+                own: Any = limit.to(p.device) if isinstance(limit, Tensor) else limit
+                gradients.values(p).detach().clamp_(-own, own)
 
     def unscale_all_but(self, params: list[Tensor]) -> None:
         """For a caller that unscales `params` itself."""

@@ -10,11 +10,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._core import half_weights
+from precision_plugin._core import autocast_rules, half_weights
 from precision_plugin._core.averages import accept_half_weights
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.regions import Region, drop_stale_casts, follow_autocast, follow_weight
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.formats import HALF
 from precision_plugin._torch_shim import contents, own_parameters
 
 # Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
@@ -31,11 +31,15 @@ class _Fitting:
     rounded: bool = False
 
 
+def _is_norm(module: nn.Module) -> bool:
+    return any("Norm" in kind.__name__ for kind in type(module).__mro__)
+
+
 def _sensitive(module: nn.Module) -> bool:
     """Normalisation, weights that are reparametrised, and modules that own only gains and offsets."""
     return (
         isinstance(module, _UNCAST)
-        or any("Norm" in kind.__name__ for kind in type(module).__mro__)
+        or _is_norm(module)
         or isinstance(module, nn.utils.parametrize.ParametrizationList)
         or any(name.endswith(("_orig", "weight_g")) for name, _ in module.named_parameters(recurse=False))
         or all(is_lazy(p) or p.ndim < 2 for p in own_parameters(module))
@@ -60,6 +64,7 @@ def fit(root: nn.Module, policy: Policy) -> None:
     """Idempotent: only modules and parameters that are new are touched."""
     if policy.compute_dtype is torch.float32:
         return
+    autocast_rules.hold(root)
     named = list(root.named_modules(remove_duplicate=False))
     kept = {module for name, module in named if any(_matches(pattern, name, module) for pattern in policy.keep_float32)}
     scripted = {module for _, module in named if isinstance(module, torch.jit.ScriptModule)}  # these take no hooks
@@ -83,7 +88,11 @@ def _install_casts(module: nn.Module, policy: Policy, kept: bool, inside: bool) 
     hooks = []
     if kept:
         hooks += Region(torch.float32, inputs=torch.float32).install(module)
-    elif isinstance(module, _UNCAST) and not inside:
+    elif (isinstance(module, _UNCAST) or (_is_norm(module) and not policy.float32_norms)) and not inside:
+        hooks.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
+    elif isinstance(module, nn.RNNBase) and policy.compute_dtype is torch.bfloat16 and not inside:
+        # CUDA's autocast would run it in float16, for which there is no loss scale.
+        hooks += Region(torch.float32).install(module)
         hooks.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
     elif isinstance(module, nn.LSTM) and not inside:
         hooks.append(module.register_forward_pre_hook(follow_autocast, with_kwargs=True))
@@ -101,13 +110,16 @@ def _round(module: nn.Module, policy: Policy, float32: set[int]) -> None:
         if id(p) in float32 and p.dtype in HALF:
             half_weights.restore_weight(p, torch.float32)
             _cast_buffers(module, torch.float32)
+            _flatten(module)
     if not halved:
         return
     fitting = vars(module).setdefault(_FITTING, _Fitting())
     for name, p in halved:
         fitting.dtypes.setdefault(name, p.dtype)
-        if p.dtype is not dtype:
+    if unrounded := [p for _, p in halved if p.dtype is not dtype]:
+        for p in unrounded:
             half_weights.round_weight(p, dtype, policy.master_weights)
+        _flatten(module)
     if not policy.float32_norms and hasattr(module, "running_var"):
         _cast_buffers(module, dtype)
     if not fitting.rounded:
@@ -115,6 +127,12 @@ def _round(module: nn.Module, policy: Policy, float32: set[int]) -> None:
         fitting.hooks += half_weights.install(module, policy.master_weights)
         # A call from outside any step, such as drawing samples at an epoch's end, must work too.
         fitting.hooks += Region(dtype, outputs=torch.float32, fallback=True).install(module)
+
+
+def _flatten(module: nn.Module) -> None:
+    """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
 
 
 def _cast_buffers(module: nn.Module, dtype: torch.dtype) -> None:
@@ -126,6 +144,7 @@ def _cast_buffers(module: nn.Module, dtype: torch.dtype) -> None:
 @torch.inference_mode(False)
 def unfit(root: nn.Module) -> None:
     """Remove every hook, and put the unrounded weights back."""
+    autocast_rules.let_go(root)
     for module in root.modules():
         fitting = vars(module).pop(_FITTING, None)
         if fitting is None:
@@ -138,6 +157,8 @@ def unfit(root: nn.Module) -> None:
                 half_weights.restore_weight(p, fitting.dtypes[name])
                 if hasattr(module, "running_var"):
                     _cast_buffers(module, p.dtype)
+        if fitting.dtypes:
+            _flatten(module)
 
 
 def add_hooks(module: nn.Module, hooks: list[RemovableHandle]) -> None:

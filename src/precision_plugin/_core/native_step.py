@@ -1,12 +1,15 @@
 """A step in which the kernels stand in for the optimizer."""
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _torch_shim
 from precision_plugin._core import optimizers
 from precision_plugin._core.judge import Clip, Judge, Verdict
-from precision_plugin._kernels.interface import Control, Rule
+from precision_plugin._kernels.backend import Control
+from precision_plugin._kernels.choice import backend_for
+from precision_plugin._kernels.rules import Rule
 from precision_plugin.optim._update import Update
 
 
@@ -33,13 +36,9 @@ class NativeStep:
         self.direct = direct
         self._optimizer, self._host = optimizer, optimizers.local_optimizer(optimizer)
         self._rule, self._clip, self._keep_grads = rule, clip, keep_grads
-        # Unfold where the kernel cannot leave true gradients behind (float16 ones, ZeRO's other
-        # shares), where hooks may read them first, and where LAMB would clip a second time.
-        self._unfolds = bool(
-            hooked
-            or (keep_grads and (float16 or self._host is not optimizer))
-            or (rule is Rule.LAMB and (keep_grads or clip.max_value))
-        )
+        # Pass two cannot leave true gradients behind in float16, in ZeRO's other shares, or if the rule clips again.
+        self._can_write = not (float16 or self._host is not optimizer or rule.max_norm)
+        self._unfolds = bool(hooked or (keep_grads and not self._can_write) or (rule.max_norm and clip.max_value))
         self._update = Update(self._host, rule) if direct and not self._unfolds else None
 
     def total(self) -> Tensor | None:
@@ -47,12 +46,17 @@ class NativeStep:
         return None if self._update is None else self._update.total()
 
     def accept(self, verdict: Verdict, judge: Judge) -> None:
+        device = verdict.measured.device
         if self._unfolds:
             judge.make_true(optimizers.parameters(self._optimizer), verdict, self._clip)
-            self._control = Control(None if self._rule is Rule.LAMB and not verdict.skipped else verdict.measured)
+            if self._rule.max_norm:  # it measures the gradients as they now are
+                self._control = Control(found_inf=torch.as_tensor(verdict.skipped_without_waiting(), device=device))
+            else:
+                self._control = Control(verdict.measured)
             return
-        self._control = Control(verdict.measured, verdict.unscale, *self._clip, write_grads=self._keep_grads)
-        if self._keep_grads:
+        write = self._keep_grads or (self._can_write and backend_for(device, self._rule).unscales_in_place)
+        self._control = Control(verdict.measured, verdict.unscale, *self._clip, write_grads=write)
+        if write:
             judge.unscale_all_but(optimizers.parameters(self._optimizer))
 
     def run(self) -> None:

@@ -16,7 +16,7 @@ from precision_plugin._core.findings import FLOAT16_MAX, Cause, Finding, backwar
 from precision_plugin._core.gradients import graph_nodes
 from precision_plugin._core.policy import MIN_SCALE
 from precision_plugin._core.regions import flatten
-from precision_plugin._kernels.interface import local
+from precision_plugin._torch_shim import local
 
 
 class _Values(NamedTuple):

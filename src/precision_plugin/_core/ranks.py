@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from precision_plugin._kernels.interface import COLUMNS, LARGEST, SQUARES
-from precision_plugin._kernels.masters import fitted_master, master_of
+from precision_plugin._kernels.backend import COLUMNS, LARGEST, SQUARES
+from precision_plugin._kernels.formats import fitted_master, master_of
+from precision_plugin._torch_shim import is_sharded
 
 
 def share_masters(owners: dict[Tensor, int], group: Any) -> None:
@@ -75,7 +76,8 @@ class Ranks:
         own = sums[0].to(self._device, copy=True)
         shares = [self._share(p) for p in params]
         if len(set(shares)) > 1:
-            own[SQUARES] = sums[1:, SQUARES] @ sums.new_tensor(shares)
+            weights = torch.tensor(shares, dtype=sums.dtype, device="cpu").to(sums.device, non_blocking=True)
+            own[SQUARES] = sums[1:, SQUARES] @ weights
         elif shares:
             own[SQUARES] *= shares[0]
         parts = own.new_empty(self.size, COLUMNS)
@@ -86,6 +88,7 @@ class Ranks:
 
     def _share(self, p: Any) -> float:
         """One over the number of ranks that hold the same values."""
-        placements = getattr(p, "placements", ())
-        pieces = math.prod(p.device_mesh.size(dim) for dim, how in enumerate(placements) if not how.is_replicate())
-        return float(pieces / self.size)
+        if not is_sharded(p):
+            return 1 / self.size
+        pieces = [size for size, how in zip(p.device_mesh.shape, p.placements, strict=True) if not how.is_replicate()]
+        return float(math.prod(pieces) / self.size)

@@ -8,7 +8,8 @@ import copy
 import functools
 import itertools
 import threading
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -23,7 +24,6 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[int, int, str, bool, torch.dtype, bool]] = []
         self.versions: dict[int, int] = {}
-        self.disabled = False
 
 
 _thread = _Thread()
@@ -80,23 +80,32 @@ def _autocast_devices() -> tuple[str, ...]:
     return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
 
 
-class casts_disabled:
-    """Turn off autocast, and the optional regions, in this thread."""
+class autocast_disabled:
+    """Turn off autocast in this thread."""
 
     def __enter__(self) -> None:
-        self._before, _thread.disabled = _thread.disabled, True
         self._enabled = list(filter(torch.is_autocast_enabled, _autocast_devices()))
         for device in self._enabled:
             torch.set_autocast_enabled(device, False)
 
     def __exit__(self, *_: object) -> None:
-        _thread.disabled = self._before
         for device in self._enabled:
             torch.set_autocast_enabled(device, True)
 
 
+@contextmanager
+def casts_disabled() -> Iterator[None]:
+    """Turn off the optional regions as well.
+
+    The sign of that is float32 as the dtype of the CPU's autocast. Activation checkpointing restores
+    that dtype with the rest of autocast's state, so a forward is repeated under the casts that it had.
+    """
+    with autocast_disabled(), torch.autocast("cpu", torch.float32, enabled=False):
+        yield
+
+
 def casts_are_disabled() -> bool:
-    return _thread.disabled
+    return torch.get_autocast_dtype("cpu") is torch.float32
 
 
 @dataclass(frozen=True)
@@ -118,7 +127,7 @@ class Region:
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         device = _device_type(module, (args, kwargs))
         enabled = torch.is_autocast_enabled(device)
-        if (self.fallback and enabled) or (self.optional and _thread.disabled):
+        if (self.fallback and enabled) or (self.optional and casts_are_disabled()):
             return None
         cached = torch.is_autocast_cache_enabled()
         _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
@@ -149,8 +158,8 @@ def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A pre-hook for layers that need their inputs in their weight's dtype."""
-    weight = getattr(module, "weight", None)
-    return None if weight is None else cast((args, kwargs), weight.dtype)
+    weight = getattr(module, "weight_ih_l0" if isinstance(module, nn.RNNBase) else "weight", None)
+    return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
 
 
 def drop_casts() -> None:

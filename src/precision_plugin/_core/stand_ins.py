@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin._core.optimizers import family, parameters
-from precision_plugin._kernels.masters import HALF, fitted_master, join, master_of, split
+from precision_plugin._kernels.formats import HALF, fitted_master, join, master_of, split
 
 
 class StandIns:

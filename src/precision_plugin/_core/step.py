@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -20,7 +19,7 @@ from precision_plugin._core import optimizers
 from precision_plugin._core.foreign_step import Closure, ForeignStep
 from precision_plugin._core.gradients import holders
 from precision_plugin._core.half_weights import give_masters
-from precision_plugin._core.judge import Clip, Judge, Verdict
+from precision_plugin._core.judge import Clip, Judge, Total, Verdict
 from precision_plugin._core.native_step import NativeStep, unwatched
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.ranks import share_masters
@@ -28,6 +27,8 @@ from precision_plugin._core.regions import drop_casts
 from precision_plugin._core.stand_ins import StandIns
 from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
+from precision_plugin.optim._step_counts import give_counts_back, save_counts_on_host
+from precision_plugin.optim._update import torch_rule
 
 
 @dataclass(eq=False)
@@ -78,6 +79,8 @@ class Stepper:
             widen_state(member)
             if not isinstance(member, FusedOptimizer):
                 record.hooks += keep_float32_state(member)
+            if torch_rule(member) is not None:
+                record.hooks.append(member.register_state_dict_post_hook(save_counts_on_host, prepend=True))
         host = optimizers.local_optimizer(optimizer)
         known = type(host).__module__.startswith(optimizers.KNOWN_MODULES)
         record.plain = known and not isinstance(host, torch.optim.LBFGS)
@@ -93,11 +96,14 @@ class Stepper:
     def forget(self, optimizer: Optimizer) -> None:
         for hook in self.records.pop(optimizer).hooks:
             hook.remove()
+        for member in optimizers.family(optimizer):
+            if torch_rule(member) is not None:
+                give_counts_back(member)
 
-    def verdict(self, optimizer: Optimizer, total: Tensor | None = None) -> Verdict:
+    def verdict(self, optimizer: Optimizer, planned: Total | None = None) -> Verdict:
         params = optimizers.parameters(optimizer)
         doomed = self.watch(optimizer).doomed or (self.doom_all and bool(holders(params)))
-        return self._judge.verdict(params, doomed, total)
+        return self._judge.verdict(params, doomed, planned)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, **kwargs: Any) -> Any:
         """With `closure_first`, the closure runs before the optimizer is called, whichever it is."""
@@ -159,8 +165,9 @@ class Stepper:
         assert step.verdict is not None
         record = step.record
         record.clip, record.doomed, self.last[step.optimizer] = Clip(), False, step.verdict
-        if self._judge.ledger.tainted:
-            self._judge.ledger.consume_taint(optimizers.parameters(step.optimizer))
+        ledger = self._judge.ledger
+        if ledger.overflows.certain or (ledger.overflows and record.streak):  # a healthy step does not wait to ask
+            ledger.consume_overflows(optimizers.parameters(step.optimizer))
         self._on_step(record, step.verdict)
 
     def _begin(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, must_call: bool) -> _Step:
@@ -192,7 +199,7 @@ class Stepper:
             direct = not (must_call or hooked) and unwatched(optimizer)
             float16 = self._policy.precision == "16-true"
             native = NativeStep(optimizer, rule, record.clip, record.keep_grads, float16, hooked, direct)
-        step.verdict = verdict = self.verdict(optimizer, native.total() if native else None)
+        step.verdict = verdict = self.verdict(optimizer, native.total if native else None)
         # The kernels skip by themselves, so the host need not wait to hear of it.
         step.skipped = (native is None or hooked) and verdict.skipped
         if step.skipped and record.keep_grads:

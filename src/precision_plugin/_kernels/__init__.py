@@ -1,95 +1,75 @@
-"""The two passes behind one interface: each tensor goes to a kernel if it fits, else to torch."""
+"""The two passes for any tensors: each goes to its device's back end if it fits, and else to plain torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from precision_plugin._kernels import backends, torch_ops
-from precision_plugin._kernels.interface import COLUMNS, Control, Group, Row, Rule, State, local
-from precision_plugin._kernels.native import Native
-
-Grads = Sequence[Tensor | None]
-
-
-def _by_backend(tensors: Iterable[tuple[int, Tensor]]) -> list[tuple[Native | None, list[int]]]:
-    indices = defaultdict(list)
-    for index, tensor in tensors:
-        indices[tensor.device].append(index)
-    return [(backends.backend_for(device), own) for device, own in indices.items()]
+from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Group, Plan, State, with_total
+from precision_plugin._kernels.choice import backend_for, choice_for
+from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.torch_step import update_each
+from precision_plugin._torch_shim import local
 
 
-def measure(grads: Grads, factor: float = 1.0, mended: Callable[[], Grads] | None = None) -> Tensor:
-    """Pass one: multiply the gradients in place by `factor`, and sum them up as `interface` describes.
+def measure(
+    grads: Grads, factor: Tensor | float = 1.0, mend: Callable[[int], Tensor] | None = None, peaks: bool = False
+) -> Tensor:
+    """Pass one, as `Backend.measure` describes it, on the first gradient's device.
 
-    None counts as empty. If one does not fit, `mended()` supplies them anew, with the values of
-    sparse ones in their place.
+    For a gradient that does not fit, `mend(index)` supplies the dense tensor that holds its values.
     """
-    for first in grads:
-        if first is not None:
-            break
-    else:
+    first = next((grad for grad in grads if grad is not None), None)
+    if first is None:
         return torch.zeros(1 + len(grads), COLUMNS, dtype=torch.float64, device="cpu")
-    backend = backends.backend_for(first.device)
-    if backend and not (plan := backend.plan(Rule.MEASURE, grads)).rejected:
-        if factor != 1.0:
-            increment_version(plan.grads)
-        return backend.measure(plan, factor)
-    if factor != 1.0:
+    if isinstance(factor, Tensor) or factor != 1.0:
         increment_version([grad for grad in grads if grad is not None])
-    return _measure_apart(grads if mended is None else mended(), factor, backend.device if backend else "cpu")
+    sums, rejected = backend_for(first.device).measure(grads, factor, peaks)
+    if not rejected:
+        return sums
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index in rejected:
+        values = local(grads[index]) if mend is None else mend(index)
+        by_device[values.device][index] = values
+    rows = sums[1:]
+    for device, own in by_device.items():
+        for backend in (backend_for(device), choice_for(device).reference):
+            if own:
+                part, left = backend.measure(list(own.values()), factor, peaks)
+                indices = list(own)
+                rows[on_device(indices, sums.device)] = part[1:].to(sums)
+                own = {indices[i]: own[indices[i]] for i in left}
+    return with_total(rows)
 
 
-def _measure_apart(grads: Grads, factor: float, home: torch.device | str) -> Tensor:
-    shards = {index: local(grad) for index, grad in enumerate(grads) if grad is not None}
-    sums = torch.zeros(len(grads), COLUMNS, dtype=torch.float64, device=home)
-    for backend, indices in _by_backend(shards.items()):
-        if backend:
-            plan = backend.plan(Rule.MEASURE, [shards[i] for i in indices])
-            part = backend.measure(plan, factor)[1:].to(home)
-            sums[slice(None) if len(indices) == len(grads) else indices] = part
-            indices = [indices[i] for i in plan.rejected]
-        if indices:
-            sums[indices] = torch_ops.measure([shards[i] for i in indices], factor).to(home)
-    return torch_ops.with_total(sums)
+def on_device(indices: list[int], device: torch.device) -> Tensor:
+    """Indexing by a list would make the host wait for the copy."""
+    return torch.tensor(indices, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 
-class Planned(NamedTuple):
-    """Parameters, gradients and state that one kernel can take as they are. It holds their addresses."""
+class Step:
+    """One optimizer's step. It notes where the tensors are, so none may be replaced before `update`."""
 
-    backend: Native
-    plan: Any
+    def __init__(self, rule: Rule, groups: list[Group], state: State, differentiable: bool = False) -> None:
+        self._rule, self._state = rule, state
+        self._plans: dict[torch.device, Plan] = {}
+        self.rest = groups  # what no back end takes
+        while not differentiable and (device := self._next_device()) is not None:
+            self._plans[device] = plan = backend_for(device, rule).plan(rule, self.rest, state)
+            self.rest = plan.rest
 
-    def total(self) -> Tensor:
-        return self.backend.total(self.plan)
+    def _next_device(self) -> torch.device | None:
+        devices = (p.device for group in self.rest for p in group.params if p.grad is not None)
+        return next((device for device in devices if device not in self._plans), None)
+
+    def total(self) -> Tensor | None:
+        """Pass one's row 0, if it can be had without checking the gradients again."""
+        return next(iter(self._plans.values())).total() if len(self._plans) == 1 and not self.rest else None
 
     def update(self, control: Control) -> None:
-        increment_version(self.plan.weights)
-        self.backend.update(self.plan, control)
-
-
-def plan_step(rule: Rule, groups: list[Group], state: State) -> Planned | None:
-    first = next((p for group in groups for p in group.params if p.grad is not None), None)
-    backend = None if first is None else backends.backend_for(first.device)
-    if backend is None or (plan := backend.plan_groups(rule, groups, state)).rejected:
-        return None
-    return Planned(backend, plan)
-
-
-def update(rule: Rule, rows: list[Row], control: Control) -> None:
-    """Pass two, for any tensors."""
-    if torch.is_grad_enabled():  # differentiable=True
-        torch_ops.update(rule, rows, control)
-        return
-    shards = [cast(Row, (row[0], *(None if t is None else local(t) for t in row[1:]))) for row in rows]
-    for backend, indices in _by_backend(enumerate(row[1] for row in shards)):
-        if backend:
-            plan = backend.plan(rule, [shards[i] for i in indices])
-            backend.update(plan, control)
-            indices = [indices[i] for i in plan.rejected]
-        if indices:
-            torch_ops.update(rule, [shards[i] for i in indices], control)
-    increment_version([row[1] for row in rows])
+        for plan in self._plans.values():
+            plan.update(control)
+        if self.rest:
+            update_each(self._rule, self.rest, self._state, control)

@@ -1,51 +1,78 @@
-"""A quick comparison of a compiled back end with torch, made before its first use on a device."""
+"""A quick comparison of a back end with the rule's formula, made before its first use on a device."""
 
-import itertools
+import math
 
 import torch
+from torch import Tensor
 
-from precision_plugin._kernels import torch_ops
-from precision_plugin._kernels.interface import Control, Hyper, Row, Rule
-from precision_plugin._kernels.masters import blank_master, join
-from precision_plugin._kernels.native import Native
+from precision_plugin._kernels.backend import LARGEST, SQUARES, Backend, Control, Group, State
+from precision_plugin._kernels.formats import blank_master, set_master, unrounded
+from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.torch_step import update_each
 
-Cases = list[tuple[torch.dtype, int, int]]  # with size and offset
+_CPU = torch.device("cpu")
+# The dtypes of weight and gradient, the size and the offset: a view that is not aligned, two chunks with a tail,
+# and each format. A small one comes first: MKL's cos, sin and sqrt can be inexact if several threads make their
+# first call. See https://github.com/pytorch/pytorch/issues/188792.
+_CASES = [
+    (torch.float32, torch.float32, 37, 1),
+    *((half, grad, 45, 0) for half in (torch.float16, torch.bfloat16) for grad in (half, torch.float32)),
+    (torch.float32, torch.float32, 16_421, 0),
+]
 
-# A view that is not aligned, and two chunks with a tail. CUDA has other kernels once halves join them.
-# The small one comes first: MKL's cos, sin and sqrt can be inexact if several threads make their first call.
-# See https://github.com/pytorch/pytorch/issues/188792.
-_FLOAT32: Cases = [(torch.float32, 37, 1), (torch.float32, 16_421, 0)]
-_MIXED: Cases = [*_FLOAT32, (torch.float16, 45, 0), (torch.bfloat16, 45, 0)]
+
+def _params(device: torch.device) -> list[Tensor]:
+    params = []
+    for dtype, grad_dtype, size, offset in _CASES:
+        ramp = torch.arange(size + offset, dtype=torch.float32, device=_CPU)
+        p = ramp.cos().to(device, dtype)[offset:].detach()
+        p.grad_dtype = None
+        p.grad = (ramp.sin() * 8).to(device, grad_dtype)[offset:]
+        set_master(p, None if dtype is torch.float32 else blank_master(p))
+        params.append(p)
+    return params
 
 
-def _rows(rule: Rule, cases: Cases, device: torch.device) -> list[Row]:
-    hyper = Hyper(0.1, 0.9, 0.5, 1e-3, 0.1, decoupled=True)
-    rows: list[Row] = []
-    for dtype, size, offset in cases:
-        ramp = torch.arange(size + offset, dtype=torch.float32, device="cpu")
-        weight, grad = (values.to(device, dtype)[offset:] for values in (ramp.cos(), ramp.sin() * 8))
-        master = None if dtype is torch.float32 else blank_master(weight)
-        first = torch.full_like(weight, 0.25, dtype=torch.float32)
-        if rule is Rule.SGD:
-            rows.append((hyper, weight, grad, master, None, first, None, None))
-        else:
-            rows.append((hyper, weight, grad, master, first.new_ones(()), first, first.clone(), None))
-    return rows
+def _optimizer(rule: Rule, device: torch.device) -> tuple[list[Group], State]:
+    group = rule.group({**rule.example, "params": _params(device)})
+    step, *moments = group.keys or [None]
+    state: State = {}
+    for p in group.params:
+        state[p] = {str(key): torch.full_like(p, 0.25, dtype=torch.float32) for key in moments}
+        if step:
+            state[p][step] = p.new_ones((), dtype=torch.float32)
+    return [group], state
+
+
+def _check_pass_one(backend: Backend) -> None:
+    grads = [p.grad for p in _params(backend.device) if p.grad is not None]
+    expected = torch.cat([grad.cpu().double() for grad in grads]) / 2
+    sums, rejected = backend.measure(grads, 0.5, peaks=True)
+    total = sums[0].tolist()
+    close = math.isclose(total[SQUARES], expected.square().sum(), rel_tol=1e-4)
+    if rejected or not close or total[LARGEST] != expected.abs().max():
+        raise ArithmeticError("the gradient norm differs from torch's")
+
+
+def _check_pass_two(backend: Backend, rule: Rule) -> None:
+    ours, theirs = _optimizer(rule, backend.device), _optimizer(rule, _CPU)
+    plan = backend.plan(rule, *ours)
+    if plan.rest:
+        raise ArithmeticError("ordinary tensors are not taken")
+    total = plan.total()  # as in a step, one plan serves both passes
+    if total is None:
+        total = backend.measure([p.grad for p in ours[0][0].params], 1.0, peaks=False)[0][0]
+    control = Control(total, unscale=0.125, max_norm=50.0, write_grads=True)
+    plan.update(control._replace(measured=total * math.inf))  # which is skipped
+    plan.update(control)
+    update_each(rule, *theirs, control._replace(measured=total.cpu()))
+    for mine, other in zip(ours[0][0].params, theirs[0][0].params, strict=True):
+        if not torch.allclose(unrounded(mine).cpu(), unrounded(other), atol=1e-5):
+            raise ArithmeticError(f"the {rule.name} update of {mine.dtype} differs from torch's")
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def check(backend: Native) -> None:
-    """Raise if either pass of any rule differs from torch's result."""
-    for rule, cases in itertools.product((Rule.ADAM, Rule.SGD, Rule.LAMB), (_FLOAT32, _MIXED)):
-        ours, theirs = _rows(rule, cases, backend.device), _rows(rule, cases, torch.device("cpu"))
-        measured = backend.measure(backend.plan(Rule.MEASURE, [row[2] for row in ours]), 1.0)
-        expected = torch_ops.with_total(torch_ops.measure([row[2] for row in theirs], 1.0))
-        if not torch.allclose(measured.cpu(), expected, rtol=1e-4):
-            raise ArithmeticError("the gradient norm differs from torch's")
-        plan = backend.plan(rule, ours)  # as in a step, one plan serves both passes
-        backend.update(plan, Control(backend.total(plan), unscale=0.125, max_norm=50.0))
-        torch_ops.update(rule, theirs, Control(expected[0], unscale=0.125, max_norm=50.0))
-        for mine, other in zip(ours, theirs, strict=True):
-            if not torch.allclose(join(mine[1], mine[3]).cpu(), join(other[1], other[3]), atol=1e-5):
-                raise ArithmeticError(f"the {rule.name} update of {mine[1].dtype} differs from torch's")
+def check(backend: Backend, rule: Rule | None) -> None:
+    """Raise if the rule's step, or without one pass one, is wrong. torch's default device and dtype play no part."""
+    _check_pass_one(backend) if rule is None else _check_pass_two(backend, rule)

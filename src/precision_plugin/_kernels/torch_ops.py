@@ -1,128 +1,98 @@
-"""The back end of plain torch operations: the reference, and the fallback for anything else."""
+"""The back end of torch's own operations, for every device that has no kernels."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
-from precision_plugin._kernels.interface import COLUMNS, LARGEST, SQUARES, Control, Hyper, Row, Rule
-from precision_plugin._kernels.masters import HALF, join, split
-
-
-def with_total(per_tensor: Tensor) -> Tensor:
-    total = per_tensor.sum(0)
-    total[LARGEST] = per_tensor[:, LARGEST].max()
-    return torch.cat([total[None], per_tensor])
+from precision_plugin._kernels import layouts
+from precision_plugin._kernels.backend import Grads, Group, State, with_total
+from precision_plugin._kernels.formats import HALF
+from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.torch_step import TorchPlan, bucket_size
+from precision_plugin._torch_shim import foreach, is_sharded
 
 
-@torch.no_grad()
-def measure(grads: Sequence[Tensor], factor: float) -> Tensor:
-    """One row per gradient, on the CPU."""
-    if factor != 1.0:
-        # One tensor can be the gradient of two parameters.
-        for grad in {(g.data_ptr() or id(g), g.shape, g.stride()): g for g in grads}.values():
-            grad.mul_(factor)
-    sums = torch.zeros(len(grads), COLUMNS, dtype=torch.float64)
-    for row, grad in zip(sums, grads, strict=True):
-        if grad.numel():
-            values = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-            low, high = torch.stack(values.aminmax()).tolist()
-            largest = max(-low, high) if math.isfinite(low) and math.isfinite(high) else math.inf
-            row[SQUARES], row[LARGEST] = _squares(values, largest), largest
-    return sums
+def _widest_float(device: torch.device) -> torch.dtype:
+    try:
+        return torch.zeros((), dtype=torch.float64, device=device).dtype
+    except Exception:  # Apple's GPUs have no float64, and each such device says so in its own way
+        return torch.float32
 
 
-def _squares(values: Tensor, largest: float) -> float:
-    if largest in (0.0, math.inf):
-        return largest
-    values = values.float() if values.dtype in HALF else values
-    shift = 2.0**-80 if largest > 2.0**40 else 2.0**90 if largest < 2.0**-40 else 1.0
-    return float((values * shift).square_().sum()) / shift**2
+def _multiply(grads: Sequence[Tensor], factor: Tensor | float) -> None:
+    """Each value once, even where gradients share memory."""
+    shared = layouts.overlapping(grads)
+    if isinstance(factor, Tensor):
+        factor = factor.to(grads[0].device, torch.promote_types(grads[0].dtype.to_real(), torch.float32))
+    if apart := [grad for index, grad in enumerate(grads) if index not in shared]:
+        foreach.mul_(apart, factor)
+    if together := [grads[index] for index in shared]:
+        foreach.copy_(together, foreach.mul(together, factor))
 
 
-def update(rule: Rule, rows: Sequence[Row], control: Control) -> None:
-    factors = control.factors()
-    if factors is None:
-        return
-    for hyper, weight, stored, master, step, *moments in rows:
-        is_half = weight.dtype in HALF
-        value = join(weight, master) if is_half else weight
-        grad = stored.to(value.dtype)
-        for factor in factors:
-            grad = grad * factor if factor != 1.0 else grad
-        if control.max_value:
-            grad = grad.clamp(-control.max_value, control.max_value)
-        if control.write_grads and grad is not stored:
-            stored.copy_(grad)
-        state = [moment for moment in moments if moment is not None]
-        if rule is Rule.SGD:
-            _sgd(hyper, value, grad, state)
-        else:
-            assert step is not None
-            (_adam if rule is Rule.ADAM else _lamb)(hyper, value, grad, step, state)
-        if is_half:
-            split(value, weight, master)
+def _norms(grads: list[Tensor], order: float) -> list[Tensor]:
+    """Of tensors of one dtype, and never in half precision."""
+    if grads[0].dtype not in HALF:
+        return list(foreach.norm(grads, order))
+    if not grads[0].is_cpu:
+        return list(foreach.norm(grads, order, dtype=torch.float32))
+    size = bucket_size(grads[0].device)  # a CPU makes a float32 copy for this, which should fit its cache
+    pieces = [foreach.norm(grad.flatten().split(size), order, dtype=torch.float32) for grad in grads]
+    return [own[0] if len(own) == 1 else torch.linalg.vector_norm(torch.stack(own), order) for own in pieces]
 
 
-def _fusable(value: Tensor, *others: Tensor) -> bool:
-    return (
-        not torch.is_grad_enabled()
-        and value.device.type in ("cpu", "cuda")
-        and all(
-            type(t) in (Tensor, torch.nn.Parameter)
-            and t.dtype is torch.float32
-            and t.device == value.device
-            and t.layout is torch.strided
-            and t.is_contiguous()
-            for t in (value, *others)
-        )
-    )
+class TorchOps:
+    """With `fused`, it calls torch's fused optimizers, which not every device has or gets right."""
+
+    name = "torch"
+
+    def __init__(self, device: torch.device, fused: bool) -> None:
+        self.device, self.unscales_in_place = device, fused
+        self._dtype = _widest_float(device)
+
+    def plan(self, rule: Rule, groups: list[Group], state: State) -> TorchPlan:
+        return TorchPlan(self.device, self.unscales_in_place, rule, groups, state)
+
+    @torch.no_grad()
+    def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:
+        rejected: list[int] = []
+        by_dtype: dict[torch.dtype, dict[int, Tensor]] = defaultdict(dict)
+        for row, grad in enumerate(grads):
+            if grad is None:
+                continue
+            if grad.device != self.device or grad.layout is not torch.strided or is_sharded(grad):
+                rejected.append(row)
+            elif grad.numel():
+                by_dtype[grad.dtype][row] = grad
+        if isinstance(factor, Tensor) or factor != 1.0:
+            for own in by_dtype.values():
+                _multiply(list(own.values()), factor)
+
+        def column(order: float) -> Tensor:
+            values = [torch.zeros((), dtype=torch.float32, device=self.device)] * len(grads)
+            for own in by_dtype.values():
+                for row, norm in zip(own, _norms(list(own.values()), order), strict=True):
+                    values[row] = norm
+            return torch.stack(values).to(self._dtype)
+
+        norms = column(2)
+        # A CPU takes six times as long to find the largest value as to find the norm, which bounds it.
+        largest = column(math.inf) if peaks or self.device.type != "cpu" else norms.clone()
+        if self.device.type == "cpu":
+            _measure_extremes_again({row: g for own in by_dtype.values() for row, g in own.items()}, norms, largest)
+        largest = torch.where(largest.isfinite() & ~norms.isnan(), largest, math.inf)
+        norms = torch.where(norms.isfinite(), norms, largest)  # where only the squares overflow, this is a lower bound
+        return with_total(torch.stack([norms.square(), largest, torch.zeros_like(norms)], dim=1)), rejected
 
 
-def _adam(hyper: Hyper, value: Tensor, grad: Tensor, step: Tensor, state: list[Tensor]) -> None:
-    if not hyper.bias_correction:
-        step += 1
-        step = torch.full_like(step, 1e30)  # by then the corrections are 1
-    fused = _fusable(value, grad, step, *state)
-    adam(
-        [value], [grad], state[:1], state[1:2], state[2:], [step],
-        foreach=False, fused=fused, differentiable=torch.is_grad_enabled(), has_complex=value.is_complex(),
-        amsgrad=len(state) == 3, beta1=hyper.beta1, beta2=hyper.beta2, lr=hyper.lr, eps=hyper.eps,
-        weight_decay=hyper.weight_decay, decoupled_weight_decay=hyper.decoupled, maximize=hyper.maximize,
-    )  # fmt: skip
-    torch.autograd.graph.increment_version(value)
-
-
-def _sgd(hyper: Hyper, value: Tensor, grad: Tensor, state: list[Tensor]) -> None:
-    if hyper.decoupled and hyper.weight_decay:
-        value.mul_(1 - hyper.lr * hyper.weight_decay)
-    sgd(
-        [value], [grad], [*state], foreach=False, fused=_fusable(value, grad, *state),
-        weight_decay=0.0 if hyper.decoupled else hyper.weight_decay, momentum=hyper.beta1,
-        lr=hyper.lr,  # type: ignore[arg-type]
-        dampening=hyper.beta2, nesterov=hyper.nesterov, maximize=hyper.maximize,
-    )  # fmt: skip
-    torch.autograd.graph.increment_version(value)
-
-
-def _lamb(hyper: Hyper, value: Tensor, grad: Tensor, step: Tensor, state: list[Tensor]) -> None:
-    if value.is_complex():
-        value, grad, *state = map(torch.view_as_real, (value, grad, *state))
-    first, second = state
-    step += 1
-    count = step.item() if hyper.bias_correction else math.inf
-    grad = -grad if hyper.maximize else grad
-    if not hyper.decoupled:
-        grad = grad.add(value, alpha=hyper.weight_decay)
-    first.mul_(hyper.beta1).add_(grad, alpha=1 - hyper.beta1 if hyper.grad_averaging else 1.0)
-    second.mul_(hyper.beta2).addcmul_(grad, grad, value=1 - hyper.beta2)
-    move = first / (1 - hyper.beta1**count) / ((second / (1 - hyper.beta2**count)).sqrt_() + hyper.eps)
-    if hyper.decoupled:
-        move.add_(value, alpha=hyper.weight_decay)
-    if hyper.weight_decay or hyper.always_adapt:
-        weight_norm, move_norm = value.square().sum().sqrt(), move.square().sum().sqrt()
-        move.mul_(torch.where((weight_norm > 0) & (move_norm > 0), weight_norm / move_norm, 1.0))
-    value.sub_(move.mul_(hyper.lr))
+def _measure_extremes_again(grads: dict[int, Tensor], norms: Tensor, largest: Tensor) -> None:
+    """In float64, where the squares may have left float32's range. Only a CPU can pick them without a wait."""
+    taken = torch.zeros_like(norms, dtype=torch.bool)
+    taken[list(grads)] = True
+    for row in (taken & ((norms < 1e-15) | norms.isinf())).nonzero().view(-1):
+        sizes = grads[int(row)].abs()
+        largest[row] = peak = sizes.max()
+        norms[row] = torch.linalg.vector_norm(sizes, dtype=torch.float64) if 0 < peak < math.inf else peak

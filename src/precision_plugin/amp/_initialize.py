@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from precision_plugin._core import loops, models, policy, regions
 from precision_plugin._core.engine import Engine
 from precision_plugin._core.scale import MAX_LOSS_IDS
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.formats import HALF
 from precision_plugin.amp._state import State, listed
 
 

@@ -12,7 +12,7 @@ from precision_plugin._core import checkpoint
 from precision_plugin._core import optimizers as _optimizers
 from precision_plugin._core.half_weights import exposed_master
 from precision_plugin._core.scale import LossId, ScaleState
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.formats import HALF
 from precision_plugin.amp._state import State, engine_of, latest_engine, listed
 
 

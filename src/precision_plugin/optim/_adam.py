@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from precision_plugin._kernels.interface import Rule
+from precision_plugin._kernels.rules import ADAM
 from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
 
 Betas = tuple[float | Tensor, float | Tensor]
@@ -21,7 +21,7 @@ class FusedAdam(FusedOptimizer):
     `foreach`, `fused` and `capturable` are accepted and change nothing.
     """
 
-    _rule = Rule.ADAM
+    _rule = ADAM
 
     def __init__(
         self,

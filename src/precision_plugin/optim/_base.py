@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from precision_plugin._kernels.interface import Control, Rule
+from precision_plugin._kernels.backend import Control
+from precision_plugin._kernels.rules import Rule
 from precision_plugin.optim._float32_state import keep_float32_state
+from precision_plugin.optim._step_counts import save_counts_on_host
 from precision_plugin.optim._update import Update, torch_rule
 
 
@@ -35,13 +37,17 @@ class FusedOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool) -> None:
         super().__init__(params, {**defaults, "set_grad_none": set_grad_none})
+        self._register_hooks()
+
+    def _register_hooks(self) -> None:
         keep_float32_state(self)
+        self.register_state_dict_post_hook(save_counts_on_host)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickling = "defaults" not in vars(self)
         super().__setstate__(state)
         if unpickling:
-            keep_float32_state(self)
+            self._register_hooks()
         for group in self.param_groups:
             for name, value in self.defaults.items():
                 group.setdefault(name, value)
@@ -49,7 +55,8 @@ class FusedOptimizer(Optimizer):
             for p in group["params"]:
                 own = self.state.get(p, {})
                 if "exp_avg" in own and not isinstance(own.get("step"), Tensor):
-                    own["step"] = torch.tensor(float(own.get("step", group_step)), dtype=torch.float32)
+                    count = float(own.get("step", group_step))
+                    own["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)

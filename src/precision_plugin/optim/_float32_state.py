@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._kernels.masters import HALF
+from precision_plugin._kernels.formats import HALF
 
 
 def widen_state(optimizer: Optimizer) -> None:

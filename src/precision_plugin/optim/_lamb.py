@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from precision_plugin._kernels.interface import Rule
+from precision_plugin._kernels.rules import LAMB
 from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
 from precision_plugin.optim._update import refuse_shards
 
@@ -21,7 +21,7 @@ class FusedLAMB(FusedOptimizer):
     The ratio is 1 where either norm is 0, and in groups without decay unless `use_nvlamb`.
     """
 
-    _rule = Rule.LAMB
+    _rule = LAMB
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.interface import SQUARES
+from precision_plugin._kernels.backend import SQUARES
 from precision_plugin.optim._base import OptimizerWrapper, require_not_negative
 from precision_plugin.optim._update import refuse_shards
 

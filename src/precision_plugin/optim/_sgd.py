@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from precision_plugin._kernels.interface import Rule
+from precision_plugin._kernels.rules import SGD
 from precision_plugin.optim._base import FusedOptimizer, require_not_negative
 
 
@@ -18,7 +18,7 @@ class FusedSGD(FusedOptimizer):
     `foreach`, `fused` and apex's `materialize_master_grads` are accepted and change nothing.
     """
 
-    _rule = Rule.SGD
+    _rule = SGD
 
     def __init__(
         self,

@@ -1,18 +1,16 @@
 """Runs an optimizer's parameter groups and state, in torch's layout, through the kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.interface import Control, Group, Hyper, Rule, is_sharded, rows_of
-from precision_plugin._kernels.masters import HALF, fitted_master
+from precision_plugin._kernels.backend import Control, Group
+from precision_plugin._kernels.formats import HALF, fitted_master, master_of
+from precision_plugin._kernels.rules import ADAM, SGD, Rule
+from precision_plugin._torch_shim import is_sharded
 
-_TORCH_RULES = {torch.optim.Adam: Rule.ADAM, torch.optim.AdamW: Rule.ADAM, torch.optim.SGD: Rule.SGD}
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
-Settings = dict[str, Any]
+_TORCH_RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD}
 
 
 def torch_rule(optimizer: Optimizer) -> Rule | None:
@@ -20,81 +18,12 @@ def torch_rule(optimizer: Optimizer) -> Rule | None:
     return _TORCH_RULES.get(type(optimizer))
 
 
-def _hyper(rule: Rule, group: Settings) -> Hyper:
-    lr = group["lr"]
-    # A rate on the GPU is read there, so that a captured graph can follow a schedule.
-    lr = lr if isinstance(lr, Tensor) and (lr.is_cuda or lr.requires_grad) else float(lr)
-    decay, maximize = float(group["weight_decay"]), bool(group.get("maximize"))
-    if rule is Rule.SGD:
-        return Hyper(
-            lr, float(group["momentum"]), float(group["dampening"]), weight_decay=decay, maximize=maximize,
-            decoupled=bool(group.get("wd_after_momentum")), nesterov=bool(group["nesterov"]),
-        )  # fmt: skip
-    return Hyper(
-        lr, float(group["betas"][0]), float(group["betas"][1]), float(group["eps"]), decay,
-        decoupled=bool(group["decoupled_weight_decay"]), maximize=maximize,
-        bias_correction=bool(group.get("bias_correction", True)),
-        grad_averaging=rule is Rule.ADAM or bool(group["grad_averaging"]),
-        always_adapt=bool(group.get("use_nvlamb")),
-    )  # fmt: skip
+def _state_dtype(p: Tensor) -> torch.dtype:
+    return torch.float32 if p.dtype in HALF else p.dtype
 
 
-def _zeros(p: Tensor) -> Tensor:
-    return torch.zeros_like(p, dtype=torch.float32 if p.dtype in HALF else p.dtype, requires_grad=False)
-
-
-def _state_keys(rule: Rule, group: Settings) -> tuple[str | None, ...]:
-    if rule is Rule.SGD:
-        return None, "momentum_buffer" if group["momentum"] else None, None, None
-    return "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group.get("amsgrad") else None
-
-
-def _stepping(optimizer: Optimizer, rule: Rule) -> list[tuple[Settings, Tensor]]:
-    pairs = [(group, p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    for _, p in pairs:
-        if p.grad.is_sparse and rule is not Rule.SGD:
-            raise RuntimeError(
-                f"{type(optimizer).__name__} does not support sparse gradients. "
-                "Give those parameters to torch.optim.SparseAdam, or make the embedding dense."
-            )
-    return pairs
-
-
-def _missing_state(optimizer: Optimizer, rule: Rule) -> list[tuple[Settings, Tensor, str]]:
-    return [
-        (group, p, name)
-        for group, p in _stepping(optimizer, rule)
-        for state in [optimizer.state.get(p, {})]
-        for name in _state_keys(rule, group)
-        if name and state.get(name) is None
-    ]
-
-
-def _new_state(group: Settings, p: Tensor, name: str) -> Tensor:
-    if name == "step":
-        return torch.zeros((), dtype=torch.float32, device=p.device if p.is_cuda else "cpu")
-    return _zeros(p.grad if p.grad is not None and p.grad.is_sparse and not group["weight_decay"] else p)
-
-
-def _mend_state(optimizer: Optimizer, rule: Rule) -> None:
-    """Give state that was loaded, or whose parameter has moved, the form that the kernels take."""
-    for _, p in _stepping(optimizer, rule):
-        fitted_master(p)
-        state = optimizer.state.get(p, {})
-        for name in _MOMENTS:
-            if (moment := state.get(name)) is None or moment.is_sparse:
-                continue
-            if moment.shape != p.shape:
-                raise ValueError(
-                    f"The optimizer's {name} has shape {tuple(moment.shape)}, but its parameter has "
-                    f"{tuple(p.shape)}. Load the state of this model, or delete optimizer.state[parameter]."
-                )
-            like = torch.empty_like(p, device="meta") if type(moment) is Tensor else moment
-            dtype = torch.float32 if p.dtype in HALF else p.dtype
-            if (moment.dtype, moment.device, moment.stride()) != (dtype, p.device, like.stride()):
-                state[name] = _zeros(p).copy_(moment)
-        if "step" in state and (p.is_cuda or p.is_cpu):
-            state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=p.device)
+def _zeros(like: Tensor) -> Tensor:
+    return torch.zeros_like(like, dtype=_state_dtype(like), requires_grad=False)
 
 
 class Update:
@@ -102,49 +31,95 @@ class Update:
 
     def __init__(self, optimizer: Optimizer, rule: Rule, differentiable: bool = False) -> None:
         self._optimizer, self._rule, self._differentiable = optimizer, rule, differentiable
-        self._groups = [
-            Group(_hyper(rule, group), group["params"], _state_keys(rule, group)) for group in optimizer.param_groups
-        ]
-        self._planned = None if differentiable else _kernels.plan_step(rule, self._groups, optimizer.state)
+        self._groups = [rule.group(options) for options in optimizer.param_groups]
+        self._step = _kernels.Step(rule, self._groups, optimizer.state, differentiable)
 
     def total(self) -> Tensor | None:
-        """Pass one's total over the gradients that there are, if one kernel takes them all."""
-        return None if self._planned is None else self._planned.total()
+        """Pass one's total over the gradients that there are, if one plan holds them all."""
+        return self._step.total()
 
     def run(self, control: Control) -> None:
         """The host waits for the device only if state must be created, which a skip must not do."""
-        if self._rule is Rule.LAMB:
-            control = self._with_lamb_clipping(control)
-        if self._planned is not None:
-            self._planned.update(control)
+        if not self._step.rest:
+            self._step.update(self._with_own_clipping(control))
+            return
+        misfits = [(group, p) for group in self._step.rest for p in group.params if p.grad is not None]
+        self._refuse_sparse([p for _, p in misfits])
+        control = self._with_own_clipping(control)
+        new = [(group, p) for group, p in misfits if self._missing(group, p)]
+        if new and (skips := control.skips()) is not None and skips:
             return
         with torch.set_grad_enabled(self._differentiable):
-            _mend_and_update(self._optimizer, self._rule, self._groups, control)
+            mended = [self._mend(group, p) for group, p in misfits]
+            if any(mended):
+                groups = self._with_first_steps({id(p) for _, p in new})
+                self._step = _kernels.Step(self._rule, groups, self._optimizer.state, self._differentiable)
+            self._step.update(control)
 
-    def _with_lamb_clipping(self, control: Control) -> Control:
-        limit = self._optimizer.param_groups[0]["max_grad_norm"]
+    def _refuse_sparse(self, params: list[Tensor]) -> None:
+        if not self._rule.takes_sparse and any(p.grad is not None and p.grad.is_sparse for p in params):
+            raise RuntimeError(
+                f"{type(self._optimizer).__name__} does not support sparse gradients. "
+                "Give those parameters to torch.optim.SparseAdam, or make the embedding dense."
+            )
+
+    def _with_own_clipping(self, control: Control) -> Control:
+        limit = self._rule.max_norm and self._rule.max_norm(self._optimizer.param_groups[0])
         if not limit:
             return control
-        if control.measured is None:
-            total = self.total()
-            if total is None:
-                total = _kernels.measure([p.grad for _, p in _stepping(self._optimizer, self._rule)])[0]
-            control = control._replace(measured=total)
-        return control._replace(max_norm=min(control.max_norm or limit, limit))
+        total = self.total() if control.measured is None else control.measured
+        if total is None:
+            total = _kernels.measure([p.grad for group in self._groups for p in group.params])[0]
+        return control._replace(measured=total, max_norm=min(control.max_norm or limit, limit))
 
+    def _missing(self, group: Group, p: Tensor) -> bool:
+        state = self._optimizer.state.get(p, {})
+        return any(key and state.get(key) is None for key in group.keys)
 
-def _mend_and_update(optimizer: Optimizer, rule: Rule, groups: list[Group], control: Control) -> None:
-    missing = _missing_state(optimizer, rule)
-    if missing and control.factors() is None:
-        return
-    for group, p, key in missing:
-        optimizer.state[p][key] = _new_state(group, p, key)
-    _mend_state(optimizer, rule)
-    # torch starts SGD's momentum at the gradient: from zeros, that is one undamped step.
-    fresh = {id(p) for _, p, key in missing if key == "momentum_buffer"}
-    rows = rows_of(groups, optimizer.state)
-    rows = [(row[0]._replace(beta2=0.0), *row[1:]) if id(row[1]) in fresh else row for row in rows]
-    _kernels.update(rule, rows, control)
+    def _mend(self, group: Group, p: Tensor) -> bool:
+        """Create missing state, give the rest the form that the back ends take, and say whether that changed any."""
+        master, grad = master_of(p), p.grad
+        assert grad is not None
+        if is_sharded(grad) and grad.placements != p.placements:  # type: ignore[attr-defined]
+            p.grad = grad.redistribute(placements=p.placements)  # type: ignore[attr-defined]
+        changed = fitted_master(p) is not master or p.grad is not grad
+        if not group.keys:
+            return changed
+        step, *moments = group.keys
+        state = self._optimizer.state[p]
+        fitted = {key: self._fitted_moment(group, p, key, state.get(key)) for key in moments if key}
+        if step:
+            count = 0.0 if state.get(step) is None else state[step]
+            fitted = {step: torch.as_tensor(count, dtype=torch.float32, device=p.device), **fitted}
+        changed = changed or any(state.get(key) is not value for key, value in fitted.items())
+        state.update(fitted)
+        return changed
+
+    @staticmethod
+    def _fitted_moment(group: Group, p: Tensor, key: str, moment: Tensor | None) -> Tensor:
+        if moment is None:
+            return _zeros(p.grad if p.grad is not None and p.grad.is_sparse and not group.settings.weight_decay else p)
+        if moment.is_sparse:
+            return moment
+        if moment.shape != p.shape:
+            raise ValueError(
+                f"The optimizer's {key} has shape {tuple(moment.shape)}, but its parameter has "
+                f"{tuple(p.shape)}. Load the state of this model, or delete optimizer.state[parameter]."
+            )
+        like = torch.empty_like(p, device="meta") if type(moment) is Tensor else moment
+        fits = (moment.dtype, moment.device, moment.stride()) == (_state_dtype(p), p.device, like.stride())
+        return moment if fits else _zeros(p).copy_(moment)
+
+    def _with_first_steps(self, new: set[int]) -> list[Group]:
+        """The groups, with the parameters whose state is new set apart if the rule treats them otherwise."""
+        first_step = self._rule.first_step
+        if first_step is None or not new:
+            return self._groups
+        return [
+            group._replace(settings=settings, params=[p for p in group.params if (id(p) in new) == is_new])
+            for group in self._groups
+            for is_new, settings in ((False, group.settings), (True, first_step(group.settings)))
+        ]
 
 
 def refuse_shards(optimizer: Optimizer, name: str) -> None:

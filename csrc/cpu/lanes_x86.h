@@ -14,7 +14,7 @@ struct Wide {
 #else
   static constexpr int width = 8;
 #endif
-  static constexpr bool needs_alignment = false, takes_halves = true;
+  static constexpr bool needs_alignment = false;
   typedef float F __attribute__((vector_size(4 * width)));
   typedef uint32_t U __attribute__((vector_size(4 * width)));
 

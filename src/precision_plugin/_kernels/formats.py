@@ -12,7 +12,7 @@ from torch import Tensor
 
 HALF = (torch.float16, torch.bfloat16)
 ATTRIBUTE = "_amp_master"
-_MASTER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.int16}
+MASTER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.int16}
 
 
 def master_of(weight: Tensor) -> Tensor | None:
@@ -34,7 +34,7 @@ def blank_master(weight: Tensor) -> Tensor:
 
 
 def _belongs(master: Tensor, weight: Tensor) -> bool:
-    return master.shape == weight.shape and master.dtype is _MASTER_DTYPES.get(weight.dtype)
+    return master.shape == weight.shape and master.dtype is MASTER_DTYPES.get(weight.dtype)
 
 
 def fitted_master(weight: Tensor) -> Tensor | None:
@@ -64,10 +64,11 @@ def join(weight: Tensor, master: Tensor | None) -> Tensor:
     return value
 
 
-def unrounded(weight: Tensor) -> Tensor:
+def unrounded(weight: Tensor, device: torch.device | None = None) -> Tensor:
     """`join` with the weight's own master, which stays where it is: a frozen weight's need not reach the GPU."""
-    master = master_of(weight)
-    return join(weight, master.to(weight.device) if master is not None and _belongs(master, weight) else None)
+    master, device = master_of(weight), device or weight.device
+    belongs = master is not None and _belongs(master, weight)
+    return join(weight.detach().to(device), master.to(device) if master is not None and belongs else None)
 
 
 def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:

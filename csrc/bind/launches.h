@@ -1,0 +1,116 @@
+// Each pass as a sequence of launches. A back end only has to run them in order.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "bind/plan.h"
+
+namespace pp {
+
+template <class Argument>
+struct Launch {
+  KernelId kernel;
+  int64_t blocks;
+  Argument argument;
+  const void* pointer = nullptr;
+
+  // What cuLaunchKernel takes: the address of an array of pointers to the arguments.
+  uintptr_t parameters() { return reinterpret_cast<uintptr_t>(&(pointer = &argument)); }
+};
+
+struct Launches {
+  std::vector<Launch<Job>> all;
+  int64_t values;
+
+  void add(KernelId kernel, int64_t blocks, const Job& job) {
+    if (blocks) all.push_back({kernel, blocks, job});
+  }
+
+  void add_for_each_format(KernelId kernel, const Plan& plan, Job job) {
+    for (const Span& span : plan.spans) {
+      kernel.format = span.format, job.first = span.first, job.count = span.count;
+      add(kernel, span.chunks, job);
+    }
+  }
+};
+
+inline int stages_of(int rule) {
+  int stages = 0;
+  with_item(Rules{}, rule, [&](auto found) { stages = found.stages; });
+  return stages;
+}
+
+inline Launches pass_one(const Plan& plan, const Job& job) {
+  Launches launches{{}, plan.values};
+  launches.add_for_each_format({KernelId::measure}, plan, job);
+  launches.add({KernelId::sum_chunks}, plan.size(), job);
+  launches.add({KernelId::sum_rows}, 1, job);
+  return launches;
+}
+
+inline Launches pass_two(const Plan& plan, const Job& job) {
+  if (plan.rule < 0) throw std::invalid_argument("this plan has no rule");
+  if (job.control.max_norm > 0 && !job.control.measured) throw std::invalid_argument("clipping by norm needs pass one");
+  Launches launches{{}, plan.values};
+  launches.add({KernelId::prepare, plan.rule}, (plan.size() + kThreads - 1) / kThreads, job);
+  for (int stage = 0; stage < stages_of(plan.rule); ++stage) {
+    if (stage > 0) launches.add({KernelId::sum_chunks}, plan.size(), job);
+    launches.add_for_each_format({KernelId::update, plan.rule, stage}, plan, job);
+  }
+  return launches;
+}
+
+// The table in pieces that each fit a kernel's arguments.
+inline std::vector<Launch<Parcel>> parcels(const Plan& plan, uint64_t* block) {
+  std::vector<uint64_t> words(plan.table_bytes() / sizeof(uint64_t));
+  plan.copy_table(words.data());
+  std::vector<Launch<Parcel>> launches;
+  for (int64_t done = 0; done < int64_t(words.size()); done += Parcel::capacity) {
+    Parcel parcel{{}, block + done, std::min(Parcel::capacity, int64_t(words.size()) - done)};
+    std::copy_n(words.begin() + done, parcel.count, parcel.words);
+    launches.push_back({{}, 1, parcel});
+  }
+  return launches;
+}
+
+namespace {
+
+// A kernel's type as C++ spells it, for NVRTC.
+inline std::string spell(SumChunks) { return "SumChunks"; }
+inline std::string spell(SumRows) { return "SumRows"; }
+template <class Grad>
+std::string spell(Measure<Grad>) {
+  return std::string("Measure<") + Grad::name + ">";
+}
+template <class Rule>
+std::string spell(Prepare<Rule>) {
+  return std::string("Prepare<") + Rule::name + ">";
+}
+template <class Rule, int Stage, class Weight, class Grad>
+std::string spell(Update<Rule, Stage, Format<Weight, Grad>>) {
+  return std::string("Update<") + Rule::name + ", " + std::to_string(Stage) + ", Format<" + Weight::name + ", " + Grad::name + ">>";
+}
+
+inline std::string name_of(KernelId id) {
+  std::string name;
+  with_kernel(id, [&](auto kernel) { name = spell(kernel); });
+  return name;
+}
+
+inline std::set<std::string> shared_kernels() {
+  std::set<std::string> names{"Parcel", name_of({KernelId::sum_chunks}), name_of({KernelId::sum_rows})};
+  for_each(Formats{}, [&](int format, auto) { names.insert(name_of({KernelId::measure, 0, 0, format})); });
+  return names;
+}
+
+inline std::set<std::string> kernels_of(int rule) {
+  std::set<std::string> names{name_of({KernelId::prepare, rule})};
+  for (int stage = 0; stage < stages_of(rule); ++stage)
+    for_each(Formats{}, [&](int format, auto) { names.insert(name_of({KernelId::update, rule, stage, format})); });
+  return names;
+}
+
+}  // namespace
+}  // namespace pp

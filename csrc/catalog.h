@@ -1,0 +1,55 @@
+// Finds the type of a kernel from the numbers that the host knows it by.
+#pragma once
+
+#include "kernels.h"
+
+namespace pp {
+
+struct KernelId {
+  enum Task { measure, sum_chunks, sum_rows, prepare, update } task;
+  int rule = 0, stage = 0, format = 0;  // places in Rules and Formats
+};
+
+// One instruction set's way to run a launch.
+using CpuDriver = void(KernelId, int64_t blocks, const Job&, int threads);
+CpuDriver portable, avx2, avx512;
+
+namespace {
+
+// Calls visit(index, item) for each item of a List.
+template <class... Items, class Visit>
+void for_each(List<Items...>, Visit visit) {
+  int index = 0;
+  (visit(index++, Items{}), ...);
+}
+
+template <class Items, class Visit>
+void with_item(Items items, int wanted, Visit visit) {
+  for_each(items, [&](int index, auto item) {
+    if (index == wanted) visit(item);
+  });
+}
+
+template <class Rule, class Format, int Stage = 0, class Visit>
+void with_stage(int wanted, Visit visit) {
+  if constexpr (Stage < Rule::stages)
+    Stage == wanted ? visit(Update<Rule, Stage, Format>{}) : with_stage<Rule, Format, Stage + 1>(wanted, visit);
+}
+
+// Calls visit(kernel).
+template <class Visit>
+void with_kernel(KernelId id, Visit visit) {
+  if (id.task == KernelId::sum_chunks) return visit(SumChunks{});
+  if (id.task == KernelId::sum_rows) return visit(SumRows{});
+  with_item(Formats{}, id.format, [&](auto format) {
+    using Format = decltype(format);
+    if (id.task == KernelId::measure) return visit(Measure<typename Format::Grad>{});
+    with_item(Rules{}, id.rule, [&](auto rule) {
+      using Rule = decltype(rule);
+      id.task == KernelId::prepare ? visit(Prepare<Rule>{}) : with_stage<Rule, Format>(id.stage, visit);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace pp

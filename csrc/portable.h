@@ -1,0 +1,23 @@
+// The little that the kernels need of the standard library. NVRTC has no headers, but knows these functions.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+#define PP_INLINE __forceinline__
+#define PP_ROLLED _Pragma("unroll 1")  // unrolling costs registers, and so threads, and gains nothing
+#else
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#define PP_ROLLED
+#ifdef __GNUC__
+#define PP_INLINE inline __attribute__((always_inline))
+#else
+#define PP_INLINE inline
+#endif
+#endif

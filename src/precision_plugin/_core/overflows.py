@@ -1,0 +1,76 @@
+"""Remembers which gradients were not finite, since user code may clip the evidence away."""
+
+import math
+import weakref
+
+import torch
+from torch import Tensor
+
+from precision_plugin._kernels import on_device
+from precision_plugin._kernels.backend import LARGEST
+
+
+class Overflows:
+    """A flag for each suspect parameter, kept where pass one left its sums, so that the host need not wait.
+
+    On a GPU every parameter that was measured is a suspect. Flags on the CPU can be read for
+    nothing, so there only the parameters whose flag is set are kept.
+    """
+
+    def __init__(self) -> None:
+        self._suspects: list[weakref.ref[Tensor]] = []
+        self._flags: Tensor | None = None
+
+    def __bool__(self) -> bool:
+        return self._flags is not None
+
+    @property
+    def certain(self) -> bool:
+        """Whether the host knows of an overflow."""
+        return self._flags is not None and self._flags.is_cpu
+
+    def suspects(self) -> list[Tensor]:
+        return [p for ref in self._suspects if (p := ref()) is not None]
+
+    def of(self, params: list[Tensor], device: torch.device) -> Tensor:
+        """The flag of each."""
+        if self._flags is None or not params:
+            return torch.zeros(len(params), dtype=torch.bool, device=device)
+        places = {id(ref()): place for place, ref in enumerate(self._suspects)}
+        flags = torch.cat([self._flags, self._flags.new_zeros(1)]).to(device)
+        return flags[on_device([places.get(id(p), len(self._suspects)) for p in params], device)]
+
+    def note(self, params: list[Tensor], sums: Tensor) -> Tensor | bool:
+        """Flag those that pass one found not finite, and say whether any of them is new."""
+        if not params or (sums.is_cpu and not self and sums[0, LARGEST].item() < math.inf):
+            return False
+        before, now = self.of(params, sums.device), sums[1:, LARGEST] == math.inf
+        others = self._without(params)
+        self._set(params + others, torch.cat([before | now, self.of(others, sums.device)]))
+        return (now & ~before).any()
+
+    def keep_only(self, params: list[Tensor], sums: Tensor) -> None:
+        """Forget all but those of `params` whose gradient, as pass one found it, is not zero."""
+        self._set(params, self.of(params, sums.device) & (sums[1:, LARGEST] > 0))
+
+    def any_left(self, params: list[Tensor], sums: Tensor) -> Tensor:
+        """Whether one of these is flagged and has not been zeroed."""
+        return (self.of(params, sums.device) & (sums[1:, LARGEST] > 0)).any()
+
+    def flagged(self, params: list[Tensor]) -> list[Tensor]:
+        """This waits for the device."""
+        return [p for p, flag in zip(params, self.of(params, torch.device("cpu")).tolist(), strict=True) if flag]
+
+    def forget(self, params: list[Tensor]) -> None:
+        """This waits for the device."""
+        others = self._without(params)
+        self._set(others, self.of(others, torch.device("cpu")))
+
+    def _without(self, params: list[Tensor]) -> list[Tensor]:
+        known = set(map(id, params))
+        return [p for p in self.suspects() if id(p) not in known]
+
+    def _set(self, params: list[Tensor], flags: Tensor) -> None:
+        if flags.is_cpu:
+            params, flags = [p for p, flag in zip(params, flags.tolist(), strict=True) if flag], flags[flags]
+        self._suspects, self._flags = [weakref.ref(p) for p in params], flags if params else None

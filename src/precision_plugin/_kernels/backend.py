@@ -1,0 +1,94 @@
+"""The protocol of a back end: what it is given, and what it returns."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from precision_plugin._kernels.rules import Rule
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+
+# The columns of pass one's result. Row 0 covers all gradients and row 1 + i gradient i.
+# LARGEST is the largest magnitude, and infinite if any value is not finite.
+SQUARES, LARGEST, COLUMNS = 0, 1, 3
+
+Grads = Sequence[Tensor | None]
+State = dict[Tensor, dict[str, Any]]  # an optimizer's
+
+
+class Group(NamedTuple):
+    """A parameter group as its rule reads it. csrc/bind/rows.h knows the order of the fields."""
+
+    lr: float | Tensor
+    settings: Any  # the rule's named tuple
+    params: Sequence[Tensor]  # those without a gradient are passed over
+    keys: tuple[str | None, ...]  # in a parameter's state: its step count, or None, and then its moments
+
+
+class Control(NamedTuple):
+    """How pass two treats the gradients. The tensors are read on the device, by these methods too."""
+
+    measured: Tensor | None = None  # pass one's row 0; the step is skipped if it is not finite
+    unscale: float = 1.0
+    max_norm: float = 0.0
+    max_value: float = 0.0
+    write_grads: bool = False  # leave the unscaled, clipped gradient in `.grad`
+    grad_scale: Tensor | None = None  # these two come from torch's GradScaler
+    found_inf: Tensor | None = None
+
+    def unscaling(self) -> Tensor | float:
+        return self.unscale if self.grad_scale is None else self.unscale / self.grad_scale.reshape(())
+
+    def skips(self) -> Tensor | None:
+        """Whether the step is skipped, or None if it cannot be."""
+        found = None if self.found_inf is None else self.found_inf.reshape(()) != 0
+        if self.measured is None:
+            return found
+        overflowed = ~(self.measured[LARGEST] * self.unscaling() <= FLOAT32_MAX)
+        return overflowed if found is None else overflowed | found
+
+    def clipping(self) -> Tensor | float:
+        """The factor that brings the unscaled gradients to `max_norm`. It means nothing in a skipped step."""
+        if not self.max_norm:
+            return 1.0
+        assert self.measured is not None
+        return (self.max_norm / (self.measured[SQUARES].sqrt() * self.unscaling() + 1e-6)).clamp(max=1.0)
+
+
+class Plan(Protocol):
+    """The tensors of one step that a back end takes. It holds their addresses, so none may be replaced."""
+
+    rest: list[Group]  # the parameters that it does not take, among them all whose state is missing
+
+    def total(self) -> Tensor | None:
+        """Row 0 of pass one over the tensors that it takes, if the plan makes that cheaper than `measure`."""
+
+    def update(self, control: Control) -> None:
+        """Pass two."""
+
+
+class Backend(Protocol):
+    """One way to run the two passes on one device. It never waits for that device."""
+
+    name: str
+    device: torch.device
+    unscales_in_place: bool  # then a step that leaves the gradients as they are must copy them
+
+    def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:
+        """Pass one: multiply the gradients in place by `factor`, and sum them up.
+
+        Also returns the indices of those that it did not take. Their rows are zero, as None's is.
+        Without `peaks`, a finite LARGEST may be an upper bound.
+        """
+
+    def plan(self, rule: "Rule", groups: list[Group], state: State) -> Plan: ...
+
+
+def with_total(rows: Tensor) -> Tensor:
+    """Pass one's result, from the rows of the single gradients."""
+    total = rows.sum(0)
+    total[LARGEST] = rows[:, LARGEST].max()
+    return torch.cat([total[None], rows])

@@ -1,0 +1,81 @@
+"""What the CPU's and CUDA's back ends share: the extension plans their launches, and they run them."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Group, State
+from precision_plugin._kernels.formats import ATTRIBUTE
+from precision_plugin._kernels.rules import Rule
+from precision_plugin._torch_shim import settled_shard
+
+_DLPACK_DEVICE = {"cpu": 1, "cuda": 2}
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class Compiled(ABC):
+    name: str
+    unscales_in_place = False
+
+    def __init__(self, extension: ModuleType, device: torch.device) -> None:
+        self.device = device
+        where = _DLPACK_DEVICE[device.type], device.index or 0
+        self._viewer = extension.Viewer(Tensor, torch.nn.Parameter, where, settled_shard)
+
+    @abstractmethod
+    def upload(self, table: Any) -> Tensor:
+        """A block of this device's memory for the kernels to work in, with the table at its start."""
+
+    @abstractmethod
+    def run(self, launches: Any) -> None: ...
+
+    def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:
+        table = self._viewer.plan_grads(list(grads))
+        block, sums = self.upload(table), self.empty((1 + len(table), COLUMNS), torch.float64)
+        number, tensor = (1.0, self.here(factor, torch.float32)) if isinstance(factor, Tensor) else (factor, None)
+        self.run(table.pass_one(block.data_ptr(), sums.data_ptr(), True, number, _address(tensor)))
+        return sums, table.rejected
+
+    def plan(self, rule: Rule, groups: list[Group], state: State) -> "CompiledPlan":
+        return CompiledPlan(self, self._viewer.plan_step(rule.name, groups, state, ATTRIBUTE), groups)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def here(self, tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        return None if tensor is None else tensor.to(self.device, dtype)
+
+
+class CompiledPlan:
+    """One table, uploaded once, serves both passes."""
+
+    def __init__(self, backend: Compiled, table: Any, groups: list[Group]) -> None:
+        self._backend, self._table, self._block = backend, table, backend.upload(table)
+        rejected = defaultdict(list)
+        for row in table.rejected:
+            rejected[table.group_of(row)].append(table.weights[row])
+        self.rest = [groups[index]._replace(params=params) for index, params in rejected.items()]
+
+    def total(self) -> Tensor:
+        total = self._backend.empty((COLUMNS,), torch.float64)
+        self._backend.run(self._table.pass_one(self._block.data_ptr(), total.data_ptr(), False, 1.0, 0))
+        return total
+
+    def update(self, control: Control) -> None:
+        here = self._backend.here
+        tensors = (
+            here(control.measured, torch.float64),
+            here(control.grad_scale, torch.float32),
+            here(control.found_inf, torch.float32),
+        )
+        numbers = control.unscale, control.max_norm, control.max_value, control.write_grads
+        increment_version(self._table.weights)
+        self._backend.run(self._table.pass_two(self._block.data_ptr(), *map(_address, tensors), *numbers))

@@ -1,0 +1,105 @@
+"""The back end of kernels that NVRTC compiles at first use. It is imported only where CUDA is in use."""
+
+import functools
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from precision_plugin._kernels import nvrtc
+from precision_plugin._kernels.backend import Group, State
+from precision_plugin._kernels.compiled import Compiled, CompiledPlan
+from precision_plugin._kernels.rules import Rule
+from precision_plugin._torch_shim import current_stream
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+class Gpu:
+    """All that the back end asks torch about a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.index = torch.cuda.current_device() if device.index is None else device.index
+        self.device = torch.device("cuda", self.index)
+        major, minor = torch.cuda.get_device_capability(self.index)
+        self.architecture = 10 * major + minor
+        self.cuda_version = str(torch.version.cuda)
+
+    def stream(self) -> int:
+        return current_stream(self.index)
+
+    def capturing(self) -> bool:
+        with torch.cuda.device(self.index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def pinned(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class Cuda(Compiled):
+    """Works on torch's current stream, in memory from torch's allocator."""
+
+    name = "native-cuda"
+
+    def __init__(self, extension: ModuleType, gpu: Gpu) -> None:
+        super().__init__(extension, gpu.device)
+        nvrtc.check_version(gpu.cuda_version)
+        self._extension, self._gpu = extension, gpu
+        _call(driver.cuInit, 0)
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, gpu.index))  # torch's too
+        self._kernels: dict[str, Any] = {}
+        self._rules: set[Rule] = set()
+        self._load(extension.shared_kernels())
+
+    def plan(self, rule: Rule, groups: list[Group], state: State) -> CompiledPlan:
+        if rule not in self._rules:  # in every format at once, since nothing may be loaded while a graph is captured
+            self._load(self._extension.kernels_of(rule.name))
+            self._rules.add(rule)
+        return super().plan(rule, groups, state)
+
+    def upload(self, table: Any) -> Tensor:
+        block = self.empty((table.block_bytes,), torch.uint8)
+        if table.table_bytes <= self._extension.PARCEL_BYTES or self._gpu.capturing():
+            self._launch_all(functools.partial(table.send_table, block.data_ptr()))
+        else:
+            pinned = self._gpu.pinned(table.table_bytes)  # torch keeps it from reuse until the copy is done
+            table.copy_table(pinned.data_ptr())
+            block[: table.table_bytes].copy_(pinned, non_blocking=True)
+        return block
+
+    def run(self, launches: Any) -> None:
+        self._launch_all(launches.each)
+
+    def _launch_all(self, for_each: Callable[[Callable[[str, int, int], None]], None]) -> None:
+        stream, threads = driver.CUstream(self._gpu.stream()), self._extension.THREADS
+
+        def launch(name: str, blocks: int, parameters: int) -> None:
+            _call(driver.cuLaunchKernel, self._kernels[name], blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+
+        self._in_context(lambda: for_each(launch))
+
+    def _load(self, names: Iterable[str]) -> None:
+        image = nvrtc.image(self._extension, names, self._gpu.architecture)
+
+        def load() -> None:
+            module = _call(driver.cuModuleLoadData, image)
+            for name in names:
+                self._kernels[name] = _call(driver.cuModuleGetFunction, module, nvrtc.symbol(name).encode())
+
+        self._in_context(load)
+
+    def _in_context(self, work: Callable[[], None]) -> None:
+        """This thread may have another GPU's context, or none yet."""
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
+            work()
+        finally:
+            _call(driver.cuCtxPopCurrent)

@@ -1,0 +1,52 @@
+"""LAMB (You et al., arXiv:1904.00962), as apex defines it.
+
+u = Adam's direction + weight_decay * p
+p = p - lr * u * norm(p) / norm(u)
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from precision_plugin._kernels.rules import adam
+from precision_plugin._kernels.rules.rule import Operands, Options, Rule
+from precision_plugin._torch_shim import foreach
+
+
+class Settings(NamedTuple):
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool
+    maximize: bool
+    bias_correction: bool
+    grad_averaging: bool
+    adapts: bool
+
+
+def _settings(group: Options) -> Settings:
+    adapts = bool(group["weight_decay"] or group.get("use_nvlamb"))
+    return Settings(*adam.settings(group), bool(group["grad_averaging"]), adapts)
+
+
+def _formula(s: Settings, o: Operands) -> None:
+    updates = adam.direction(s, o, 1 - s.beta1 if s.grad_averaging else 1.0)
+    if s.weight_decay and s.decoupled:
+        foreach.add_(updates, o.weights, alpha=s.weight_decay)
+    if s.adapts:
+        weight_norms, update_norms = torch.stack(foreach.norm(o.weights)), torch.stack(foreach.norm(updates))
+        ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
+        foreach.mul_(updates, ratios.unbind())
+    o.move_weights(updates)
+
+
+LAMB = Rule(
+    "Lamb",
+    _settings,
+    lambda group: ("step", "exp_avg", "exp_avg_sq"),
+    _formula,
+    example={**adam.ADAM.example, "grad_averaging": True},
+    max_norm=lambda group: group["max_grad_norm"] or 0.0,
+    needs_whole_tensors=True,
+)

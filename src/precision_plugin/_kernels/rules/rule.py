@@ -1,0 +1,72 @@
+"""What an update rule consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from precision_plugin._kernels.backend import Group
+from precision_plugin._torch_shim import foreach
+
+Options = dict[str, Any]  # one of an optimizer's `param_groups`
+
+
+class Operands(NamedTuple):
+    """What a rule works on in torch operations: lists of one dtype, on one device."""
+
+    weights: list[Tensor]
+    grads: list[Tensor]
+    steps: list[Tensor]  # with this step counted
+    moments: list[list[Tensor]]  # one list for each key of the state
+    lr: float | Tensor
+    skip: Tensor | None  # a flag on the device
+
+    def unless_skipped(self, value: float | Tensor, otherwise: float) -> float | Tensor:
+        """A coefficient that makes its operation do nothing in a skipped step."""
+        if self.skip is None:
+            return value
+        return torch.where(self.skip, self.skip.new_full((), otherwise, dtype=self.weights[0].dtype), value)
+
+    @property
+    def found_inf(self) -> Tensor | None:
+        """The skip as torch's fused optimizers take it: exactly 1 or 0."""
+        return None if self.skip is None else self.skip.float()
+
+    def decayed_grads(self, settings: Any) -> list[Tensor]:
+        """The gradients with the sign of `maximize`, and with weight decay unless that is decoupled."""
+        grads = foreach.neg(self.grads) if settings.maximize else self.grads
+        if settings.weight_decay and not settings.decoupled:
+            grads = foreach.add(foreach.mul(self.weights, self.unless_skipped(settings.weight_decay, 0.0)), grads)
+        return list(grads)
+
+    def shrink_weights(self, settings: Any) -> None:
+        """Decoupled weight decay."""
+        if settings.weight_decay and settings.decoupled:
+            foreach.mul_(self.weights, self.unless_skipped(1 - self.lr * settings.weight_decay, 1.0))
+
+    def move_weights(self, updates: list[Tensor]) -> None:
+        foreach.sub_(self.weights, foreach.mul(updates, self.unless_skipped(self.lr, 0.0)))
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str  # of its struct in csrc/rules/
+    settings: Callable[[Options], Any]  # a named tuple of numbers, in the order of that struct's Settings
+    state: Callable[[Options], tuple[str | None, ...]]  # see `Group.keys`
+    # In torch operations. It must change nothing in a skipped step, whose gradients it is given as zeros.
+    formula: Callable[[Any, Operands], None]
+    example: Options  # for the self-check
+    # The same in torch's fused optimizer, which divides the gradients in place by the scale that it is given.
+    fused: Callable[[Any, Operands, Tensor | None], None] | None = None
+    first_step: Callable[[Any], Any] | None = None  # the settings for new state, which is zero, if they differ
+    max_norm: Callable[[Options], float] | None = None  # if the rule clips all groups together by itself
+    needs_whole_tensors: bool = False
+    takes_sparse: bool = False
+
+    def group(self, options: Options) -> Group:
+        lr = options["lr"]
+        # A rate on the device is read there, so that a captured graph can follow a schedule.
+        on_device = isinstance(lr, Tensor) and (not lr.is_cpu or lr.requires_grad)
+        return Group(lr if on_device else float(lr), self.settings(options), options["params"], self.state(options))

@@ -1,0 +1,59 @@
+"""SGD with momentum (Sutskever et al., ICML 2013), as torch defines it.
+
+b = momentum * b + (1 - dampening) * g      (b = g at the first step)
+p = p - lr * (g + momentum * b if nesterov else b)
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from precision_plugin._kernels.rules.rule import Operands, Options, Rule
+from precision_plugin._torch_shim import foreach, fused_sgd
+
+
+class Settings(NamedTuple):
+    momentum: float
+    dampening: float
+    weight_decay: float
+    decoupled: bool
+    maximize: bool
+    nesterov: bool
+
+
+def _settings(group: Options) -> Settings:
+    return Settings(
+        float(group["momentum"]), float(group["dampening"]), float(group["weight_decay"]),
+        bool(group.get("wd_after_momentum")), bool(group.get("maximize")), bool(group["nesterov"]),
+    )  # fmt: skip
+
+
+def _formula(s: Settings, o: Operands) -> None:
+    updates = o.decayed_grads(s)
+    for buffers in o.moments:
+        foreach.mul_(buffers, o.unless_skipped(s.momentum, 1.0))
+        foreach.add_(buffers, updates, alpha=1 - s.dampening)
+        updates = foreach.add(updates, buffers, alpha=s.momentum) if s.nesterov else buffers
+    o.shrink_weights(s)
+    o.move_weights(updates)
+
+
+def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
+    o.shrink_weights(s)
+    fused_sgd(
+        o.weights, o.grads, o.moments[0] if o.moments else [],
+        weight_decay=0.0 if s.decoupled else s.weight_decay, momentum=s.momentum, lr=o.lr, dampening=s.dampening,
+        nesterov=s.nesterov, maximize=s.maximize, is_first_step=False, grad_scale=grad_scale, found_inf=o.found_inf,
+    )  # fmt: skip
+
+
+SGD = Rule(
+    "Sgd",
+    _settings,
+    lambda group: (None, "momentum_buffer") if group["momentum"] else (),
+    _formula,
+    example=dict(lr=0.1, momentum=0.9, dampening=0.5, weight_decay=0.1, nesterov=False),
+    fused=_fused,
+    first_step=lambda settings: settings._replace(dampening=0.0),  # from zeros, that makes b = g
+    takes_sparse=True,
+)

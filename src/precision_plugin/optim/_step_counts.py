@@ -1,0 +1,30 @@
+"""The back ends count steps on the parameter's device. torch keeps the counts on the CPU, and expects them there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def _to_host(states: list[Any]) -> None:
+    """With one wait for each device."""
+    counted = [own for own in states if isinstance(own, dict) and isinstance(own.get("step"), Tensor)]
+    for device in {own["step"].device for own in counted} - {torch.device("cpu"), torch.device("meta")}:
+        here = [own for own in counted if own["step"].device == device]
+        for own, count in zip(here, torch.stack([own["step"].reshape(()) for own in here]).cpu(), strict=True):
+            own["step"] = count.clone()
+
+
+def save_counts_on_host(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """A hook for `state_dict`, whose inner dicts are the optimizer's own."""
+    state_dict["state"] = {
+        key: own.copy() if isinstance(own, dict) else own for key, own in state_dict["state"].items()
+    }
+    _to_host(list(state_dict["state"].values()))
+
+
+def give_counts_back(optimizer: Optimizer) -> None:
+    """For one of torch's own optimizers, when the kernels no longer stand in for it."""
+    groups = [group for group in optimizer.param_groups if not group.get("fused") and not group.get("capturable")]
+    _to_host([optimizer.state.get(p) for group in groups for p in group["params"]])

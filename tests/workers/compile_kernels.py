@@ -1,0 +1,31 @@
+"""Compiles every kernel with one major version of NVRTC, for each architecture that it offers."""
+
+import ctypes
+import importlib.metadata
+import re
+import sys
+
+major = sys.argv[1]
+files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12" if major == "12" else "nvidia-cuda-nvrtc")
+for file in files:  # as torch does
+    if file.name.startswith(("libnvrtc.so", "libnvrtc-builtins.so")):
+        ctypes.CDLL(str(file.locate()))
+
+from emulator.backend import all_kernels  # noqa: E402
+
+from precision_plugin._kernels import choice, nvrtc  # noqa: E402
+
+assert nvrtc.version()[0] == int(major)
+kernels = all_kernels(choice.extension())
+for architecture in [a for a in nvrtc.architectures() if 70 <= a <= 120]:
+    _, log = nvrtc.build(choice.extension(), kernels, nvrtc.target(architecture), "--ptxas-options=-v")
+    pattern = (
+        r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes.*?Used (\d+) reg"
+    )
+    found = {name: list(map(int, figures)) for name, *figures in re.findall(pattern, log, re.S)}
+    assert set(found) == set(map(nvrtc.symbol, kernels)) and "warning" not in log, log
+    assert not (spilled := {name: uses for name, uses in found.items() if any(uses[:3])}), (architecture, spilled)
+    assert (
+        architecture < 75 or max(uses[3] for name, uses in found.items() if "Adam" in name) <= 64
+    )  # 1,024 threads a multiprocessor
+    print(f"sm_{architecture}")
