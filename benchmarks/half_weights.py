@@ -16,7 +16,7 @@ import pytorch_lightning as pl
 from finetune_gpt2 import LanguageModel
 
 from precision_plugin import AmpPrecision
-from precision_plugin._kernels.masters import master_of
+from precision_plugin._kernels.formats import master_of
 
 
 class Weighing(LanguageModel):

@@ -1,17 +1,22 @@
 """Clocks, memory gauges and tables for the benchmarks."""
 
+import contextlib
 import ctypes
 import logging
+import os
 import platform
 import re
 import sys
 import time
+import unittest.mock
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+
+from precision_plugin._kernels.choice import VARIABLE, backend_for, choice_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 warnings.simplefilter("ignore")
@@ -25,6 +30,14 @@ GPU = DEVICE == "cuda"
 def trainer(plugin: object, **options: object) -> pl.Trainer:
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     return pl.Trainer(accelerator=DEVICE, devices=1, plugins=[plugin], **quiet, **options)
+
+
+@contextlib.contextmanager
+def torch_back_end() -> Iterator[None]:
+    with unittest.mock.patch.dict(os.environ, {VARIABLE: "torch"}):
+        choice_for.cache_clear()
+        yield
+    choice_for.cache_clear()
 
 
 class Moment:
@@ -74,13 +87,11 @@ def peak() -> int:
 
 
 def hardware() -> str:
-    from precision_plugin._kernels.backends import backend_name
-
     if GPU:
-        return f"{torch.cuda.get_device_name()}, {backend_name(torch.device('cuda:0'))}, torch {torch.__version__}"
+        return f"{torch.cuda.get_device_name()}, {backend_for(torch.device('cuda:0')).name}, torch {torch.__version__}"
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
-    return f"{processor}, {backend_name(torch.device('cpu'))}, torch {torch.__version__}"
+    return f"{processor}, {backend_for(torch.device('cpu')).name}, torch {torch.__version__}"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -9,6 +9,7 @@ other step is timed behind queued work, and gets columns of its own.
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 import math
@@ -44,7 +45,8 @@ class Case(NamedTuple):
 
 
 # A shared machine's bandwidth drifts, so the closest contenders run next to each other.
-EVERYONE = ("ours, with a hook", "ours", "torch fused", "torch.compile", "torch foreach", "lightning")
+ON_TORCH = "ours, torch back end"
+EVERYONE = ("ours, with a hook", "ours", "torch fused", ON_TORCH, "torch.compile", "torch foreach", "lightning")
 PAIR = ["ours", "torch fused"]
 CASES = {
     "gpt2": Case(shapes.gpt2()),
@@ -52,6 +54,8 @@ CASES = {
     "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
     "bert-lamb": Case(shapes.bert_base(), peers.ForeachLamb, 44),
     "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
+    "resnet50": Case(shapes.resnet50(), only=(*PAIR, ON_TORCH)),
+    "bert": Case(shapes.bert_base(), only=(*PAIR, ON_TORCH)),
     "gpt2-1.5b": Case(shapes.gpt2(1600, 48), only=(*PAIR, "lightning")),
 }
 KNOWN = [*CASES, "scaling"]
@@ -119,7 +123,7 @@ def set_up(case: Case, name: str) -> tuple[Module, Any]:
     half, lamb = case.precision == "bf16-true", case.optimizer is peers.ForeachLamb
     if name.startswith("ours"):
         make = functools.partial(FusedLAMB, max_grad_norm=None) if lamb else case.optimizer
-        return (Module if name == "ours" else Watching)(case, make, torch.float32), timed(AmpPrecision(case.precision))
+        return (Watching if "hook" in name else Module)(case, make, torch.float32), timed(AmpPrecision(case.precision))
     if name == "lightning":
         plugin = pl.plugins.MixedPrecision(case.precision.replace("true", "mixed"), DEVICE)
         return Module(case, case.optimizer, torch.float32), timed(plugin)
@@ -157,7 +161,9 @@ def run(case: Case, names: list[str], rounds: int) -> Result:
             module, plugin = compiled(name) if name == "torch.compile" else set_up(case, name)
             clip = None if isinstance(plugin, peers.HandWritten) else peers.MAX_NORM
             batches = range(WARM_UP + (20 if GPU else 4 if count > 1e7 else 40))
-            measuring.trainer(plugin, max_epochs=1, gradient_clip_val=clip).fit(module, batches)
+            with measuring.torch_back_end() if name == ON_TORCH else contextlib.nullcontext():
+                measuring.trainer(plugin, max_epochs=1, gradient_clip_val=clip).fit(module, batches)
+                assert (getattr(plugin, "backend", None) == "torch") == (name == ON_TORCH)
             assert not getattr(plugin, "skipped_steps", 0)
             for busy, seconds in module.times:
                 times[busy][name].append(seconds)
@@ -203,7 +209,7 @@ def scaling(rounds: int) -> None:
 
 
 def plot(results: dict[str, dict[str, float]], path: str) -> None:
-    figure, axes = pyplot.subplots(len(results), figsize=(7, 1.7 * len(results)), squeeze=False, layout="constrained")
+    figure, axes = pyplot.subplots(len(results), figsize=(7, 1.9 * len(results)), squeeze=False, layout="constrained")
     for (axis,), (title, times) in zip(axes, results.items(), strict=True):
         colours = ["#1f5fa8" if name.startswith("ours") else "#444" if name == "floor" else "#aab" for name in times]
         axis.bar_label(axis.barh(list(times), [1e3 * t for t in times.values()], color=colours), fmt=" %.1f")

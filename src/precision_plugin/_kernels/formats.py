@@ -7,6 +7,8 @@ to the weight, and a remainder cannot move the value further than rounding does.
 The master is an attribute of its parameter, so it is shared, pickled and freed with it.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -60,7 +62,8 @@ def join(weight: Tensor, master: Tensor | None) -> Tensor:
         return value
     if weight.dtype is torch.float16:
         return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, value)
-    value.view(torch.int32).add_(master.masked_fill(weight == 0, 0))
+    # A zero takes no remainder. On a CPU, arithmetic says that several times faster than a mask.
+    value.view(torch.int32).add_((weight.view(torch.int16) & 0x7FFF).clamp_(max=1).mul_(master))
     return value
 
 
@@ -75,7 +78,7 @@ def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
     """Write a float32 value into a weight and its master."""
     weight = weight.detach()
     if master is not None and weight.dtype is torch.bfloat16:
-        bits = torch.where(value.isnan(), 0x7FC00000, value.view(torch.int32))
+        bits = value.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)  # the plain NaN rounds to NaN
         master.copy_(bits)  # keeps the low 16 bits
         weight.view(torch.int16).copy_(bits.add_(0x8000).bitwise_right_shift_(16))
         return

@@ -1,20 +1,34 @@
-"""Where tensors lie in memory, for the torch back end. csrc/bind/ asks the same for the kernels."""
+"""Where tensors lie in memory, for the torch back end. csrc/bind/ asks the same for the kernels.
+
+Over many small tensors each question costs about as much as an operation, so they are put to whole lists.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from precision_plugin._torch_shim import foreach
 
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one block of memory, in any order of the dimensions."""
-    return tensor.is_contiguous() or _span(tensor) == tensor.numel()
+PLAIN = {Tensor, torch.nn.Parameter}  # a subclass may keep its values elsewhere
 
 
-def laid_out_like(tensor: Tensor, other: Tensor) -> bool:
-    return tensor.shape == other.shape and tensor.stride() == other.stride()
+def all_plain(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype | None) -> bool:
+    return (
+        {type(t) for t in tensors} <= PLAIN
+        and {t.dtype for t in tensors} == {dtype}
+        and {t.device for t in tensors} == {device}
+        and {t.layout for t in tensors} == {torch.strided}
+    )
+
+
+def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
+    """Whether each of the first fills one block of memory, and its counterparts lie in the same order."""
+    shapes, strides = [t.shape for t in first], [t.stride() for t in first]
+    return all([t.is_contiguous() or _span(t) == t.numel() for t in first]) and all(
+        [t.shape for t in other] == shapes and [t.stride() for t in other] == strides for other in others
+    )
 
 
 def _span(tensor: Tensor) -> int:
@@ -23,17 +37,15 @@ def _span(tensor: Tensor) -> int:
 
 def overlapping(tensors: Sequence[Tensor]) -> set[int]:
     """The indices of those that may share memory with another."""
-    ranges = sorted(
-        (begin, begin + (t.nbytes if t.is_contiguous() else _span(t) * t.itemsize), index)
-        for index, t in enumerate(tensors)
-        if (begin := t.data_ptr()) and t.numel()
-    )
+    begins = [t.data_ptr() if type(t) in PLAIN and t.layout is torch.strided else 0 for t in tensors]
     found, reach, reacher = set(), 0, -1
-    for begin, end, index in ranges:
-        if begin < reach:
-            found |= {index, reacher}
-        if end > reach:
-            reach, reacher = end, index
+    for index in sorted(range(len(tensors)), key=begins.__getitem__):
+        if begin := begins[index]:
+            if begin < reach:
+                found |= {index, reacher}
+            t = tensors[index]
+            if (end := begin + (t.nbytes if t.is_contiguous() else _span(t) * t.itemsize)) > reach:
+                reach, reacher = end, index
     return found
 
 

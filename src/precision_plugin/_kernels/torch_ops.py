@@ -11,7 +11,8 @@ from precision_plugin._kernels import layouts
 from precision_plugin._kernels.backend import Grads, Group, State, with_total
 from precision_plugin._kernels.formats import HALF
 from precision_plugin._kernels.rules import Rule
-from precision_plugin._kernels.torch_step import TorchPlan, bucket_size
+from precision_plugin._kernels.torch_lists import bucket_size
+from precision_plugin._kernels.torch_step import TorchPlan
 from precision_plugin._torch_shim import foreach, is_sharded
 
 
@@ -63,7 +64,11 @@ class TorchOps:
         for row, grad in enumerate(grads):
             if grad is None:
                 continue
-            if grad.device != self.device or grad.layout is not torch.strided or is_sharded(grad):
+            if (
+                grad.device != self.device
+                or grad.layout is not torch.strided
+                or (type(grad) is not Tensor and is_sharded(grad))
+            ):
                 rejected.append(row)
             elif grad.numel():
                 by_dtype[grad.dtype][row] = grad
@@ -90,9 +95,9 @@ class TorchOps:
 
 def _measure_extremes_again(grads: dict[int, Tensor], norms: Tensor, largest: Tensor) -> None:
     """In float64, where the squares may have left float32's range. Only a CPU can pick them without a wait."""
-    taken = torch.zeros_like(norms, dtype=torch.bool)
-    taken[list(grads)] = True
-    for row in (taken & ((norms < 1e-15) | norms.isinf())).nonzero().view(-1):
-        sizes = grads[int(row)].abs()
+    for row in ((norms < 1e-15) | norms.isinf()).nonzero().view(-1).tolist():
+        if row not in grads:
+            continue
+        sizes = grads[row].abs()
         largest[row] = peak = sizes.max()
         norms[row] = torch.linalg.vector_norm(sizes, dtype=torch.float64) if 0 < peak < math.inf else peak

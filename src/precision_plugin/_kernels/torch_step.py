@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,33 +11,13 @@ from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts
 from precision_plugin._kernels.backend import Control, Group, State
-from precision_plugin._kernels.formats import HALF, MASTER_DTYPES, join, master_of, split
+from precision_plugin._kernels.formats import HALF, join, master_of, split
 from precision_plugin._kernels.rules import SGD, Operands, Rule
+from precision_plugin._kernels.torch_lists import Lists, bucket_size
 from precision_plugin._torch_shim import foreach, local, settled_shard
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 # With these settings, SGD adds the gradients to the weights.
 _ADDING = SGD.settings(dict(momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=True))
-
-
-def bucket_size(device: torch.device) -> int:
-    """How many values are copied at a time: what a CPU's cache holds, or what keeps a GPU busy."""
-    return 2**19 if device.type == "cpu" else 2**25
-
-
-class _Row(NamedTuple):
-    weight: Tensor
-    grad: Tensor
-    master: Any  # these two are tensors, or None where there is none
-    step: Any
-    moments: list[Tensor]  # None where one is missing
-
-
-def _row(p: Tensor, group: Group, state: State, unwrap: Callable[[Any], Any]) -> _Row:
-    own: dict[Any, Any] = state.get(p, {}) if group.keys else {}
-    tensors: list[Any] = [p, p.grad, *([own.get(key) for key in group.keys] or [None])]
-    weight, grad, step, *moments = tensors if type(p) in _PLAIN else map(unwrap, tensors)
-    return _Row(weight, grad, master_of(p) if p.dtype in HALF else None, step, moments)
 
 
 def _on_values(grad: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -74,16 +54,15 @@ class _Treatment:
             return [_on_values(grad, lambda values: values.clamp(-limit, limit)) for grad in grads]
         return list(foreach.clamp_min(foreach.clamp_max(grads, [limit] * len(grads)), [-limit] * len(grads)))
 
-    def count(self, rows: list[_Row]) -> None:
-        if rows[0].step is None:
-            return
-        taken = self._unless_skipped(1.0, 0.0)
-        foreach.add_([row.step for row in rows], taken, alpha=1)
+    def count(self, lists: Lists) -> None:
+        if lists.steps:
+            foreach.add_(lists.steps, self._unless_skipped(1.0, 0.0), alpha=1)
 
-    def operands(self, group: Group, rows: list[_Row], weights: list[Tensor], grads: list[Tensor]) -> Operands:
-        lr = group.lr.to(self._device).reshape(()) if isinstance(group.lr, Tensor) else group.lr
-        moments = [list(column) for column in zip(*(row.moments for row in rows), strict=True)]
-        return Operands(weights, grads, [row.step for row in rows], moments, lr, self.skip)
+    def operands(self, group: Group, lists: Lists) -> Operands:
+        lr = group.lr
+        if isinstance(lr, Tensor):
+            lr = lr.to(self._device, lists.weights[0].dtype).reshape(())
+        return Operands(lists.weights, lists.grads, lists.steps, lists.moments, lr, self.skip)
 
 
 def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
@@ -99,75 +78,66 @@ def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
     return o._replace(grads=zeros)
 
 
+def _by_dtypes(params: list[Any]) -> list[list[Tensor]]:
+    found = defaultdict(list)
+    for p in params:
+        found[p.dtype, p.grad.dtype, master_of(p) is None].append(p)
+    return list(found.values())
+
+
 class TorchPlan:
     """Takes the dense float32 and half tensors of one device, in lists."""
 
     def __init__(self, device: torch.device, fused: bool, rule: Rule, groups: list[Group], state: State) -> None:
         self._device, self._fused, self._rule = device, fused, rule
-        found = [
-            (index, p, _row(p, group, state, settled_shard))
-            for index, group in enumerate(groups)
-            for p in group.params
-            if p.grad is not None
-        ]
-        visible = [place for place, (_, _, row) in enumerate(found) if self._sees(row.weight) and self._sees(row.grad)]
-        written = [tensor for place in visible for tensor in found[place][2][:2]]
-        usable = set(visible) - {visible[index // 2] for index in layouts.overlapping(written)}
-        lists: dict[tuple[Any, ...], list[_Row]] = defaultdict(list)
-        rest = defaultdict(list)
-        for place, (index, p, row) in enumerate(found):
-            if place in usable and self._fits(row, groups[index]):
-                lists[index, row.weight.dtype, row.grad.dtype, row.master is None].append(row)
-            else:
-                rest[index].append(p)
-        self._params = [p for _, p, _ in found]
-        self._lists = [(groups[key[0]], rows) for key, rows in lists.items()]
-        self.rest = [groups[index]._replace(params=params) for index, params in rest.items()]
+        self._stepping = stepping = [[p for p in group.params if p.grad is not None] for group in groups]
+        # Gradients may be unscaled in place, and half weights are written back from copies.
+        written = [(p, local(p.grad)) for params in stepping for p in params]
+        written += [(p, p) for p, _ in written if p.dtype in HALF]
+        shared = {id(written[index][0]) for index in layouts.overlapping([tensor for _, tensor in written])}
+        self._lists: list[tuple[Group, Lists]] = []
+        self.rest: list[Group] = []
+        for group, params in zip(groups, stepping, strict=True):
+            rest = [p for p in params if id(p) in shared]
+            for alike in _by_dtypes([p for p in params if id(p) not in shared]):
+                rest += self._take(group, alike, state)
+            if rest:
+                self.rest.append(group._replace(params=rest))
 
-    def _sees(self, tensor: Any) -> bool:
-        return type(tensor) in _PLAIN and tensor.layout is torch.strided and tensor.device == self._device
-
-    def _fits(self, row: _Row, group: Group) -> bool:
-        weight, float32 = row.weight, torch.float32
-        if not (weight.dtype is float32 or weight.dtype in HALF) or row.grad.dtype not in (weight.dtype, float32):
-            return False
-        beside = [(moment, float32) for moment in row.moments]
-        if row.master is not None:
-            beside.append((row.master, MASTER_DTYPES[weight.dtype]))
-        counts = bool(group.keys and group.keys[0])
-        return (
-            layouts.is_dense(weight)
-            and layouts.laid_out_like(row.grad, weight)
-            and all(self._sees(t) and t.dtype is dtype and layouts.laid_out_like(t, weight) for t, dtype in beside)
-            and (not counts or (self._sees(row.step) and row.step.dtype is float32 and row.step.ndim == 0))
-        )
+    def _take(self, group: Group, params: list[Tensor], state: State) -> list[Tensor]:
+        """Return those that do not fit."""
+        lists = Lists.of(params, group, state, settled_shard)
+        if lists.fit(self._device):
+            self._lists.append((group, lists))
+            return []
+        fits = [lists.take([index]).fit(self._device) for index in range(len(params))]
+        if any(fits):
+            self._lists.append((group, lists.take([index for index, fit in enumerate(fits) if fit])))
+        return [p for p, fit in zip(params, fits, strict=True) if not fit]
 
     def total(self) -> None:
         return None
 
     @torch.no_grad()
     def update(self, control: Control) -> None:
-        treatment = _Treatment(control, self._device)
-        increment_version(self._params)
-        for group, rows in self._lists:
-            treatment.count(rows)
-            if rows[0].weight.dtype in HALF:
-                for bucket in self._buckets([piece for row in rows for piece in self._pieces(row)]):
+        treatment, size = _Treatment(control, self._device), bucket_size(self._device)
+        increment_version([p for params in self._stepping for p in params])
+        for group, lists in self._lists:
+            treatment.count(lists)
+            if lists.weights[0].dtype in HALF:
+                for bucket in lists.pieces(None if self._rule.needs_whole_tensors else size).buckets(size):
                     self._update_halves(group, bucket, treatment, control.write_grads)
-                continue
-            for bucket in [rows] if self._in_place(treatment, control.write_grads) else self._buckets(rows):
-                weights, grads = [row.weight for row in bucket], [row.grad for row in bucket]
-                self._update(group, treatment.operands(group, bucket, weights, grads), treatment, control.write_grads)
+            else:
+                for bucket in [lists] if self._in_place(treatment, control.write_grads) else lists.buckets(size):
+                    self._update(group, bucket, treatment, control.write_grads)
 
     def _in_place(self, treatment: _Treatment, write_grads: bool) -> bool:
         """Whether one fused call does all, with no copy of a gradient."""
         fuses = self._fused and self._rule.fused is not None
         return fuses and treatment.limit is None and (write_grads or treatment.factor is None)
 
-    def _update(self, group: Group, o: Operands, treatment: _Treatment, write_grads: bool) -> None:
-        fused = self._rule.fused if self._fused else None
-        if isinstance(o.lr, Tensor):
-            o = o._replace(lr=o.lr.float())
+    def _update(self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool) -> None:
+        fused, o = self._rule.fused if self._fused else None, treatment.operands(group, lists)
         if fused is not None and self._in_place(treatment, write_grads):
             fused(group.settings, o, None if treatment.factor is None else treatment.factor.reciprocal().float())
             return
@@ -179,12 +149,12 @@ class TorchPlan:
         else:
             self._rule.formula(group.settings, _zeros_if_skipped(o._replace(grads=grads), self._fused))
 
-    def _update_halves(self, group: Group, rows: list[_Row], treatment: _Treatment, write_grads: bool) -> None:
-        weights, grads = layouts.Packed([row.weight for row in rows]), layouts.Packed([row.grad for row in rows])
-        masters = None if rows[0].master is None else layouts.Packed([row.master for row in rows])
+    def _update_halves(self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool) -> None:
+        weights, grads = layouts.Packed(lists.weights), layouts.Packed(lists.grads)
+        masters = layouts.Packed(lists.masters) if lists.masters else None
         master = None if masters is None else masters.whole
         values, wide = join(weights.whole, master), grads.whole.to(torch.float32, copy=True)
-        self._update(group, treatment.operands(group, rows, weights.cut(values), grads.cut(wide)), treatment, True)
+        self._update(group, lists._replace(weights=weights.cut(values), grads=grads.cut(wide)), treatment, True)
         split(values, weights.whole, master)
         if write_grads:
             grads.whole.copy_(wide)
@@ -192,46 +162,28 @@ class TorchPlan:
             if packed is not None:
                 packed.write_back()
 
-    def _pieces(self, row: _Row) -> list[_Row]:
-        """The row's tensors flat, and cut to the size of a bucket if the rule allows it."""
-        size = max(1, row.weight.numel()) if self._rule.needs_whole_tensors else bucket_size(self._device)
-        weights, grads, *moments = (layouts.flat(t).split(size) for t in (row.weight, row.grad, *row.moments))
-        masters = [None] * len(weights) if row.master is None else layouts.flat(row.master).split(size)
-        return [
-            _Row(weight, grad, master, row.step, own)
-            for weight, grad, master, *own in zip(weights, grads, masters, *moments, strict=True)
-        ]
-
-    def _buckets(self, rows: list[_Row]) -> Iterator[list[_Row]]:
-        begin, size = 0, 0
-        for index, row in enumerate(rows):
-            if size and size + row.weight.numel() > bucket_size(self._device):
-                yield rows[begin:index]
-                begin, size = index, 0
-            size += row.weight.numel()
-        yield rows[begin:]
-
 
 def update_each(rule: Rule, groups: list[Group], state: State, control: Control) -> None:
     """Tensor by tensor, by the rule's formula: for what no back end takes, and where autograd records the step."""
-    found = [(group, p, _row(p, group, state, local)) for group in groups for p in group.params if p.grad is not None]
-    treatments = {device: _Treatment(control, device) for device in {row.weight.device for _, _, row in found}}
+    params = [(group, p) for group in groups for p in group.params if p.grad is not None]
+    treatments = {device: _Treatment(control, device) for device in {p.device for _, p in params}}
     # All gradients are read before any is written, since they may share memory.
     grads = [
-        treatments[row.weight.device].applied([row.grad.to(torch.promote_types(row.weight.dtype, torch.float32))])[0]
-        for _, _, row in found
+        treatments[p.device].applied([local(p.grad).to(torch.promote_types(p.dtype, torch.float32))])[0]
+        for _, p in params
     ]
-    for (group, p, row), grad in zip(found, grads, strict=True):
-        if control.write_grads and grad is not row.grad:
-            row.grad.copy_(grad)
-        treatment, is_half = treatments[row.weight.device], row.weight.dtype in HALF
-        value = join(row.weight, row.master) if is_half else row.weight
-        weight, grad, *moments = (_as_real(tensor) for tensor in (value, grad, *row.moments))
-        treatment.count([row])
-        operands = treatment.operands(group, [row._replace(moments=moments)], [weight], [grad])
-        rule.formula(group.settings, _zeros_if_skipped(operands, fused=False))
-        if is_half:
-            split(value, row.weight, row.master)
+    for (group, p), grad in zip(params, grads, strict=True):
+        lists, treatment = Lists.of([p], group, state, local), treatments[p.device]
+        (weight,), (stored,), master = lists.weights, lists.grads, next(iter(lists.masters), None)
+        if control.write_grads and grad is not stored:
+            stored.copy_(grad)
+        value = join(weight, master) if p.dtype in HALF else weight
+        moments = [[_as_real(moment)] for (moment,) in lists.moments]
+        lists = lists._replace(weights=[_as_real(value)], grads=[_as_real(grad)], moments=moments)
+        treatment.count(lists)
+        rule.formula(group.settings, _zeros_if_skipped(treatment.operands(group, lists), fused=False))
+        if value is not weight:
+            split(value, weight, master)
         increment_version(p)
 
 

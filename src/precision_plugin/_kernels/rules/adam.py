@@ -42,6 +42,11 @@ def _correction(beta: float, steps: Tensor) -> Tensor:
     return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))
 
 
+def _spare(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies in a differentiable step, where autograd needs values that are about to be overwritten."""
+    return [tensor.clone() for tensor in tensors] if torch.is_grad_enabled() else list(tensors)
+
+
 def direction(s: Any, o: Operands, gain1: float) -> list[Tensor]:
     """Move the moments on, and return what Adam multiplies by the learning rate."""
     grads, (first, second, *peak) = o.decayed_grads(s), o.moments
@@ -50,13 +55,15 @@ def direction(s: Any, o: Operands, gain1: float) -> list[Tensor]:
     foreach.mul_(second, o.unless_skipped(s.beta2, 1.0))
     foreach.addcmul_(second, grads, grads, value=1 - s.beta2)
     if peak:
-        foreach.copy_(peak[0], second := foreach.maximum(foreach.mul(peak[0], 1.0), foreach.mul(second, 1.0)))
+        foreach.maximum_(peak[0], _spare(second))
     steps = torch.stack(o.steps).view(-1).to(first[0].dtype).clamp(min=1.0 if s.bias_correction else math.inf)
-    denominators = foreach.div(foreach.sqrt(second), _correction(s.beta2, steps).sqrt().unbind())
-    foreach.add_(denominators, s.eps)
-    result = foreach.mul(first, _correction(s.beta1, steps).reciprocal().unbind())
-    foreach.div_(result, denominators)
-    return list(result)
+    correction1, correction2 = _correction(s.beta1, steps), _correction(s.beta2, steps).sqrt()
+    result = _spare(foreach.sqrt(peak[0] if peak else second))
+    foreach.add_(result, (s.eps * correction2).unbind())
+    foreach.reciprocal_(result)
+    foreach.mul_(result := _spare(result), _spare(first))
+    foreach.mul_(result, (correction2 / correction1).unbind())
+    return result
 
 
 def _formula(s: Settings, o: Operands) -> None:

@@ -47,7 +47,9 @@ class Operands(NamedTuple):
             foreach.mul_(self.weights, self.unless_skipped(1 - self.lr * settings.weight_decay, 1.0))
 
     def move_weights(self, updates: list[Tensor]) -> None:
-        foreach.sub_(self.weights, foreach.mul(updates, self.unless_skipped(self.lr, 0.0)))
+        """By the learning rate times the updates, which are overwritten."""
+        foreach.mul_(updates, self.unless_skipped(self.lr, 0.0))
+        foreach.sub_(self.weights, updates)
 
 
 @dataclass(frozen=True, eq=False)

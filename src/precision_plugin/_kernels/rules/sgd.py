@@ -35,7 +35,7 @@ def _formula(s: Settings, o: Operands) -> None:
         foreach.add_(buffers, updates, alpha=1 - s.dampening)
         updates = foreach.add(updates, buffers, alpha=s.momentum) if s.nesterov else buffers
     o.shrink_weights(s)
-    o.move_weights(updates)
+    o.move_weights(foreach.mul(updates, 1.0))  # copies
 
 
 def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:

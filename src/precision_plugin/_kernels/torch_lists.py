@@ -1,0 +1,80 @@
+"""An optimizer's tensors as the parallel lists that torch's foreach and fused operations take."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from precision_plugin._kernels import layouts
+from precision_plugin._kernels.backend import Group, State
+from precision_plugin._kernels.formats import HALF, MASTER_DTYPES, master_of
+
+
+def bucket_size(device: torch.device) -> int:
+    """How many values are copied at a time: what a CPU's cache holds, or what keeps a GPU busy."""
+    return 2**18 if device.type == "cpu" else 2**25
+
+
+class Lists(NamedTuple):
+    """Of parameters that are alike in their dtypes. `masters` and `steps` are empty if they have none."""
+
+    weights: list[Tensor]
+    grads: list[Tensor]
+    masters: list[Tensor]
+    steps: list[Tensor]
+    moments: list[list[Tensor]]
+
+    @staticmethod
+    def of(params: list[Tensor], group: Group, state: State, unwrap: Callable[[Any], Any]) -> "Lists":
+        """State that is missing is None. `unwrap` is applied if there are subclasses among the parameters."""
+        own: list[Any] = [state.get(p, {}) for p in params] if group.keys else []
+        steps, *moments = [[one.get(key) for one in own] if key else [] for key in group.keys or [None]]
+        has_masters = params[0].dtype in HALF and master_of(params[0]) is not None
+        grads: list[Any] = [p.grad for p in params]
+        masters: list[Any] = [master_of(p) for p in params] if has_masters else []
+        lists = Lists(params, grads, masters, steps, moments)
+        if {type(p) for p in params} <= layouts.PLAIN:
+            return lists
+        return lists._each(lambda tensors: [unwrap(t) for t in tensors])
+
+    def _each(self, change: Callable[[list[Tensor]], list[Tensor]]) -> "Lists":
+        weights, grads, masters, steps, *moments = (change(own) if own else own for own in (*self[:4], *self.moments))
+        return Lists(weights, grads, masters, steps, moments)
+
+    def take(self, indices: Iterable[int]) -> "Lists":
+        return self._each(lambda tensors: [tensors[index] for index in indices])
+
+    def fit(self, device: torch.device) -> bool:
+        """Whether a fused optimizer can take them. It checks less than this, and would read out of bounds."""
+        dtype, grad_dtype, float32 = self.weights[0].dtype, self.grads[0].dtype, torch.float32
+        typed = [(self.weights, dtype), (self.grads, grad_dtype), (self.masters, MASTER_DTYPES.get(dtype))]
+        typed += [(tensors, float32) for tensors in (self.steps, *self.moments)]
+        return (
+            dtype in (float32, *HALF)
+            and grad_dtype in (dtype, float32)
+            and all(layouts.all_plain(tensors, device, wanted) for tensors, wanted in typed if tensors)
+            and not any([step.ndim for step in self.steps])
+            and layouts.all_dense_alike(self.weights, self.grads, *filter(None, [self.masters]), *self.moments)
+        )
+
+    def pieces(self, size: int | None) -> "Lists":
+        """Every tensor flat, and cut into pieces of at most that size, which share its step count."""
+
+        def cut(tensor: Tensor) -> tuple[Tensor, ...]:
+            return (layouts.flat(tensor),) if size is None else layouts.flat(tensor).split(size)
+
+        counts = [len(cut(weight)) for weight in self.weights]
+        steps = [step for step, count in zip(self.steps, counts, strict=False) for _ in range(count)]
+        pieces = self._replace(steps=[])._each(lambda tensors: [piece for t in tensors for piece in cut(t)])
+        return pieces._replace(steps=steps)
+
+    def buckets(self, size: int) -> Iterator["Lists"]:
+        """Neighbours that together have at most that many values, or else one tensor."""
+        begin, filled = 0, 0
+        for index, weight in enumerate(self.weights):
+            if filled and filled + weight.numel() > size:
+                yield self.take(range(begin, index))
+                begin, filled = index, 0
+            filled += weight.numel()
+        yield self.take(range(begin, len(self.weights)))
