@@ -41,6 +41,7 @@ class Plan {
     const std::vector<Row> rows = rows_of(groups, state);
     reserve(rows.size());
     for (const Row& row : rows) {
+      if (&rows.back() - &row >= 2) (&row)[2].prefetch();
       weights.append(row.weight);
       grads.append(row.grad);
       Entry& e = add(row.group);

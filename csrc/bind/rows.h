@@ -19,6 +19,13 @@ struct Row {
   int32_t group;
   nb::object weight, grad;
   nb::handle step_and_state[1 + kStates];
+
+  // Over thousands of tensors, each of these objects is a cache miss unless it is asked for ahead.
+  void prefetch() const {
+#ifdef __GNUC__
+    for (nb::handle object : step_and_state) __builtin_prefetch(object.ptr());
+#endif
+  }
 };
 
 // Finds each parameter's dict in `optimizer.state`. Hashing a tensor runs Python code, which
