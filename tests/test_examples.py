@@ -45,6 +45,12 @@ def test_digits_trains_and_resumes_in_another_precision(run, name, precisions):
     assert all(float(line[0]) > 93 for line in lines) and "Epoch" in output
 
 
+def test_digits_trains_and_resumes_on_the_torch_back_end(run, monkeypatch, new_back_end):
+    monkeypatch.setenv("PRECISION_PLUGIN_BACKEND", "torch")
+    lines = re.findall(r"accuracy (.*)%, .* back end (\w+)", run(digits.main, CONFIGS / "digits-float16.yaml"))
+    assert [(float(accuracy) > 93, back_end) for accuracy, back_end in lines] == [(True, "torch")] * 2
+
+
 def summary_with(run, change):
     text = (CONFIGS / "digits-float16.yaml").read_text()
     Path("typed.yaml").write_bytes(change(text).encode())

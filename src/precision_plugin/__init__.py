@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from precision_plugin._pytorch_lightning import AmpPrecision, PrecisionReport
 
 __all__ = ["AmpPrecision", "PrecisionReport"]
-__version__ = "0.1.4"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
