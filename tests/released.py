@@ -17,7 +17,12 @@ class Net(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.recurrent, self.norm, self.kept = nn.Linear(8, 2), nn.LSTM(2, 2), nn.RMSNorm(2), nn.Linear(2, 4)
+        self.first, self.recurrent, self.norm, self.kept = (
+            nn.Linear(8, 2),
+            nn.LSTM(2, 2),
+            nn.RMSNorm(2),
+            nn.Linear(2, 4),
+        )
 
     def forward(self, x):
         return self.kept(self.norm(self.recurrent(self.first(x))[0]))

@@ -8,7 +8,7 @@ import pytorch_lightning
 import torch
 
 from precision_plugin import AmpPrecision
-from precision_plugin._cli import main
+from precision_plugin._tools.cli import main
 
 FIXTURE = Path(__file__).parent / "fixtures/version-1.ckpt"
 

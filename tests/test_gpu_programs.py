@@ -23,7 +23,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from precision_plugin import amp
-from precision_plugin._core import autocast_rules
+from precision_plugin._core.model import autocast_rules
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 from precision_plugin.fp16_utils import network_to_half
 

@@ -36,7 +36,11 @@ def test_a_module_that_was_pickled_during_a_fit_opens_whole_and_trains(one_host,
 
 def test_pickles_of_the_other_front_ends_open():
     others = pickle.loads((FOLDER / "others.pickle").read_bytes())
-    assert (others["plugin"].precision, others["plugin"].get_scale(), others["plugin"].skipped_steps) == ("16-true", 512, 1)
+    assert (others["plugin"].precision, others["plugin"].get_scale(), others["plugin"].skipped_steps) == (
+        "16-true",
+        512,
+        1,
+    )
     assert isinstance(others["plugin"], AmpPrecision) and isinstance(others["report"], PrecisionReport)
     model, optimizer = others["amp"]
     mse(model(batches(1)[0][1]), 0).backward()
@@ -59,6 +63,10 @@ def test_the_checkpoints_keys_are_pinned(one_host):
     one_host.fit("16-true", Module([1]), 3, accelerator=DEVICE).trainer.save_checkpoint("now.ckpt")
     now, then = (torch.load(path, weights_only=True) for path in ("now.ckpt", FOLDER / "16-true.ckpt"))
     scale = dict(id=0, scale=512.0, growth_tracker=1, overflows=0, found=True, recover_to=0.0, peak=0.0)
-    assert now["AmpPrecision"] == then["AmpPrecision"] == dict(version=1, precision="16-true", skipped_steps=1, scales=[scale])
+    assert (
+        now["AmpPrecision"]
+        == then["AmpPrecision"]
+        == dict(version=1, precision="16-true", skipped_steps=1, scales=[scale])
+    )
     assert now["MixedPrecision"] == then["MixedPrecision"]
     assert list(now["optimizer_states"][0]["state"][0]) == list(then["optimizer_states"][0]["state"][0])

@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
+from precision_plugin import _released_names
+
 if TYPE_CHECKING:
     from precision_plugin._pytorch_lightning import AmpPrecision, PrecisionReport
 
 __all__ = ["AmpPrecision", "PrecisionReport"]
 __version__ = "0.2.0"
+
+_released_names.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import loops, optimizers
-from precision_plugin._core.half_weights import saved_to_host
-from precision_plugin._core.regions import cast
-from precision_plugin._core.scale import LossId
-from precision_plugin._fabric_moments import Moments
-from precision_plugin._lightning_shim import collect_weights_within, fabric_allows_backward, lift_refusal
-from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._core import loops
+from precision_plugin._core.loss_scale import LossId
+from precision_plugin._core.model.half_weights import saved_to_host
+from precision_plugin._core.model.regions import cast
+from precision_plugin._core.step import optimizers
+from precision_plugin._lightning.fabric_moments import Moments
+from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._lightning.shim import collect_weights_within, fabric_allows_backward, lift_refusal
 from precision_plugin._torch_shim import is_sharded
 
 __all__ = ["AmpPrecision"]

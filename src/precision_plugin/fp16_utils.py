@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import models, optimizers
 from precision_plugin._core.engine import Engine
-from precision_plugin._core.half_weights import give_masters
+from precision_plugin._core.model import fitting
+from precision_plugin._core.model.half_weights import give_masters
+from precision_plugin._core.model.regions import Region
 from precision_plugin._core.policy import make_policy
-from precision_plugin._core.regions import Region
+from precision_plugin._core.step import optimizers
 from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
 from precision_plugin.optim._base import OptimizerWrapper
 
@@ -22,9 +23,9 @@ _SCALE_ARGUMENTS = {"init_scale": "init_scale", "scale_window": "growth_interval
 
 def network_to_half(network: nn.Module) -> nn.Module:
     """Give the network half weights and inputs, in place. Normalisation layers stay in float32."""
-    models.unfit(network)
-    models.fit(network, make_policy("16-true"))
-    models.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
+    fitting.unfit(network)
+    fitting.fit(network, make_policy("16-true"))
+    fitting.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
     return network
 
 

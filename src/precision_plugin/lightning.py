@@ -8,10 +8,10 @@ except ModuleNotFoundError as error:
         "With pytorch_lightning, use `from precision_plugin import AmpPrecision`."
     ) from error
 
-from precision_plugin._lightning_shim import lift_refusal as _lift_refusal
-from precision_plugin._report import ReportCallback as _ReportCallback
-from precision_plugin._trainer_plugin import CheckedLoading as _CheckedLoading
-from precision_plugin._trainer_plugin import TrainerPlugin as _TrainerPlugin
+from precision_plugin._lightning.shim import lift_refusal as _lift_refusal
+from precision_plugin._lightning.trainer import CheckedLoading as _CheckedLoading
+from precision_plugin._lightning.trainer import TrainerPlugin as _TrainerPlugin
+from precision_plugin._tools.report import ReportCallback as _ReportCallback
 
 __all__ = ["AmpPrecision", "PrecisionReport"]
 

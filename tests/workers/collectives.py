@@ -12,7 +12,7 @@ from harness import DEVICE, Host, adamw, assert_same_update, batches, each_back_
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from precision_plugin._core.ranks import Ranks
+from precision_plugin._core.distributed import Ranks
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=".*lightning")

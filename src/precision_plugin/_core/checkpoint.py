@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from precision_plugin._core.scale import LossId, Scales, ScaleState
+from precision_plugin._core.loss_scale import LossId, Scales, ScaleState
 
 VERSION = 1
 KEY = "AmpPrecision"

@@ -11,17 +11,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
-from precision_plugin._core import checkpoint, gradients, optimizers
-from precision_plugin._core.batch import Batch
-from precision_plugin._core.diagnosis import Diagnosis
+from precision_plugin._core import checkpoint
+from precision_plugin._core import grads as gradients
+from precision_plugin._core.diagnosis.review import Diagnosis
+from precision_plugin._core.distributed import Ranks
 from precision_plugin._core.judge import Clip, Judge, Verdict
-from precision_plugin._core.models import Models
+from precision_plugin._core.loss_scale import LossId, Scales
+from precision_plugin._core.model.fitting import Models
+from precision_plugin._core.model.regions import autocast_disabled, drop_casts
+from precision_plugin._core.model.statistics import Statistics
 from precision_plugin._core.policy import Policy
-from precision_plugin._core.ranks import Ranks
-from precision_plugin._core.regions import autocast_disabled, drop_casts
-from precision_plugin._core.scale import LossId, Scales
-from precision_plugin._core.statistics import Statistics
-from precision_plugin._core.step import Record, Stepper
+from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.batch import Batch
+from precision_plugin._core.step.stepper import Record, Stepper
 from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._kernels.formats import HALF
 

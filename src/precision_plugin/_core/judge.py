@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_plugin._core import gradients
-from precision_plugin._core.gradients import Gradients
-from precision_plugin._core.ranks import Ranks
+from precision_plugin._core import grads as gradients
+from precision_plugin._core.distributed import Ranks
+from precision_plugin._core.grads import Gradients
 from precision_plugin._kernels.backend import FLOAT32_MAX, LARGEST, SQUARES, Control
 
 Total = Callable[[], Tensor | None]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from precision_plugin._core.engine import Engine
-from precision_plugin._core.models import add_hooks
+from precision_plugin._core.model.fitting import add_hooks
 from precision_plugin._torch_shim import running_ddp
 
 

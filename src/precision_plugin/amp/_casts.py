@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._core import regions
+from precision_plugin._core.model import regions
 from precision_plugin.amp._state import State
 
 

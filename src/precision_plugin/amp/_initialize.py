@@ -6,9 +6,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import loops, models, policy, regions
+from precision_plugin._core import loops, policy
 from precision_plugin._core.engine import Engine
-from precision_plugin._core.scale import MAX_LOSS_IDS
+from precision_plugin._core.loss_scale import MAX_LOSS_IDS
+from precision_plugin._core.model import fitting, regions
 from precision_plugin._kernels.formats import HALF
 from precision_plugin.amp._state import State, listed
 
@@ -100,7 +101,7 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
     parts = [module for root in roots for module in root.modules()]
     engine = _engine_for(wanted, [*parts, *optimizers])
     for root in roots:
-        models.check_names(root, wanted)
+        fitting.check_names(root, wanted)
         wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in root.modules())
         if wanted.half_weights and wrapped and not any(part in State.by_owner for part in parts):
             raise ValueError(
@@ -119,7 +120,7 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
                 optional=inputs is None,
                 uncached=not wanted.cache_casts,
             )
-            models.add_hooks(root, region.install(root))
+            fitting.add_hooks(root, region.install(root))
         State.by_owner[root] = engine
     for optimizer in optimizers:
         engine.stepper.watch(optimizer)

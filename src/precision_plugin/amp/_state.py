@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import optimizers as _optimizers
 from precision_plugin._core.engine import Engine
+from precision_plugin._core.step import optimizers as _optimizers
 
 
 class State:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._core import checkpoint
-from precision_plugin._core import optimizers as _optimizers
-from precision_plugin._core.half_weights import exposed_master
-from precision_plugin._core.scale import LossId, ScaleState
+from precision_plugin._core.loss_scale import LossId, ScaleState
+from precision_plugin._core.model.half_weights import exposed_master
+from precision_plugin._core.step import optimizers as _optimizers
 from precision_plugin._kernels.formats import HALF
 from precision_plugin.amp._state import State, engine_of, latest_engine, listed
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from precision_plugin import _lightning_shim
 from precision_plugin._core.engine import Engine
-from precision_plugin._plugin import unwrap
+from precision_plugin._lightning import shim
+from precision_plugin._lightning.plugin import unwrap
 
 
 def log(engine: Engine, trainer: Any) -> None:
-    step = _lightning_shim.logging_step(trainer)
+    step = shim.logging_step(trainer)
     if step is None:
         return
     metrics = {"amp/skipped_steps": float(engine.skipped_steps)}

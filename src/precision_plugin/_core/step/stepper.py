@@ -15,16 +15,16 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin import _torch_shim
-from precision_plugin._core import optimizers
-from precision_plugin._core.foreign_step import Closure, ForeignStep
-from precision_plugin._core.gradients import holders
-from precision_plugin._core.half_weights import give_masters
+from precision_plugin._core.distributed import share_masters
+from precision_plugin._core.grads import holders
 from precision_plugin._core.judge import Clip, Judge, Total, Verdict
-from precision_plugin._core.native_step import NativeStep, unwatched
+from precision_plugin._core.model.half_weights import give_masters
+from precision_plugin._core.model.regions import drop_casts
 from precision_plugin._core.policy import Policy
-from precision_plugin._core.ranks import share_masters
-from precision_plugin._core.regions import drop_casts
-from precision_plugin._core.stand_ins import StandIns
+from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.foreign import Closure, ForeignStep
+from precision_plugin._core.step.native import NativeStep, unwatched
+from precision_plugin._core.step.stand_ins import StandIns
 from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
 from precision_plugin.optim._step_counts import give_counts_back, save_counts_on_host

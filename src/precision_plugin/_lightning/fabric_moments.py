@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core.optimizers import local_optimizer
+from precision_plugin._core.step.optimizers import local_optimizer
 from precision_plugin._kernels.formats import HALF
 from precision_plugin._torch_shim import is_sharded
 

@@ -11,15 +11,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from precision_plugin import _lightning_shim, _metrics, _schedules
 from precision_plugin._core import checkpoint
-from precision_plugin._core.averages import accept_half_weights
-from precision_plugin._core.half_weights import saved_to_host
 from precision_plugin._core.judge import Clip
-from precision_plugin._core.regions import autocast_disabled, drop_casts
-from precision_plugin._core.scale import LossId
-from precision_plugin._observers import AFTER_BACKWARD, AFTER_STEP, BEFORE_STEP, CLIPPING, overrides, user_defines
-from precision_plugin._plugin import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._core.loss_scale import LossId
+from precision_plugin._core.model.averages import accept_half_weights
+from precision_plugin._core.model.half_weights import saved_to_host
+from precision_plugin._core.model.regions import autocast_disabled, drop_casts
+from precision_plugin._lightning import metrics, schedules, shim
+from precision_plugin._lightning.observers import (
+    AFTER_BACKWARD,
+    AFTER_STEP,
+    BEFORE_STEP,
+    CLIPPING,
+    overrides,
+    user_defines,
+)
+from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, unwrap
 
 
 class _Run:
@@ -63,7 +70,7 @@ class TrainerPlugin(PluginBase):
             for value in vars(callback).values():
                 accept_half_weights(value)
         if self._engine.policy.half_weights:
-            _lightning_shim.collect_weights_within(trainer.strategy, saved_to_host)
+            shim.collect_weights_within(trainer.strategy, saved_to_host)
         self._engine.ranks.sharded = sharded and trainer.world_size > 1
         self._run = _Run(module)
         return module  # type: ignore[no-any-return]
@@ -73,7 +80,7 @@ class TrainerPlugin(PluginBase):
         trainer, ranks = self._run.module.trainer, self._engine.ranks
         if isinstance(model, DistributedDataParallel):
             ranks.follow(model)
-            self._run.same_gradients = _lightning_shim.averages_plainly(trainer.strategy)
+            self._run.same_gradients = shim.averages_plainly(trainer.strategy)
         elif trainer.world_size > 1:
             ranks.join(self._device)
         for optimizer in optimizers:
@@ -86,7 +93,7 @@ class TrainerPlugin(PluginBase):
         self._own_engine = engine.successor(engine.policy)
         if run is not None:
             run.until_next_batch.close()
-            _lightning_shim.collect_weights_within(run.module.trainer.strategy, None)
+            shim.collect_weights_within(run.module.trainer.strategy, None)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
 
@@ -125,8 +132,8 @@ class TrainerPlugin(PluginBase):
     def _gate_schedulers(self, run: _Run) -> None:
         trainer = run.module.trainer
         for optimizer in run.optimizers if trainer.lr_scheduler_configs else ():
-            for config in _schedules.per_step(trainer, optimizer):
-                _schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends)
+            for config in schedules.per_step(trainer, optimizer):
+                schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends)
 
     def _watch_optimizers(self) -> None:
         """The user may have added or replaced some."""
@@ -183,15 +190,15 @@ class TrainerPlugin(PluginBase):
                 engine.reveal()
             run.fold_clip = automatic and not (looks and self._user_overrides(model, CLIPPING))
             with autocast_disabled():
-                _lightning_shim.run_hooks_and_clip(self, model, optimizer)
+                shim.run_hooks_and_clip(self, model, optimizer)
             run.fold_clip = False
             return loss
 
         result = engine.stepper.step(optimizer, evaluate, closure_first=automatic or no_closure, **kwargs)
         if automatic:
-            for config in _schedules.per_step(model.trainer, optimizer):
+            for config in schedules.per_step(model.trainer, optimizer):
                 if engine.step_was_skipped(optimizer):
-                    _schedules.hold(config, run.until_next_batch)
+                    schedules.hold(config, run.until_next_batch)
             self._end_batch(model.trainer)
         return result
 
@@ -206,7 +213,7 @@ class TrainerPlugin(PluginBase):
         engine = self._engine
         if engine.policy.passthrough:
             getattr(self._lightning.plugins.Precision, method)(self, optimizer, max(clip))
-        elif self._run is not None and self._run.fold_clip and _lightning_shim.is_clipping(self._run.module):
+        elif self._run is not None and self._run.fold_clip and shim.is_clipping(self._run.module):
             engine.stepper.watch(unwrap(optimizer)).clip = clip
         else:
             engine.clip(unwrap(optimizer), clip)
@@ -218,7 +225,7 @@ class TrainerPlugin(PluginBase):
         engine = self._engine
         if not engine.policy.passthrough:
             engine.end_batch()
-            _metrics.log(engine, trainer)
+            metrics.log(engine, trainer)
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
         saved[checkpoint.KEY] = self.state_dict()  # a subclass's own key would hide it from this class

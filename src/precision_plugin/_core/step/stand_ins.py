@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from precision_plugin._core.optimizers import family, parameters
+from precision_plugin._core.step.optimizers import family, parameters
 from precision_plugin._kernels.formats import HALF, fitted_master, join, master_of, split
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _torch_shim
-from precision_plugin._core import optimizers
 from precision_plugin._core.judge import Clip, Judge, Verdict
+from precision_plugin._core.step import optimizers
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._kernels.rules import Rule

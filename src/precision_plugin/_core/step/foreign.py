@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin._core import gradients, optimizers
-from precision_plugin._core.regions import autocast_disabled, drop_casts
-from precision_plugin._core.stand_ins import StandIns
+from precision_plugin._core import grads as gradients
+from precision_plugin._core.model.regions import autocast_disabled, drop_casts
+from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.stand_ins import StandIns
 from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
 
 Closure = Callable[[], Any]

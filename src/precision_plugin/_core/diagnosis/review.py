@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
-from precision_plugin._core.findings import Cause, Finding
+from precision_plugin._core.diagnosis.findings import Cause, Finding
+from precision_plugin._core.diagnosis.probe import Probe
+from precision_plugin._core.loss_scale import LossId
 from precision_plugin._core.policy import Policy
-from precision_plugin._core.probe import Probe
-from precision_plugin._core.scale import LossId
 
 FIRST_PROBE = 3  # skips in a row; the probe is repeated each time that they have doubled
 

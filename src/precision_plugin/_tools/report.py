@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin import _report_page
-from precision_plugin._core.gradients import values
+from precision_plugin._core.grads import values
 from precision_plugin._core.policy import parse_count
-from precision_plugin._plugin import PluginBase
-from precision_plugin._report_page import HIGHEST, LOWEST, Layer, Point
+from precision_plugin._lightning.plugin import PluginBase
+from precision_plugin._tools import report_page
+from precision_plugin._tools.report_page import HIGHEST, LOWEST, Layer, Point
 
 _MAX_POINTS = 2000
 
@@ -78,7 +78,7 @@ class ReportCallback:
     def _write(self, trainer: Any, error: str | None) -> None:
         if trainer.is_global_zero:
             title = f"{type(trainer.lightning_module).__name__} in {trainer.precision_plugin.precision}"
-            page = _report_page.render(title, [*self._points, self._point(trainer)], self._layers, error)
+            page = report_page.render(title, [*self._points, self._point(trainer)], self._layers, error)
             self._path.write_text(page, encoding="utf-8")
 
 

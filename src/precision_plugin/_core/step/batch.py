@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from precision_plugin._core.distributed import Ranks
 from precision_plugin._core.judge import Verdict
-from precision_plugin._core.ranks import Ranks
-from precision_plugin._core.scale import LossId, Scales
-from precision_plugin._core.step import Record
+from precision_plugin._core.loss_scale import LossId, Scales
+from precision_plugin._core.step.stepper import Record
 
 
 def _either(one: Tensor | bool, other: Tensor | bool) -> Tensor | bool:

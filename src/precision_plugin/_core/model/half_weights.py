@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._core.gradients import widen
+from precision_plugin._core.grads import widen
 from precision_plugin._kernels.formats import (
     HALF,
     blank_master,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from precision_plugin._core.scale import LossId
+from precision_plugin._core.loss_scale import LossId
 
 FLOAT16_MAX = 65504.0
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin import _lightning_shim
 from precision_plugin._core import checkpoint
 from precision_plugin._core.engine import Engine
+from precision_plugin._core.loss_scale import LossId
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
-from precision_plugin._core.scale import LossId
 from precision_plugin._kernels.choice import backend_for
-from precision_plugin._mailbox import Mailbox
+from precision_plugin._lightning import shim
+from precision_plugin._lightning.mailbox import Mailbox
 from precision_plugin._torch_shim import is_sharded
 
 _REFUSED = {
@@ -63,7 +63,7 @@ class Scaler:
         self._plugin.load_state_dict(state_dict)
 
 
-class PluginBase(_lightning_shim.Guest):
+class PluginBase(shim.Guest):
     _steps_end_batches = False
 
     def __init__(
@@ -128,7 +128,7 @@ class PluginBase(_lightning_shim.Guest):
         refuse_unsupported(strategy)
         policy = make_policy(**self._arguments, host_precision=precision)
         self._own_engine = self._engine.successor(policy)
-        self._mailbox = Mailbox() if _lightning_shim.may_spawn(strategy) else None
+        self._mailbox = Mailbox() if shim.may_spawn(strategy) else None
 
     @property
     def precision(self) -> str:

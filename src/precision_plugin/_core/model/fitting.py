@@ -10,10 +10,10 @@ from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._core import autocast_rules, half_weights
-from precision_plugin._core.averages import accept_half_weights
+from precision_plugin._core.model import autocast_rules, half_weights
+from precision_plugin._core.model.averages import accept_half_weights
+from precision_plugin._core.model.regions import Region, drop_stale_casts, follow_autocast, follow_weight
 from precision_plugin._core.policy import Policy
-from precision_plugin._core.regions import Region, drop_stale_casts, follow_autocast, follow_weight
 from precision_plugin._kernels.formats import HALF
 from precision_plugin._torch_shim import contents, own_parameters
 

@@ -1,0 +1,1 @@
+"""Finds out why steps keep being skipped."""

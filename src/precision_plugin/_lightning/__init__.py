@@ -1,0 +1,1 @@
+"""Translates the hooks of Lightning's Trainer and Fabric into calls of the engine."""
