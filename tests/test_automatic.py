@@ -292,7 +292,8 @@ def test_plain_adamw_runs_natively_and_keeps_its_layout_and_hooks(host):
         return made
 
     oracle = host.fit(None, host.module(optimizer=optimizer), batches(4, without=[1]))
-    expected, calls[:] = calls[:], []
+    # A pre-hook runs before the backward, when nobody can know that the step will be skipped.
+    expected, calls[:] = [*calls[:2], ("before", 1), *calls[2:]], []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         run = host.fit(EXACT, host.module(optimizer=optimizer, overflows=[1]), 4)
     assert calls == expected and not any("addcdiv" in event.name for event in profile.events())

@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import DEVICE, EXACT, assert_identical, batches, mse, normed_mlp, overflow
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Apply(nn.Module):
@@ -98,8 +99,6 @@ NANS = {device: torch.full((16, 8), math.nan, device=device) for device in ("cpu
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("manual", [False, True])
 def test_faults_are_traced_warned_of_once_and_stop_the_run(host, fault, manual):
-    if "BCELoss" in fault and DEVICE == "cuda":
-        pytest.skip("CUDA's autocast refuses BCELoss by itself")
     methods, phase, place, advice = FAULTS[fault]
 
     def training_step(self, batch, index):
@@ -142,10 +141,13 @@ def test_row_29_resuming_a_stopped_run_with_the_mask_mended(host):
 @pytest.mark.parametrize("rule", ["dynamic", "adaptive"])
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
 def test_a_scale_that_is_too_high_is_quiet(host, rule, precision):
+    def loss(out, y):  # a backward that cannot be tried first, so that the scale is found by skips
+        return checkpoint(mse, out, y, use_reentrant=True) * 1e4
+
     plugin = dict(precision=precision, loss_scale=rule, init_scale=2.0**24)
     run = host.fit(
         plugin,
-        host.module(optimizer=lambda p: torch.optim.SGD(p, 1e-5), **with_loss(lambda out, y: mse(out, y) * 1e4)),
+        host.module(optimizer=lambda p: torch.optim.SGD(p, 1e-5), **with_loss(loss)),
         30,
     )
     assert run.plugin.skipped_steps >= (14 if rule == "dynamic" else 2) and not run.plugin.step_was_skipped(

@@ -26,7 +26,7 @@ def interpreter(host, owners, program):
     dirty, halvings, left_out = set(), dict.fromkeys(IDS, 0), []
 
     def training_step(self, batch, index):
-        ours, verdicts = self.trainer.scaler is not None, {}
+        ours, verdicts, stepped = self.trainer.scaler is not None, {}, set()
         for name, *arguments in program[index]:
             if name == "backward":
                 path, loss_id, overflows = arguments
@@ -42,6 +42,10 @@ def interpreter(host, owners, program):
             number, option = arguments
             optimizer = self.optimizers(use_pl_optimizer=name != "step" or option)[number]
             params, reached = optimizer.param_groups[0]["params"], dirty & set(owners[number])
+            if name == "step" and reached and number in stepped:  # stepping again, it need not wait for the batch
+                for loss_id in [i for i, overflowed in verdicts.items() if overflowed]:
+                    halvings[loss_id] += verdicts.pop(loss_id)
+            stepped.update([number] if name == "step" else [])
             if name == "zero":
                 optimizer.zero_grad(set_to_none=option)
                 dirty.difference_update(owners[number])

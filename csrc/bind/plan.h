@@ -150,7 +150,7 @@ class Plan {
     const View weight = viewer.plain_or_local(row.weight), grad = viewer.plain_or_local(row.grad);
     may_write(e, weight);
     const Outcome format = read_grad(e, grad) ? format_of(weight.type, grad.type) : std::nullopt;
-    if (!format || !grad.laid_out_like(weight)) return std::nullopt;
+    if (!format || !grad.laid_out_like(weight) || viewer.is_negated(row.grad)) return std::nullopt;
     e.weight = weight.data();
     const nb::object master = weight.type == Dtype::f32 ? nb::object() : nb::getattr(row.weight, master_name, nb::handle());
     bool fits = read_beside(viewer, e.master, master, weight.type == Dtype::bf16 ? Dtype::i16 : Dtype::f32, &weight) &&

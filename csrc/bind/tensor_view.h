@@ -85,6 +85,9 @@ class Viewer {
 
   View plain_or_local(nb::handle object) const { return is_plain(object) ? plain(object) : plain(local_(object)); }
 
+  // A view such as `z.conj().imag` holds the negatives of its values, of which DLPack says nothing.
+  bool is_negated(nb::handle tensor) const { return tensor.attr(is_neg_)().ptr() == Py_True; }
+
  private:
   bool is_plain(nb::handle object) const {
     const PyObject* type = object.type().ptr();
@@ -100,6 +103,7 @@ class Viewer {
   PyObject *tensor_type_, *parameter_type_;
   std::pair<int, int> device_;
   nb::callable local_;
+  nb::object is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));
 };
 
 }  // namespace pp

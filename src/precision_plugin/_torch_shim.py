@@ -5,9 +5,7 @@ which must not import Lightning, needs it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import chain, filterfalse
-from operator import attrgetter, is_not, methodcaller
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,8 +14,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # the autograd node of a leaf
-_version, _values = attrgetter("_version"), methodcaller("values")
-_given: Callable[[Any], bool] = partial(is_not, None)
 
 
 def version(tensor: Tensor) -> int:
@@ -27,10 +23,7 @@ def version(tensor: Tensor) -> int:
 
 def weights_version(module: nn.Module) -> int:
     """A number that grows whenever one of the module's own parameters is written in place."""
-    try:
-        return sum(map(_version, filter(_given, module._parameters.values())))
-    except RuntimeError:  # an inference tensor has no version
-        return sum(map(version, own_parameters(module)))
+    return sum([version(p) for p in own_parameters(module)])
 
 
 def is_sharded(tensor: object) -> bool:
@@ -82,16 +75,12 @@ def own_buffers(module: nn.Module) -> list[Tensor]:
 def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
     """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
     modules, seen = [root], {root, None}
-    done = 0
-    while level := modules[done:]:
-        done = len(modules)
-        modules += filterfalse(seen.__contains__, dict.fromkeys(_members(level, "_modules")))
-        seen.update(modules[done:])
-    return modules, list(filter(_given, _members(modules, "_parameters")))
-
-
-def _members(modules: list[nn.Module], table: str) -> Iterator[Any]:
-    return chain.from_iterable(map(_values, map(attrgetter(table), modules)))
+    for module in modules:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return modules, [p for module in modules for p in module._parameters.values() if p is not None]
 
 
 def versions_kept(tensors: Sequence[Tensor]) -> Any:
@@ -114,6 +103,29 @@ def step_hook_count(optimizer: Optimizer) -> int:
     if not takes_hooks(optimizer):
         return shared
     return shared + len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+
+
+def step_pre_hooks(optimizer: Optimizer) -> Any:
+    """The optimizer's own ordered table of them."""
+    return vars(optimizer).get("_optimizer_step_pre_hooks", {})
+
+
+@contextmanager
+def tensor_hooks_hidden(leaves: list[Tensor]) -> Iterator[None]:
+    tables: list[Any] = [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+    before = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update(dict.fromkeys(table, lambda grad: None))
+        yield
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            table.update(hooks)
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 manages it."""
+    return hasattr(type(module), "_get_fsdp_state")
 
 
 def profiling() -> bool:

@@ -15,6 +15,7 @@ from precision_plugin._core.loss_scale import LossId
 from precision_plugin._core.model.half_weights import saved_to_host
 from precision_plugin._core.model.regions import cast
 from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.options import StepOptions
 from precision_plugin._lightning.fabric_moments import Moments
 from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, unwrap
 from precision_plugin._lightning.shim import collect_weights_within, fabric_allows_backward, lift_refusal
@@ -66,17 +67,15 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         return data if self._engine.policy.passthrough else cast(data, torch.get_default_dtype())
 
     def _is_training(self) -> bool:
-        return any(root.training for root in self._engine.models.roots)
+        return any(root.training for root in self._engine.models)
 
     def backward(self, tensor: Tensor, model: nn.Module | None, *args: Any, loss_id: LossId = 0, **kwargs: Any) -> None:
-        with self._engine.backward(tensor, loss_id, reveal=True, inputs=kwargs.get("inputs")) as scaled:
+        with self._engine.backward(tensor, loss_id, inputs=kwargs.get("inputs")) as scaled:
             scaled.backward(*args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if self._engine.policy.passthrough:
-            return optimizer.step(**kwargs) if closure is None else optimizer.step(closure=closure, **kwargs)
         self._meet(optimizer)
-        return self._engine.stepper.step(optimizer, closure, closure_first=False, **kwargs)
+        return self._engine.step(optimizer, closure, StepOptions(kwargs)).value
 
     def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` under a scale of its own, as under the Trainer."""
@@ -85,12 +84,8 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         """Fabric calls this before each clip. The gradients are true already."""
-        engine = self._engine
-        if not engine.policy.passthrough:
-            self._meet(optimizer)
-            self._spoilt = (
-                engine.stepper.verdict(optimizer).skipped if engine.ranks.sharded else engine.overflowed(optimizer)
-            )
+        self._meet(optimizer)
+        self._spoilt = self._engine.found_inf(optimizer)
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         if not self._spoilt:
@@ -109,23 +104,23 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def _meet(self, optimizer: Optimizer) -> None:
         """Fabric shows us an optimizer only when it steps."""
         engine = self._engine
-        if optimizer in engine.stepper.records:
+        if optimizer in engine.optimizers:
             return
         if any(is_sharded(p) for p in optimizers.parameters(optimizer)):
-            for root in engine.models.roots:
+            for root in engine.models:
                 self._refuse_half_shards(root)
-            engine.ranks.join(self._device)
-            engine.ranks.sharded = True
-        self._moments.restore(optimizer, engine.models.roots)
+            engine.join_ranks(self._device, sharded=True)
+        self._moments.restore(optimizer, engine.models)
+        engine.add_optimizer(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         engine = self._engine
-        return {**super().state_dict(), "moments": self._moments.gather(engine.stepper.records, engine.models.roots)}
+        return {**super().state_dict(), "moments": self._moments.gather(engine.optimizers, engine.models)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        met = bool(self._engine.stepper.records)  # then the optimizers load their state unrounded themselves
-        self._moments = Moments({} if met else state_dict.get("moments", {}), self._engine.models.roots)
+        met = bool(self._engine.optimizers)  # then the optimizers load their state unrounded themselves
+        self._moments = Moments({} if met else state_dict.get("moments", {}), self._engine.models)
 
 
 for _name in _NAMESPACES:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core.engine import Engine
+from precision_plugin._core.engine import make_engine
 from precision_plugin._core.model import fitting
 from precision_plugin._core.model.half_weights import give_masters
 from precision_plugin._core.model.regions import Region
 from precision_plugin._core.policy import make_policy
 from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.options import StepOptions
 from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
 from precision_plugin.optim._base import OptimizerWrapper
 
@@ -52,32 +53,31 @@ class FP16_Optimizer(OptimizerWrapper):
             **{_SCALE_ARGUMENTS[name]: value for name, value in arguments.items()},
         )
         super().__init__(init_optimizer)
-        self._engine = Engine(policy, steps_end_batches=True)
+        self._engine = make_engine(policy, steps_end_batches=True)
         self._stepped = False
-        self._engine.stepper.watch(init_optimizer)
+        self._engine.add_optimizer(init_optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_engine": self._engine, "_stepped": self._stepped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._engine.stepper.watch(self.optimizer)
+        self._engine.add_optimizer(self.optimizer)
 
     @property
     def loss_scale(self) -> float:
-        return self._engine.scales.get(0)
+        return self._engine.scales().get(0)
 
     @property
     def overflow(self) -> bool:
         """Whether the coming step will be skipped or, once it is taken, whether it was."""
-        return self._engine.overflowed(self.optimizer) or (
-            self._stepped and self._engine.step_was_skipped(self.optimizer)
-        )
+        taken = self._stepped and self._engine.last_step(self.optimizer).skipped
+        return taken or self._engine.found_inf(self.optimizer)
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
         """The gradients are true, and summed in float32, when this returns."""
         self._stepped = False
-        with self._engine.backward(loss, 0, reveal=True) as scaled:
+        with self._engine.backward(loss) as scaled:
             scaled.backward(retain_graph=retain_graph)
 
     def update_master_grads(self) -> None:
@@ -85,12 +85,12 @@ class FP16_Optimizer(OptimizerWrapper):
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Clip, and return the norm from before, or -1 after an overflow."""
-        if self._engine.overflowed(self.optimizer):
+        if self._engine.found_inf(self.optimizer):
             return -1
         return float(nn.utils.clip_grad_norm_(optimizers.parameters(self.optimizer), max_norm, norm_type))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        result = self._engine.stepper.step(self.optimizer, closure, closure_first=False)
+        result = self._engine.step(self.optimizer, closure, StepOptions()).value
         self._stepped = True
         return result
 

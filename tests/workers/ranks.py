@@ -136,6 +136,25 @@ def ddp_a_hook_that_spoils_one_ranks_gradient():
     check(run, fit(None, host.module(), own_batches(5, [2])), 1, {0: 512})
 
 
+def ddp_the_first_search_costs_no_step():
+    def loss(self, batch):
+        return mse(self(batch[1]), batch[2]) * (1e4 if RANK else 1)
+
+    for precision, unused, accumulate in itertools.product(["16-mixed", "16-true"], [False, True], [1, 2]):
+        run, oracle = (
+            fit(
+                plugin,
+                host.module(loss=loss, optimizer=lambda params: torch.optim.SGD(params, 1e-5)),
+                own_batches(4),
+                ddp(find_unused_parameters=unused),
+                accumulate_grad_batches=accumulate,
+            )
+            for plugin in (host.AmpPrecision(precision), None)
+        )
+        check(run, oracle, 0, {})
+        assert_ranks_agree(run.plugin.get_scale())
+
+
 def ddp_manual():
     for plugin, view, sync_first, culprit in itertools.product([EXACT, "16-true"], [False, True], [False, True], "ab"):
 
@@ -189,9 +208,11 @@ def ddp_stops_on_all_ranks_with_the_diagnosis():
 
 
 def collectives(plugin, module, strategy):
-    before = dist.group.WORLD._get_sequence_number_for_group()
-    fit(plugin, module, own_batches(5), strategy, gradient_clip_val=plugin and 1.0)
-    return dist.group.WORLD._get_sequence_number_for_group() - before
+    """Of five steps after the first, at which the ranks agree on a scale."""
+    counts = []
+    module.on_train_batch_start = lambda *_: counts.append(dist.group.WORLD._get_sequence_number_for_group())
+    fit(plugin, module, own_batches(7), strategy, gradient_clip_val=plugin and 1.0)
+    return counts[6] - counts[1]
 
 
 def a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp():
@@ -320,7 +341,7 @@ def fabric_under_ddp():
 
 
 SCENARIOS = [
-    ddp_ranks_that_start_from_different_weights,
+    ddp_ranks_that_start_from_different_weights, ddp_the_first_search_costs_no_step,
     ddp_automatic, ddp_unused_parameters, ddp_a_hook_that_spoils_one_ranks_gradient, ddp_manual,
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,

@@ -1,7 +1,7 @@
 """The saved form of the scales, and the older forms that are read. docs/checkpoints.md describes them."""
 
-import dataclasses
 import math
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -21,6 +21,15 @@ OLDER_KEYS = (
     "native_amp_scaling_state",
     "amp_scaling_state",
 )
+# The keys of a saved scale, with the attribute that each fills and its type. They stay, whatever is renamed.
+_SCALE_KEYS = {
+    "scale": ("scale", float),
+    "growth_tracker": ("growth_tracker", int),
+    "overflows": ("overflows", int),
+    "found": ("has_held", bool),
+    "recover_to": ("recover_to", float),
+    "peak": ("peak", float),
+}
 
 
 class Saved(NamedTuple):
@@ -29,12 +38,16 @@ class Saved(NamedTuple):
     skipped_steps: int
 
 
+def _entry(loss_id: LossId, state: ScaleState) -> dict[str, Any]:
+    return {"id": loss_id, **{key: getattr(state, name) for key, (name, _) in _SCALE_KEYS.items()}}
+
+
 def dump(scales: Scales, skipped_steps: int) -> dict[str, Any]:
     return {
         "version": VERSION,
         "precision": scales.policy.precision,
         "skipped_steps": skipped_steps,
-        "scales": [{"id": loss_id, **dataclasses.asdict(state)} for loss_id, state in scales.states.items()],
+        "scales": [_entry(loss_id, state) for loss_id, state in scales.states.items()],
     }
 
 
@@ -56,8 +69,8 @@ def as_grad_scaler(scales: Scales) -> dict[str, Any]:
 def as_apex(index: int, loss_id: LossId, state: ScaleState) -> dict[str, Any]:
     """One entry of apex's `amp.state_dict()`. Where its two keys do not say it all, ours stand beside them."""
     entry = {"loss_scale": state.scale, "unskipped": state.growth_tracker}
-    plain = loss_id == index and state == ScaleState(state.scale, state.growth_tracker, found=True)
-    return entry if plain else {**entry, "id": loss_id, **dataclasses.asdict(state)}
+    plain = loss_id == index and state == ScaleState(state.scale, state.growth_tracker, has_held=True)
+    return entry if plain else {**entry, **_entry(loss_id, state)}
 
 
 def find(checkpoint: Mapping[str, Any]) -> str | None:
@@ -79,6 +92,8 @@ def _field(owner: Any, path: str, name: str, *kinds: type) -> Any:
         raise _damaged(f"{path}[{name!r}]", "is missing")
     value = owner[name]
     value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if type(value) is int and name != "id" and abs(value) > sys.float_info.max:
+        raise _damaged(f"{path}[{name!r}]", "is too large a number")
     if type(value) not in kinds and not (float in kinds and type(value) is int):
         raise _damaged(f"{path}[{name!r}]", f"should be of type {kinds[0].__name__}, but is {value!r}")
     if type(value) in (int, float) and name not in ("id", "scale", "loss_scale") and not 0 <= value < math.inf:
@@ -87,11 +102,11 @@ def _field(owner: Any, path: str, name: str, *kinds: type) -> Any:
 
 
 def _foreign(state: Any, path: str, scale: str, tracker: str) -> ScaleState:
-    return ScaleState(_field(state, path, scale, float), _field(state, path, tracker, int), found=True)
+    return ScaleState(_field(state, path, scale, float), _field(state, path, tracker, int), has_held=True)
 
 
 def _own(entry: Any, path: str) -> tuple[LossId, ScaleState]:
-    fields = {name: _field(entry, path, name, kind) for name, kind in ScaleState.__annotations__.items()}
+    fields = {name: _field(entry, path, key, kind) for key, (name, kind) in _SCALE_KEYS.items()}
     return _field(entry, path, "id", str, int), ScaleState(**fields)
 
 

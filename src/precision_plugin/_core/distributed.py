@@ -33,19 +33,22 @@ class Ranks:
     def __init__(self) -> None:
         self.size = 1
         self.sharded = False
-        self.same_gradients = False  # DDP leaves every rank with the same bits, so verdicts agree unasked
         self._group: Any = None
         self._device = torch.device("cpu")
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def join(self, device: torch.device, group: Any = None) -> None:
-        self._group, self._device, self.size = group, device, dist.get_world_size(group)
+    def join(self, device: torch.device, group: Any = None, sharded: bool = False) -> None:
+        self._group, self._device, self.size, self.sharded = group, device, dist.get_world_size(group), sharded
+
+    @property
+    def is_first(self) -> bool:
+        return self.size == 1 or not dist.is_initialized() or dist.get_rank(self._group) == 0
 
     def follow(self, ddp: Any) -> None:
         """A new DistributedDataParallel has given every rank the first rank's weights, but not their masters."""
         if ddp not in self._wrappers:
             self._wrappers.add(ddp)
-            self.join(ddp.device, ddp.process_group)
+            self.join(ddp.device, ddp.process_group, self.sharded)
             share_masters(dict.fromkeys(ddp.parameters(), 0), ddp.process_group)
 
     def syncs(self) -> tuple[bool, bool]:
@@ -62,6 +65,15 @@ class Ranks:
         values = values.to(self._device, copy=True)
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values
+
+    def smallest(self, value: float) -> float:
+        if self.size == 1:
+            return value
+        return -self.largest(torch.tensor([-value], dtype=torch.float64, device="cpu")).item()
+
+    def harmless_nodes(self) -> set[str]:
+        """DDP's own autograd node only passes gradients on, unless the graph is declared static."""
+        return set() if any(ddp.static_graph for ddp in self._wrappers) else {"_DDPSinkBackward"}
 
     def first_text(self, text: str | None) -> str | None:
         """This rank's text, or else that of the lowest rank that has one."""

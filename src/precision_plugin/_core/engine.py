@@ -1,35 +1,51 @@
-"""One training run's mixed precision. Front ends translate their host's calls into these."""
+"""One training run's mixed precision. float32_engine.py describes each call."""
 
+import functools
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin import _kernels
-from precision_plugin._core import checkpoint
-from precision_plugin._core import grads as gradients
+from precision_plugin._core import graph, search
 from precision_plugin._core.diagnosis.review import Diagnosis
 from precision_plugin._core.distributed import Ranks
-from precision_plugin._core.judge import Clip, Judge, Verdict
+from precision_plugin._core.float32_engine import Float32Engine
+from precision_plugin._core.grad_stats import Clip, Flag, GradStats
+from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.loss_scale import LossId, Scales
-from precision_plugin._core.model.fitting import Models
 from precision_plugin._core.model.regions import autocast_disabled, drop_casts
 from precision_plugin._core.model.statistics import Statistics
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.step import optimizers
-from precision_plugin._core.step.batch import Batch
-from precision_plugin._core.step.stepper import Record, Stepper
-from precision_plugin._kernels.backend import LARGEST
+from precision_plugin._core.step.history import History
+from precision_plugin._core.step.options import Closure, StepOptions, StepResult
+from precision_plugin._core.step.stepper import Stepper
 from precision_plugin._kernels.formats import HALF
 
-# How many batches the host may run ahead of the last verdict that it has read, while no scale depends on it.
-# The third skip in a row is then still noticed when it happens.
-LAG = 2
+Engine = Float32Engine  # for annotations: the mixed one is its subclass
+
+
+def make_engine(policy: Policy, steps_end_batches: bool = False) -> Engine:
+    return (Float32Engine if policy.passthrough else MixedEngine)(policy, steps_end_batches)
+
+
+def successor(earlier: Engine, policy: Policy) -> Engine:
+    """An engine with no model and no run under way."""
+    engine = make_engine(policy, earlier.steps_end_batches)
+    engine.take_over(earlier)
+    return engine
+
+
+def _rebuild(policy: Policy, steps_end_batches: bool, state: dict[str, Any]) -> Engine:
+    """Pickles name this function."""
+    engine = make_engine(policy, steps_end_batches)
+    engine.load_state_dict(state, "state")
+    return engine
 
 
 def _float32(tensor: Tensor) -> Tensor:
@@ -42,235 +58,197 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-class Engine:
-    """Holds models and optimizers weakly.
-
-    With `steps_end_batches`, for hosts that know no batches, each step calls `end_batch`.
-    """
-
+class MixedEngine(Float32Engine):
     def __init__(self, policy: Policy, steps_end_batches: bool = False) -> None:
-        self.policy = policy
-        self.models = Models(policy)
-        self.ranks = Ranks()
-        self.diagnosis = Diagnosis(policy, lambda: self.models.roots)
-        self._scales = Scales(policy)
-        self._ledger = gradients.Gradients(by_size=policy.loss_scale == "adaptive")
-        self._judge = Judge(self._ledger, self.ranks, self.parameters)
-        self.stepper = Stepper(policy, self._judge, self._on_step)
-        self.backward_overflowed: Tensor | bool = False  # the last one that revealed its gradients, on this rank
-        self._steps_end_batches = steps_end_batches
-        self._batch = Batch()
-        self._unread: deque[Batch] = deque()  # their verdicts may still be on their way from the device
-        self._recent: deque[Batch] = deque(maxlen=LAG + 1)
-        self._watchful = False  # a streak of skips has been noticed, by all ranks after the same batch
+        super().__init__(policy, steps_end_batches)
+        self._ranks = Ranks()
+        self._diagnosis = Diagnosis(policy, lambda: self._models.roots)
+        self._grads = Grads(policy, self._ranks, self._parameters)
+        self._stepper = Stepper(policy, self._grads, self)
+        self._history = History(self._scales, self._ranks)
         self._statistics = Statistics()
-        self._begun = False
-        self._model_parameters: list[Tensor] = []
-        self._skipped_steps = 0
-        self._streak = 0  # the longest of any optimizer
+        self._must_skip: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._model_parameters: list[Tensor] | None = None  # a list while a batch is under way
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.policy, self._steps_end_batches, self.state_dict())
-
-    @property
-    def scales(self) -> Scales:
-        self._settle()
-        return self._scales
-
-    @property
-    def skipped_steps(self) -> int:
-        self._settle()
-        return self._skipped_steps + self._batch.skipped
-
-    def parameters(self, *more: Tensor) -> list[Tensor]:
-        found = [*(self._model_parameters or self.models.parameters()), *more]
-        for optimizer in self.stepper.records:
-            found += optimizers.parameters(optimizer)
-        return list(dict(zip(map(id, found), found, strict=True)).values())
-
-    @property
-    def has_stepped(self) -> bool:
-        return bool(self._batch.steps)
-
-    def begin_batch(self) -> None:
-        """Before a training forward. Further calls before `end_batch` do nothing."""
-        if not self._begun and not self.policy.passthrough:
-            modules, params = self.models.refresh()
+    @contextmanager
+    def forward(self, model: nn.Module | None = None, inputs: Any = None) -> Iterator[Callable[[Any], None]]:
+        training = model is None or model.training
+        if training and self._history.batch.steps:  # a module's own `optimizer_step` has stepped the bare optimizer
+            self.end_batch()
+        if training and self._model_parameters is None:
+            modules, params = self._models.refresh()
             self._statistics.save(modules)
-            self._begun = True
-            if not self._steps_end_batches:  # there a batch may never end, and the model must stay collectable
-                self._model_parameters = params
+            # Where a batch may never end, the model must stay collectable.
+            self._model_parameters = [] if self.steps_end_batches else params
+        with ExitStack() as stack:
+            if model is None:  # a whole training step, in which a bare `optimizer.step()` may raise
+                stack.callback(self._stepper.reset)
+            yield stack.enter_context(self._diagnosis.forward(model, inputs))
 
     @contextmanager
     def backward(
-        self, loss: Tensor, loss_id: LossId, reveal: bool, inputs: Any = None, shown: bool = True
+        self,
+        loss: Tensor,
+        loss_id: LossId = 0,
+        *,
+        unscale: bool = True,
+        inputs: Any = None,
+        guarded: Sequence[Optimizer] = (),
     ) -> Iterator[Tensor]:
-        """Yield the loss to call backward on, in float32 if it is scaled or `shown` to user code.
+        self._stepper.reset()
+        scale, batch, grads = self._scale_for([loss], loss_id, inputs), self._history.batch, self._grads
+        params = self._reached_by(loss, inputs) if unscale else self._parameters()
+        if not unscale:
+            batch.left_scaled = loss_id
+        found_inf: list[Flag] = []
 
-        With `reveal`, gradients are true on exit and this backward alone moves its scale.
-        Without, they stay scaled for the step, whose verdict moves it.
-        """
-        self._settle(wait=self.policy.moving_scale)
-        scale = self._scales.use(loss_id)
-        if self.policy.passthrough:
-            yield loss
-            return
-        self.stepper.abandon()
-        with self.diagnosis.backward([loss], loss_id, scale), autocast_disabled():
+        def note(largest: float) -> None:
+            batch.note_largest(loss_id, largest)
+            found_inf.append(largest == math.inf)
+
+        def unscale_now() -> None:
+            found_inf.append(grads.unscale(params))
+            batch.note_found_inf(found_inf[0])
+
+        with self._diagnosis.backward([loss], loss_id, scale), autocast_disabled(), ExitStack() as stack:
             drop_casts()
-            params = self._reached_by(loss, inputs) if reveal else self.parameters()
-            if self.policy.moving_scale:
-                self._batch.keep(loss_id, [loss])
-            if not reveal:
-                self._batch.judged_by_step = loss_id
-            # Without a scale to move, an earlier overflow is worth a look only where there has been one.
-            alone = reveal and bool(self.policy.moving_scale or self._streak or self._ledger.overflows.certain)
-            if shown or scale != 1.0:
-                loss = _float32(loss)
-            try:
-                with self._ledger.backward(params, scale, alone, self.ranks.syncs()):
-                    yield loss * scale if scale != 1.0 else loss
-            finally:
-                if reveal:
-                    self.backward_overflowed, largest = self.reveal(params)
-                    self._batch.note(loss_id, self.backward_overflowed, largest)
+            # Without a scale to move, an earlier overflow is worth a wait only where there has been one.
+            if unscale and (self.policy.moving_scale or self._history.streak or grads.has_overflowed):
+                stack.enter_context(grads.lone_backward(params, scale, note))
+            else:
+                if unscale:
+                    stack.callback(unscale_now)
+                stack.enter_context(grads.backward(params, scale))
+            yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
+        if guarded and found_inf[0] and any(map(self.found_inf, guarded)):
+            self._must_skip.update(guarded)
+
+    def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> StepResult:
+        return self._stepper.step(optimizer, closure, options)
+
+    def end_batch(self) -> None:
+        if self._statistics:
+            self._statistics.restore_if(self._history.batch.found_inf)
+        self._model_parameters = None
+        self._diagnosis.review(self._history.end_batch(), self._ranks.first_text)
+
+    def _scale_for(self, outputs: list[Tensor], loss_id: LossId, inputs: Any, grad_outputs: Any = None) -> float:
+        """For a backward that is about to run. Until a scale has held once, it is tried first."""
+        self._history.read(wait=self.policy.moving_scale)
+        scale = self._scales.use(loss_id)
+        if not self.policy.moving_scale:
+            return scale
+        self._history.batch.keep(loss_id, outputs)
+        if self._scales.has_held(loss_id) or self._diagnosis.is_watching:
+            return scale
+        modules = [module for root in self.models for module in root.modules()]
+        with autocast_disabled():
+            floor, harmless = self.policy.min_scale, self._ranks.harmless_nodes()
+            scale = search.first_scale(outputs, _as_list(inputs), grad_outputs, scale, floor, modules, harmless)
+        self._scales.lower(loss_id, self._ranks.smallest(scale))
+        return self._scales.get(loss_id)
+
+    def _parameters(self, *more: Tensor) -> list[Tensor]:
+        found = [*(self._model_parameters or self._models.parameters()), *more]
+        for optimizer in self.optimizers:
+            found += optimizers.parameters(optimizer)
+        return list({id(p): p for p in found}.values())
 
     def _reached_by(self, loss: Tensor, inputs: Any) -> list[Tensor]:
         """All that this backward may give a gradient. Other gradients, if true, can stay as they are."""
-        if self.policy.loss_scale is None and not (self.policy.half_weights or self._steps_end_batches):
-            return self.parameters()  # none needs a change, and a Trainer has shown all that it will step
-        inputs = _as_list(inputs)
-        found, complete = gradients.leaves(loss)
-        if complete and not inputs and self._ledger.carried == 1.0:
-            return found
-        return self.parameters(*found, *inputs)
+        if self.policy.loss_scale is None and not (self.policy.half_weights or self.steps_end_batches):
+            return self._parameters()  # none needs a change, and a Trainer has shown all that it will step
+        leaves, python_nodes = graph.inspect([loss])
+        if python_nodes or graph.is_distributed() or inputs is not None or self._grads.scale != 1.0:
+            return self._parameters(*leaves, *_as_list(inputs))
+        return leaves
 
-    def reveal(self, params: list[Tensor] | None = None) -> tuple[Tensor | bool, float]:
-        """Make all gradients true, for user code to see."""
-        widen = self.policy.master_weights or self.policy.loss_scale is not None
-        return self._ledger.reveal(self.parameters() if params is None else params, widen)
+    def _force_skip(self, optimizer: Optimizer) -> Flag:
+        batch = self._history.batch
+        if optimizer in self._must_skip:
+            return True
+        if self.policy.skip_together and batch.skips and with_grads(optimizers.parameters(optimizer)):
+            return True
+        return batch.hooks_found_inf
 
-    def clip(self, optimizer: Optimizer, clip: Clip) -> Verdict:
-        """Clip now. The verdict holds the norm from before."""
+    def _after_step(self, optimizer: Optimizer, stats: GradStats) -> None:
+        self._must_skip.discard(optimizer)
+        self._last[optimizer] = StepResult(None, stats)
+        self._grads.after_step(functools.partial(optimizers.parameters, optimizer), may_wait=self._history.streak > 0)
+        self._history.note_step(optimizer, stats)
+        if self.steps_end_batches:
+            self.end_batch()
+
+    def unscale(self) -> None:
+        self._history.batch.note_unscaled(self._grads.unscale(self._parameters()))
+
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        with autocast_disabled(), self._grads.overflows_kept():
+            yield
+
+    def clip(self, optimizer: Optimizer, clip: Clip) -> None:
         params = optimizers.parameters(optimizer)
-        verdict = self._judge.verdict(params, doomed=False)
-        self._judge.make_true(params, verdict, clip)
-        return verdict
-
-    def overflowed(self, optimizer: Optimizer) -> bool:
-        """Whether a backward on this rank has left a non-finite gradient for the optimizer."""
-        return bool(self._ledger.overflowed(optimizers.parameters(optimizer)))
+        self._grads.unscale_and_clip(params, self._grads.stats(params), clip)
 
     def grad(self, outputs: Any, inputs: Any, loss_id: LossId, training: bool, **kwargs: Any) -> Any:
-        """`torch.autograd.grad` under a scale. After an overflow every value is NaN, so no clamp hides it."""
-        scale = self.scales.use(loss_id) if training else self.scales.get(loss_id)
-        if self.policy.passthrough:
-            return torch.autograd.grad(outputs, inputs, **kwargs)
-        outputs = _as_list(outputs)
-        if not training:  # there is no step to skip, so search for a scale here
-            kwargs["retain_graph"] = True
-        with self.diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled():
-            while True:
-                scaled = torch.autograd.grad([_float32(out) * scale for out in outputs], inputs, **kwargs)
-                present = [
-                    g.detach().coalesce().values() if g.is_sparse else g.detach()
-                    for g in _as_list(scaled)
-                    if g is not None
-                ]
-                largest = float(_kernels.measure(present, peaks=self._ledger.by_size)[0, LARGEST]) / scale
-                if training or largest < math.inf or scale <= self.policy.min_scale:
-                    break
-                scale /= 4
+        """After an overflow every value is NaN, so that no clamp hides it."""
+        outputs, grad_outputs = _as_list(outputs), kwargs.get("grad_outputs")
+        if training:
+            scale = self._scale_for(outputs, loss_id, inputs, grad_outputs)
+        else:  # there is no step to skip, so any graph gets a search, for this call alone
+            with autocast_disabled():
+                holds = search.trial(outputs, _as_list(inputs), grad_outputs)
+                scale = search.highest_scale(holds, self.scales().get(loss_id), self.policy.min_scale)
+        with self._diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled():
+            scaled = torch.autograd.grad([_float32(out) * scale for out in outputs], inputs, **kwargs)
+            largest = search.largest(_as_list(scaled), peaks=self.policy.loss_scale == "adaptive") / scale
             factor = 1.0 / scale if largest < math.inf else math.nan
             results = [None if g is None else _float32(g) * factor for g in _as_list(scaled)]
         if training:
-            self._batch.keep(loss_id, outputs)
-            self._batch.note(loss_id, largest == math.inf, largest)
-        if found and self.diagnosis.probe is not None:
-            self.diagnosis.probe.blame([g for g in results if g is not None], found[0])
+            self._history.batch.note_largest(loss_id, largest)
+        self._diagnosis.blame([g for g in results if g is not None], found)
         return dict(zip(scaled, results, strict=True)) if isinstance(scaled, dict) else tuple(results)
 
-    def doom_together(self, together: Sequence[Optimizer]) -> None:
-        """If one of these would skip its next step, all will."""
-        if not self.policy.passthrough and any([self.stepper.verdict(one).skipped for one in together]):
-            for optimizer in together:
-                self.stepper.watch(optimizer).doomed = True
+    def skip_together(self, together: Sequence[Optimizer]) -> None:
+        if any([self._grads.stats(optimizers.parameters(one), self._force_skip(one)).found_inf for one in together]):
+            self._must_skip.update(together)
 
-    def step_was_skipped(self, optimizer: Optimizer) -> bool:
-        return optimizer in self.stepper.last and self.stepper.last[optimizer].skipped
+    def found_inf(self, optimizer: Optimizer) -> bool:
+        params = optimizers.parameters(optimizer)
+        return self._grads.stats(params).found_inf if self._ranks.sharded else bool(self._grads.overflowed(params))
 
-    def _on_step(self, record: Record, verdict: Verdict) -> None:
-        self._batch.steps.append((record, verdict))
-        self.stepper.doom_all |= self.policy.skip_together and verdict.skipped
-        if self._steps_end_batches:
-            self.end_batch()
+    def scales(self) -> Scales:
+        self._history.read()
+        return self._scales
 
-    def end_batch(self) -> None:
-        """Move the scales, and raise if too many steps have been skipped."""
-        self._settle(wait=self.policy.moving_scale)
-        batch, self._batch = self._batch, Batch()
-        self._unread.append(batch)
-        self._recent.append(batch)
-        self.stepper.doom_all = False
-        if self._statistics:
-            self._statistics.restore_if(batch.bad())
-        self._begun, self._model_parameters = False, []
-        if self._must_read_now():
-            self._settle()
-            self._watchful = self._streak > 0
-        self.diagnosis.review(self._streak if self._watchful else 0, self.ranks.first_text)
+    def skipped_steps(self) -> int:
+        return self._skipped_before + self._history.skips()
 
-    def _must_read_now(self) -> bool:
-        """All ranks answer alike, whatever each has been asked meanwhile, since collectives follow from it."""
-        return (
-            self._watchful
-            or (self.ranks.size > 1 and self.policy.moving_scale)
-            or (self.policy.max_consecutive_skips or math.inf) <= LAG + 1
-            or (len(self._recent) > LAG and self._recent[0].skipped > 0)
-        )
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._stepper.optimizers
 
-    def _settle(self, wait: bool = True) -> None:
-        """Learn from the batches that have ended; without `wait`, only from those that are old or at hand."""
-        while self._unread and (wait or len(self._unread) > LAG or self._unread[0].at_hand):
-            batch = self._unread.popleft()
-            batch.teach(self._scales, self.ranks)
-            self._skipped_steps += (skipped := batch.skipped)
-            for record, verdict in batch.steps:
-                record.streak = record.streak + 1 if verdict.skipped else 0
-            if self._streak or skipped:
-                self._streak = max((record.streak for record in self.stepper.records.values()), default=0)
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._stepper.watch(optimizer)
+
+    def add_ddp(self, ddp: nn.parallel.DistributedDataParallel) -> None:
+        self._ranks.follow(ddp)
+
+    def join_ranks(self, device: torch.device, sharded: bool) -> None:
+        self._ranks.join(device, sharded=sharded)
 
     def release(self) -> None:
-        """Give models and optimizers back, with true gradients, unrounded weights and no hooks."""
-        self._settle()
-        self.stepper.abandon()
+        self._stepper.reset()
+        self._history.read()
         with torch.inference_mode(False):
-            self._judge.unscale_all_but([])
-        for optimizer in list(self.stepper.records):
-            self.stepper.forget(optimizer)
-        self.models.release()
-
-    def successor(self, policy: Policy) -> "Engine":
-        """An engine with this one's scales and count, but with no model and no run under way."""
-        engine = _rebuild(policy, self._steps_end_batches, self.state_dict())
-        engine.stepper.last = self.stepper.last
-        return engine
-
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoint.dump(self.scales, self.skipped_steps)
+            self._grads.unscale_all_but([])
+        self._stepper.release()
+        super().release()
+        self._history.conclude(warn=self._ranks.is_first)
 
     def load_state_dict(self, state: Any, path: str) -> None:
-        saved = checkpoint.parse(state, path)
-        self.scales.load(checkpoint.usable(saved.scales, self.policy.init_scale))
-        self._skipped_steps, self._batch, self._begun = saved.skipped_steps, Batch(), False
-        self._streak, self._watchful = 0, False
-        self._recent.clear()
+        super().load_state_dict(state, path)
+        self._history.conclude(warn=False)
+        self._history, self._model_parameters = History(self._scales, self._ranks), None
         self._statistics.discard()
-        for record in self.stepper.records.values():
-            record.streak = 0
-
-
-def _rebuild(policy: Policy, steps_end_batches: bool, state: dict[str, Any]) -> Engine:
-    engine = Engine(policy, steps_end_batches)
-    engine.load_state_dict(state, "state")
-    return engine

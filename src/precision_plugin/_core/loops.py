@@ -1,7 +1,8 @@
-"""For hosts that leave the loop to the user: the model's own forward tells the engine what is going on."""
+"""For front ends that leave the loop to the user: the model's own forward makes the engine's `forward` call."""
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -20,43 +21,36 @@ class _Link:
     def __init__(self, engine: Engine | None = None) -> None:
         self._engine: Callable[[], Engine | None] = (lambda: None) if engine is None else weakref.ref(engine)
         self._lock = threading.Lock()
-        self._observing: dict[int, ExitStack] = {}  # by thread
+        self._open: dict[int, list[tuple[ExitStack, Callable[[Any], None]]]] = defaultdict(list)  # by thread
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, ()
 
     @torch.compiler.disable
     def before(self, module: nn.Module, args: Any) -> None:
-        engine = self._engine()
-        if engine is None:
+        if (engine := self._engine()) is None:
             return
-        with self._lock:
+        with self._lock, ExitStack() as stack:
             if (ddp := running_ddp()) is not None:
-                engine.ranks.follow(ddp)
-            if module.training:
-                engine.begin_batch()
-        probe = engine.diagnosis.probe
-        if probe is not None and not probe.active and module in engine.models.roots:
-            probe.tag(args)
-            stack = self._observing[threading.get_ident()] = ExitStack()
-            stack.enter_context(probe.observing(inside=module))
+                engine.add_ddp(ddp)
+            show = stack.enter_context(engine.forward(module, args))
+            self._open[threading.get_ident()].append((stack.pop_all(), show))
 
     @torch.compiler.disable
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
-        stack = self._observing.pop(threading.get_ident(), None)
-        engine = self._engine()
-        if stack is not None:
+        if own := self._open.pop(threading.get_ident(), None):
+            stack, show = own.pop()
+            if own:
+                self._open[threading.get_ident()] = own
             with stack:
-                if engine is not None and (probe := engine.diagnosis.probe) is not None:
-                    probe.tag(output)
-                    probe.latest = probe.origin(output)  # the loss itself is computed out of sight
+                show(output)
 
 
 def adopt(engine: Engine, model: nn.Module) -> bool:
     """Fit the model, and say whether it is new to the engine."""
-    new = model not in engine.models.roots
-    engine.models.add(model)
-    if new and not engine.policy.passthrough:
+    new = model not in engine.models
+    engine.add_model(model)
+    if new and not engine.policy.passthrough:  # plain float32 needs no hooks, which torch.compile would feel
         link = _Link(engine)
         before = model.register_forward_pre_hook(link.before, prepend=True)
         add_hooks(model, [before, model.register_forward_hook(link.after, always_call=True)])

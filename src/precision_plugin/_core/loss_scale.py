@@ -19,7 +19,7 @@ class ScaleState:
     scale: float
     growth_tracker: int = 0  # clean batches since the scale last moved or overflowed
     overflows: int = 0  # in a row
-    found: bool = False  # the first search is over
+    has_held: bool = False  # the first search is over
     recover_to: float = 0.0  # the scale before the present or the last long run of overflows
     peak: float = 0.0  # adaptive: the largest true gradient, slowly forgotten
 
@@ -28,10 +28,10 @@ def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
     if state.overflows == 0:
         state.recover_to = max(state.recover_to, state.scale)
     # A search that fails at the floor too was no search: the batches were bad.
-    state.found |= state.scale <= policy.min_scale
+    state.has_held |= state.scale <= policy.min_scale
     state.overflows += 1
     state.growth_tracker = 0
-    if state.overflows >= policy.hysteresis or not state.found:
+    if state.overflows >= policy.hysteresis or not state.has_held:
         state.scale /= divisor
 
 
@@ -44,7 +44,7 @@ def _dynamic(state: ScaleState, policy: Policy, overflow: bool) -> None:
     if overflow:
         _overflow(state, policy, 2.0)
         return
-    if state.overflows and (state.overflows < LONG_RUN or not state.found):
+    if state.overflows and (state.overflows < LONG_RUN or not state.has_held):
         state.recover_to = 0.0
     state.growth_tracker += 1
     if state.scale < state.recover_to:
@@ -69,15 +69,19 @@ def _adaptive(state: ScaleState, policy: Policy, overflow: bool, largest: float)
         state.peak = max(state.peak, TARGET / state.scale)
     state.recover_to = 0.0
     state.peak = max(largest, state.peak * 0.99)
-    state.scale = 2.0 ** math.floor(math.log2(TARGET) - math.log2(state.peak)) if state.peak else state.scale * LEAP
+    if not state.peak:
+        state.scale *= LEAP
+        return
+    # While all gradients are zero the peak fades without end, and the scale must stay a number.
+    state.scale = 2.0 ** math.floor(min(math.log2(TARGET) - math.log2(state.peak), math.log2(policy.max_scale) + 1))
 
 
 class Scales:
     """Under a fixed scale or none, loaded states are carried along unused, for a later resume."""
 
-    def __init__(self, policy: Policy, limit: int = MAX_LOSS_IDS) -> None:
+    def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.limit = limit
+        self.limit = MAX_LOSS_IDS
         self.states: dict[LossId, ScaleState] = {}
         self.in_use: list[LossId] = []
 
@@ -102,7 +106,14 @@ class Scales:
             self.states[loss_id] = ScaleState(self.get(loss_id))
         return self.get(loss_id)
 
-    def move(self, loss_id: LossId, overflow: bool, largest: float) -> None:
+    def has_held(self, loss_id: LossId) -> bool:
+        """Whether the first search for this scale is over."""
+        return self.states[loss_id].has_held
+
+    def lower(self, loss_id: LossId, scale: float) -> None:
+        self.states[loss_id].scale = scale
+
+    def update(self, loss_id: LossId, overflow: bool, largest: float) -> None:
         """Learn from one batch, whose largest true gradient was `largest` if it did not overflow."""
         state = self.states.setdefault(loss_id, ScaleState(self.get(loss_id)))
         if self.policy.loss_scale == "adaptive":
@@ -110,7 +121,7 @@ class Scales:
         else:
             _dynamic(state, self.policy, overflow)
         if not overflow:
-            state.overflows, state.found = 0, True
+            state.overflows, state.has_held = 0, True
         self._confine(state)
 
     def load(self, states: dict[LossId, ScaleState]) -> None:
@@ -118,7 +129,7 @@ class Scales:
         if self.policy.moving_scale:
             for state in states.values():
                 if state.scale < min(self.policy.min_scale, MIN_SCALE):  # it sank under a rule with no floor
-                    state.found, state.recover_to = True, self.policy.init_scale
+                    state.has_held, state.recover_to = True, self.policy.init_scale
                 self._confine(state)
 
     def _confine(self, state: ScaleState) -> None:

@@ -15,19 +15,21 @@ PLAIN = {Tensor, torch.nn.Parameter}  # a subclass may keep its values elsewhere
 
 
 def all_plain(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype | None) -> bool:
-    return (
-        {type(t) for t in tensors} <= PLAIN
-        and {t.dtype for t in tensors} == {dtype}
-        and {t.device for t in tensors} == {device}
-        and {t.layout for t in tensors} == {torch.strided}
-    )
+    return all([type(t) in PLAIN and t.dtype is dtype and t.device == device for t in tensors])
 
 
 def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
     """Whether each of the first fills one block of memory, and its counterparts lie in the same order."""
-    shapes, strides = [t.shape for t in first], [t.stride() for t in first]
-    return all([t.is_contiguous() or _span(t) == t.numel() for t in first]) and all(
-        [t.shape for t in other] == shapes and [t.stride() for t in other] == strides for other in others
+    if any([t.layout is not torch.strided for t in first]):
+        return False
+    shapes = [t.shape for t in first]
+    if any([t.shape for t in other] != shapes for other in others):
+        return False
+    if all([t.is_contiguous() for tensors in (first, *others) for t in tensors]):  # which no sparse tensor is
+        return True
+    strides = [t.stride() for t in first]
+    return all([_span(t) == t.numel() for t in first]) and all(
+        [t.layout is torch.strided and t.stride() for t in other] == strides for other in others
     )
 
 

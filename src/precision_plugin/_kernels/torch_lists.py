@@ -54,6 +54,7 @@ class Lists(NamedTuple):
             dtype in (float32, *HALF)
             and grad_dtype in (dtype, float32)
             and all(layouts.all_plain(tensors, device, wanted) for tensors, wanted in typed if tensors)
+            and not any([grad.is_neg() for grad in self.grads])
             and not any([step.ndim for step in self.steps])
             and layouts.all_dense_alike(self.weights, self.grads, *filter(None, [self.masters]), *self.moments)
         )

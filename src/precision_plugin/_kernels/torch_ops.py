@@ -25,13 +25,14 @@ def _widest_float(device: torch.device) -> torch.dtype:
 
 def _multiply(grads: Sequence[Tensor], factor: Tensor | float) -> None:
     """Each value once, even where gradients share memory."""
-    shared = layouts.overlapping(grads)
+    # foreach operations refuse to write to a negated or conjugated view.
+    odd = layouts.overlapping(grads) | {index for index, grad in enumerate(grads) if grad.is_neg() or grad.is_conj()}
     if isinstance(factor, Tensor):
         factor = factor.to(grads[0].device, torch.promote_types(grads[0].dtype.to_real(), torch.float32))
-    if apart := [grad for index, grad in enumerate(grads) if index not in shared]:
+    if apart := [grad for index, grad in enumerate(grads) if index not in odd]:
         foreach.mul_(apart, factor)
-    if together := [grads[index] for index in shared]:
-        foreach.copy_(together, foreach.mul(together, factor))
+    for index, product in [(index, grads[index] * factor) for index in odd]:
+        grads[index].copy_(product)
 
 
 def _norms(grads: list[Tensor], order: float) -> list[Tensor]:

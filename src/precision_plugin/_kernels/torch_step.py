@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -78,10 +78,12 @@ def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
     return o._replace(grads=zeros)
 
 
-def _by_dtypes(params: list[Any]) -> list[list[Tensor]]:
+def _by_dtypes(params: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Those that have a gradient."""
     found = defaultdict(list)
     for p in params:
-        found[p.dtype, p.grad.dtype, master_of(p) is None].append(p)
+        if (grad := p.grad) is not None:
+            found[dtype := p.dtype, grad.dtype, dtype in HALF and master_of(p) is not None].append(p)
     return list(found.values())
 
 
@@ -90,17 +92,24 @@ class TorchPlan:
 
     def __init__(self, device: torch.device, fused: bool, rule: Rule, groups: list[Group], state: State) -> None:
         self._device, self._fused, self._rule = device, fused, rule
-        self._stepping = stepping = [[p for p in group.params if p.grad is not None] for group in groups]
-        # Gradients may be unscaled in place, and half weights are written back from copies.
-        written = [(p, local(p.grad)) for params in stepping for p in params]
-        written += [(p, p) for p, _ in written if p.dtype in HALF]
-        shared = {id(written[index][0]) for index in layouts.overlapping([tensor for _, tensor in written])}
         self._lists: list[tuple[Group, Lists]] = []
+        self._params: list[Tensor] = []
         self.rest: list[Group] = []
-        for group, params in zip(groups, stepping, strict=True):
-            rest = [p for p in params if id(p) in shared]
-            for alike in _by_dtypes([p for p in params if id(p) not in shared]):
-                rest += self._take(group, alike, state)
+        alike = [(group, _by_dtypes(group.params)) for group in groups]
+        # Gradients may be unscaled in place, and half weights are written back from copies.
+        written: list[Any] = []
+        owners: list[Tensor] = []
+        for params in (params for _, lists in alike for params in lists):
+            self._params += params
+            written += [p.grad if type(p) in layouts.PLAIN else local(p.grad) for p in params]
+            written += params if params[0].dtype in HALF else []
+            owners += params * (2 if params[0].dtype in HALF else 1)
+        shared = {id(owners[index]) for index in layouts.overlapping(written)}
+        for group, lists in alike:
+            rest = [p for params in lists for p in params if id(p) in shared] if shared else []
+            for params in lists:
+                if apart := [p for p in params if id(p) not in shared] if shared else params:
+                    rest += self._take(group, apart, state)
             if rest:
                 self.rest.append(group._replace(params=rest))
 
@@ -121,7 +130,7 @@ class TorchPlan:
     @torch.no_grad()
     def update(self, control: Control) -> None:
         treatment, size = _Treatment(control, self._device), bucket_size(self._device)
-        increment_version([p for params in self._stepping for p in params])
+        increment_version(self._params)
         for group, lists in self._lists:
             treatment.count(lists)
             if lists.weights[0].dtype in HALF:

@@ -29,3 +29,17 @@ def user_defines(lightning: Any, module: Any, hooks: tuple[str, ...]) -> bool:
     callbacks = [c for c in module.trainer.callbacks if not _is_lightnings(lightning, type(c), hooks)]
     owners = [(module, lightning.LightningModule), *((callback, lightning.Callback) for callback in callbacks)]
     return any([overrides(owner, parent, hook) for owner, parent in owners for hook in hooks])
+
+
+def after_batch(lightning: Any, module: Any) -> tuple[str, ...]:
+    """The hooks that may see what this batch leaves in `.grad`."""
+    trainer, callbacks = module.trainer, lightning.callbacks
+    stoppers = (callbacks.Timer, *([callbacks.EarlyStopping] if trainer.val_check_interval != 1.0 else []))
+    may_be_last = (
+        trainer.is_last_batch
+        or trainer.should_stop
+        or 0 <= trainer.max_steps <= trainer.global_step + 1
+        or any(isinstance(callback, stoppers) for callback in trainer.callbacks)
+        or overrides(module, lightning.LightningModule, "on_train_batch_start")  # which ends the epoch with -1
+    )
+    return ("on_train_batch_end", "on_train_epoch_end") if may_be_last else ("on_train_batch_end",)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._core import checkpoint
-from precision_plugin._core.engine import Engine
+from precision_plugin._core.engine import Engine, make_engine, successor
 from precision_plugin._core.loss_scale import LossId
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._kernels.choice import backend_for
@@ -40,6 +40,13 @@ def unwrap(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
 
 
+def _refuse_backward(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "scaler.scale(loss).backward() would leave gradients that the plugin takes for unscaled. "
+        "Call self.manual_backward(loss) or fabric.backward(loss), which scale the loss themselves."
+    )
+
+
 class Scaler:
     """`trainer.scaler`: the part of `torch.amp.GradScaler` that code written for it reads."""
 
@@ -49,15 +56,26 @@ class Scaler:
     def get_scale(self) -> float:
         return self._plugin.get_scale()
 
+    def scale(self, outputs: Any) -> Any:
+        """A loss, or each of several, times the scale, in float32: for `torch.autograd.grad`, as torch's recipes do."""
+        if not isinstance(outputs, Tensor):
+            scaled = [self.scale(output) for output in outputs]
+            return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+        if not self.is_enabled():
+            return outputs
+        loss = outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * self.get_scale()
+        loss.backward = _refuse_backward  # type: ignore[method-assign]
+        return loss
+
     def is_enabled(self) -> bool:
         return self._plugin._engine.policy.loss_scale is not None
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Gradients that user code can see are true already; this makes sure of it anywhere."""
-        self._plugin._engine.reveal()
+        self._plugin._engine.unscale()
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.as_grad_scaler(self._plugin._engine.scales)
+        return checkpoint.as_grad_scaler(self._plugin._engine.scales())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._plugin.load_state_dict(state_dict)
@@ -111,7 +129,7 @@ class PluginBase(shim.Guest):
             hysteresis=hysteresis, max_consecutive_skips=max_consecutive_skips, skip_together=skip_together,
             fuse_optimizers=fuse_optimizers, keep_float32=keep_float32, cache_casts=cache_casts, diagnose=diagnose,
         )  # fmt: skip
-        self._own_engine = Engine(make_policy(**self._arguments), self._steps_end_batches)
+        self._own_engine = make_engine(make_policy(**self._arguments), self._steps_end_batches)
         self._mailbox: Mailbox | None = None
         self._device = torch.device("cpu")
 
@@ -127,7 +145,7 @@ class PluginBase(shim.Guest):
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         refuse_unsupported(strategy)
         policy = make_policy(**self._arguments, host_precision=precision)
-        self._own_engine = self._engine.successor(policy)
+        self._own_engine = successor(self._engine, policy)
         self._mailbox = Mailbox() if shim.may_spawn(strategy) else None
 
     @property
@@ -145,7 +163,7 @@ class PluginBase(shim.Guest):
     @property
     def skipped_steps(self) -> int:
         """How many optimizer steps have been skipped, those before a resume included."""
-        return self._engine.skipped_steps
+        return self._engine.skipped_steps()
 
     @property
     def backend(self) -> str:
@@ -154,15 +172,15 @@ class PluginBase(shim.Guest):
 
     def get_scale(self, loss_id: LossId = 0) -> float:
         """The scale that this loss's next backward will use."""
-        return self._engine.scales.get(loss_id)
+        return self._engine.scales().get(loss_id)
 
     def step_was_skipped(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer's last step was skipped."""
-        return self._engine.step_was_skipped(unwrap(optimizer))
+        return self._engine.last_step(unwrap(optimizer)).skipped
 
     def step_together(self, *optimizers: Any) -> bool:
         """Step all of the optimizers or none, and say whether they stepped."""
-        self._engine.doom_together([unwrap(optimizer) for optimizer in optimizers])
+        self._engine.skip_together([unwrap(optimizer) for optimizer in optimizers])
         for optimizer in optimizers:
             optimizer.step()
         return not any(self.step_was_skipped(optimizer) for optimizer in optimizers)

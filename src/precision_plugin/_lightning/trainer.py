@@ -12,18 +12,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from precision_plugin._core import checkpoint
-from precision_plugin._core.judge import Clip
+from precision_plugin._core.engine import successor
+from precision_plugin._core.grad_stats import Clip
 from precision_plugin._core.loss_scale import LossId
 from precision_plugin._core.model.averages import accept_half_weights
 from precision_plugin._core.model.half_weights import saved_to_host
-from precision_plugin._core.model.regions import autocast_disabled, drop_casts
+from precision_plugin._core.model.regions import drop_casts
+from precision_plugin._core.step.options import StepOptions
 from precision_plugin._lightning import metrics, schedules, shim
 from precision_plugin._lightning.observers import (
     AFTER_BACKWARD,
     AFTER_STEP,
     BEFORE_STEP,
     CLIPPING,
-    overrides,
+    after_batch,
     user_defines,
 )
 from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, unwrap
@@ -32,15 +34,14 @@ from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, u
 class _Run:
     """What lasts from a Trainer's set-up to its teardown."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, sharded: bool) -> None:
         self.module = weakref.proxy(module)
-        self.optimizers: list[Optimizer] = []  # those that the engine has been shown
-        self.same_gradients = False
+        self.sharded = sharded
+        self.same_grads = False  # DDP averages plainly
         self.in_training_step = False
         self.in_optimizer_step = False
-        self.fold_clip = False
+        self.clips: list[Clip] | None = None  # a list while Lightning's own clipping may be left to the step
         self.until_next_batch = ExitStack()
-        self.until_step_ends = ExitStack()
 
 
 class CheckedLoading:
@@ -65,37 +66,36 @@ class TrainerPlugin(PluginBase):
         refuse_unsupported(trainer.strategy)
         sharded = self._refuse_half_shards(module)
         self._device = trainer.strategy.root_device
-        self._engine.models.add(module)
+        self._engine.add_model(module)
         for callback in trainer.callbacks if self._engine.policy.half_weights else ():
             for value in vars(callback).values():
                 accept_half_weights(value)
         if self._engine.policy.half_weights:
             shim.collect_weights_within(trainer.strategy, saved_to_host)
-        self._engine.ranks.sharded = sharded and trainer.world_size > 1
-        self._run = _Run(module)
+        self._run = _Run(module, sharded)
         return module  # type: ignore[no-any-return]
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, ...]:
         assert self._run is not None
-        trainer, ranks = self._run.module.trainer, self._engine.ranks
+        trainer = self._run.module.trainer
         if isinstance(model, DistributedDataParallel):
-            ranks.follow(model)
-            self._run.same_gradients = shim.averages_plainly(trainer.strategy)
+            self._engine.add_ddp(model)
+            self._run.same_grads = shim.averages_plainly(trainer.strategy)
         elif trainer.world_size > 1:
-            ranks.join(self._device)
+            self._engine.join_ranks(self._device, self._run.sharded)
         for optimizer in optimizers:
-            self._engine.stepper.watch(optimizer)
+            self._engine.add_optimizer(optimizer)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
         engine, run, self._run = self._engine, self._run, None
-        engine.release()
-        self._own_engine = engine.successor(engine.policy)
+        self._own_engine = successor(engine, engine.policy)
         if run is not None:
             run.until_next_batch.close()
             shim.collect_weights_within(run.module.trainer.strategy, None)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
+        engine.release()  # last, since its warning about skips may be an error
 
     def autocast_context_manager(self) -> Any:
         return self._autocast()
@@ -108,40 +108,31 @@ class TrainerPlugin(PluginBase):
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
-        run, engine = self._run, self._engine
+        run = self._run
         assert run is not None
         run.until_next_batch.close()
-        if engine.has_stepped:  # the module's own `optimizer_step` stepped the bare optimizer
-            engine.end_batch()
-        self._watch_optimizers()
-        engine.begin_batch()
-        with run.until_step_ends as stack:
-            run.in_training_step = True
+        self._add_optimizers()
+        with ExitStack() as stack:
             stack.callback(setattr, run, "in_training_step", False)
+            run.in_training_step = True
             stack.enter_context(self.forward_context())
-            stack.callback(engine.stepper.abandon)
-            if engine.diagnosis.probe is not None:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-                stack.enter_context(engine.diagnosis.probe.observing())
-            if not run.module.automatic_optimization and not engine.policy.passthrough:
-                self._gate_schedulers(run)
+            stack.enter_context(self._engine.forward())
+            if not run.module.automatic_optimization:
+                self._gate_schedulers(run.module.trainer, stack)
             yield
         if not run.module.automatic_optimization:
             self._end_batch(run.module.trainer)
 
-    def _gate_schedulers(self, run: _Run) -> None:
-        trainer = run.module.trainer
-        for optimizer in run.optimizers if trainer.lr_scheduler_configs else ():
+    def _gate_schedulers(self, trainer: Any, until: ExitStack) -> None:
+        for optimizer in map(unwrap, trainer.optimizers) if trainer.lr_scheduler_configs else ():
             for config in schedules.per_step(trainer, optimizer):
-                schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), run.until_step_ends)
+                schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), until)
 
-    def _watch_optimizers(self) -> None:
+    def _add_optimizers(self) -> None:
         """The user may have added or replaced some."""
         assert self._run is not None
-        if (now := list(self._run.module.trainer.optimizers)) != self._run.optimizers:
-            self._run.optimizers = now
-            for optimizer in now:
-                self._engine.stepper.watch(unwrap(optimizer))
+        for optimizer in self._run.module.trainer.optimizers:
+            self._engine.add_optimizer(unwrap(optimizer))
 
     def _is_training(self) -> bool:
         return self._run is not None and self._run.in_training_step
@@ -156,76 +147,83 @@ class TrainerPlugin(PluginBase):
     def backward(
         self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, loss_id: LossId = 0, **kwargs: Any
     ) -> None:
-        engine, manual = self._engine, not model.automatic_optimization
-        self._watch_optimizers()
-        shown = overrides(model, self._lightning.LightningModule, "backward")
-        with engine.backward(tensor, loss_id, reveal=manual, inputs=kwargs.get("inputs"), shown=shown) as scaled:
+        self._add_optimizers()
+        manual = not model.automatic_optimization
+        with self._engine.backward(tensor, loss_id, unscale=manual, inputs=kwargs.get("inputs")) as scaled:
             model.backward(scaled, *args, **kwargs)
-        if manual or engine.policy.passthrough:
+        # Outside a step this batch only accumulates, or the module's own `optimizer_step` has run the closure.
+        if manual:
             return
-        # A module's own `optimizer_step` may run the closure itself, and then look.
         inside = self._run is not None and self._run.in_optimizer_step
-        if self._user_overrides(model, AFTER_BACKWARD if inside else (*AFTER_BACKWARD, "optimizer_step")):
-            engine.reveal()
+        later = () if inside else (*after_batch(self._lightning, model), "optimizer_step")
+        if self._user_overrides(model, (*AFTER_BACKWARD, *later)):
+            self._engine.unscale()
+
+    @torch.compiler.disable
+    def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
+        with self._engine.hooks():
+            return self._lightning.plugins.Precision.post_backward(self, tensor, module)  # type: ignore[no-any-return]
 
     @torch.compiler.disable
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
         engine, run = self._engine, self._run
         assert run is not None
-        if engine.policy.passthrough:
-            return self._lightning.plugins.Precision.optimizer_step(self, optimizer, model, closure, **kwargs)
         automatic = model.automatic_optimization
         looks = automatic and self._user_overrides(model, BEFORE_STEP)
+        clips_plainly = automatic and not (looks and self._user_overrides(model, CLIPPING))
         no_closure = closure is self._lightning.core.optimizer.do_nothing_closure
         may_differ = not automatic or no_closure or looks or self._user_overrides(model, AFTER_BACKWARD)
-        engine.ranks.same_gradients = run.same_gradients and not may_differ
-        later = (*AFTER_STEP, "on_train_epoch_end") if model.trainer.is_last_batch else AFTER_STEP
-        engine.stepper.watch(optimizer).keep_grads = automatic and self._user_overrides(model, later)
+        clips = [Clip()]
 
         def evaluate() -> Any:
             run.in_optimizer_step = True
             loss = closure()
             run.in_optimizer_step = False
             if looks:
-                engine.reveal()
-            run.fold_clip = automatic and not (looks and self._user_overrides(model, CLIPPING))
-            with autocast_disabled():
+                engine.unscale()
+            run.clips = clips if clips_plainly else None
+            with engine.hooks():
                 shim.run_hooks_and_clip(self, model, optimizer)
-            run.fold_clip = False
+            run.clips = None
             return loss
 
-        result = engine.stepper.step(optimizer, evaluate, closure_first=automatic or no_closure, **kwargs)
+        options = StepOptions(
+            kwargs,
+            clip=lambda: clips[-1],
+            keep_grads=automatic and self._user_overrides(model, (*AFTER_STEP, *after_batch(self._lightning, model))),
+            same_grads=run.same_grads and not may_differ,
+            hooks_only=no_closure,
+        )
+        result = engine.step(optimizer, evaluate, options)
         if automatic:
             for config in schedules.per_step(model.trainer, optimizer):
-                if engine.step_was_skipped(optimizer):
+                if result.skipped:
                     schedules.hold(config, run.until_next_batch)
             self._end_batch(model.trainer)
-        return result
+            if model.trainer.should_stop and self._user_overrides(model, ("on_train_epoch_end",)):
+                engine.unscale()  # the batch itself has asked for the end
+        return result.value
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._clip(optimizer, Clip(max_norm=float(clip_val)), "clip_grad_by_norm")
+        self._clip(optimizer, Clip(max_norm=float(clip_val)))
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._clip(optimizer, Clip(max_value=float(clip_val)), "clip_grad_by_value")
+        self._clip(optimizer, Clip(max_value=float(clip_val)))
 
     @torch.compiler.disable
-    def _clip(self, optimizer: Optimizer, clip: Clip, method: str) -> None:
-        engine = self._engine
-        if engine.policy.passthrough:
-            getattr(self._lightning.plugins.Precision, method)(self, optimizer, max(clip))
-        elif self._run is not None and self._run.fold_clip and shim.is_clipping(self._run.module):
-            engine.stepper.watch(unwrap(optimizer)).clip = clip
+    def _clip(self, optimizer: Optimizer, clip: Clip) -> None:
+        run = self._run
+        if run is not None and run.clips is not None and shim.is_clipping(run.module):
+            run.clips.append(clip)
         else:
-            engine.clip(unwrap(optimizer), clip)
+            self._engine.clip(unwrap(optimizer), clip)
 
     def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self._lightning.plugins.Precision.clip_gradients(self, optimizer, *args, **kwargs)
 
     def _end_batch(self, trainer: Any) -> None:
-        engine = self._engine
-        if not engine.policy.passthrough:
-            engine.end_batch()
-            metrics.log(engine, trainer)
+        self._engine.end_batch()
+        metrics.log(self._engine, trainer)
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
         saved[checkpoint.KEY] = self.state_dict()  # a subclass's own key would hide it from this class

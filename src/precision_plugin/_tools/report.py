@@ -69,7 +69,7 @@ class ReportCallback:
 
     @staticmethod
     def _scales(trainer: Any) -> dict[str, float]:
-        scales = trainer.precision_plugin._engine.scales
+        scales = trainer.precision_plugin._engine.scales()
         return {repr(loss_id): scales.get(loss_id) for loss_id in scales.in_use or [0]}
 
     def _point(self, trainer: Any) -> Point:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._core import policy
-from precision_plugin._core.engine import Engine
+from precision_plugin._core.engine import Engine, make_engine
 from precision_plugin.amp._state import State
 from precision_plugin.amp._training import scale_loss
 from precision_plugin.optim._base import OptimizerWrapper
@@ -66,5 +66,5 @@ def init(
 ) -> _Handle:
     """apex's older interface. It scales losses; for casts, wrap the forward in `handle.autocast()`."""
     wanted = policy.make_policy("16-mixed", loss_scale=loss_scale) if enabled else policy.make_policy("32-true")
-    State.latest, State.num_losses = Engine(wanted, steps_end_batches=True), 1
+    State.latest, State.num_losses = make_engine(wanted, steps_end_batches=True), 1
     return _Handle(State.latest)

@@ -7,8 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from precision_plugin._core import loops, policy
-from precision_plugin._core.engine import Engine
-from precision_plugin._core.loss_scale import MAX_LOSS_IDS
+from precision_plugin._core.engine import Engine, make_engine, successor
 from precision_plugin._core.model import fitting, regions
 from precision_plugin._kernels.formats import HALF
 from precision_plugin.amp._state import State, listed
@@ -37,13 +36,13 @@ def _engine_for(wanted: policy.Policy, owners: list[Any]) -> Engine:
     """Initialising again continues the run that the model or the optimizer already belongs to."""
     earlier = next((State.by_owner[one] for one in owners if one in State.by_owner), None)
     if earlier is None:
-        return Engine(wanted, steps_end_batches=True)
+        return make_engine(wanted, steps_end_batches=True)
     if earlier.policy == wanted:
         return earlier
     earlier.release()
     for owner in [owner for owner, engine in State.by_owner.items() if engine is earlier]:
         del State.by_owner[owner]
-    return earlier.successor(wanted)
+    return successor(earlier, wanted)
 
 
 def initialize(
@@ -87,7 +86,7 @@ def initialize(
         )  # fmt: skip
     count = policy.parse_count("num_losses", num_losses)
     engine = _start(wanted, model_list, optimizer_list, cast_model_outputs)
-    engine.scales.limit = max(MAX_LOSS_IDS, count)
+    engine.allow_loss_ids(count)
     State.latest, State.num_losses = engine, count
     # An iterator has been used up, so its list goes back in its place.
     models = models if isinstance(models, nn.Module | list | tuple) else model_list
@@ -123,6 +122,6 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
             fitting.add_hooks(root, region.install(root))
         State.by_owner[root] = engine
     for optimizer in optimizers:
-        engine.stepper.watch(optimizer)
+        engine.add_optimizer(optimizer)
         State.by_owner[optimizer] = engine
     return engine

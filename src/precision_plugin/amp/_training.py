@@ -32,14 +32,11 @@ def scale_loss(
     """
     named = listed(optimizers)
     engine = engine_of(named)
-    records = [engine.stepper.watch(optimizer) for optimizer in named]
     for optimizer in named:
+        engine.add_optimizer(optimizer)
         State.by_owner.setdefault(optimizer, engine)
-    with engine.backward(loss, loss_id, reveal=True) as scaled:
+    with engine.backward(loss, loss_id, guarded=named) as scaled:
         yield scaled
-    if engine.backward_overflowed and any(engine.overflowed(optimizer) for optimizer in named):
-        for record in records:
-            record.doomed = True
     if not delay_unscale and not delay_overflow_check:
         engine.end_batch()
 
@@ -53,11 +50,11 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """The scales, in apex's layout."""
-    scales = latest_engine().scales
+    scales = latest_engine().scales()
     destination = OrderedDict() if destination is None else destination
     ids = list(dict.fromkeys([*range(State.num_losses), *scales.states]))
     for index, loss_id in enumerate(ids):
-        state = scales.states.get(loss_id, ScaleState(scales.get(loss_id), found=True))
+        state = scales.states.get(loss_id, ScaleState(scales.get(loss_id), has_held=True))
         destination[f"loss_scaler{index}"] = checkpoint.as_apex(index, loss_id, state)
     return destination
 

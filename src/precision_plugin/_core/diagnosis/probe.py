@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin._core.diagnosis.findings import FLOAT16_MAX, Cause, Finding, backward_cause, forward_cause
-from precision_plugin._core.grads import graph_nodes
+from precision_plugin._core.graph import graph_nodes
 from precision_plugin._core.model.regions import flatten
 from precision_plugin._core.policy import MIN_SCALE
 from precision_plugin._torch_shim import local

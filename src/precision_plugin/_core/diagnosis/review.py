@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from precision_plugin._core.diagnosis.findings import Cause, Finding
@@ -16,7 +18,7 @@ FIRST_PROBE = 3  # skips in a row; the probe is repeated each time that they hav
 
 class Diagnosis:
     def __init__(self, policy: Policy, roots: Callable[[], list[nn.Module]]) -> None:
-        self.probe: Probe | None = None
+        self._probe: Probe | None = None
         self._policy, self._roots = policy, roots
         self._due = FIRST_PROBE
         self._armed_at = 0
@@ -24,9 +26,34 @@ class Diagnosis:
         self._report: tuple[Finding, str] | None = None
         self._warned: set[tuple[object, ...]] = set()
 
+    @property
+    def is_watching(self) -> bool:
+        return self._probe is not None
+
+    @contextmanager
+    def forward(self, model: nn.Module | None, inputs: Any) -> Iterator[Callable[[Any], None]]:
+        """Watch a training step, or one model's forward, if a probe is due."""
+        probe = self._probe
+        if probe is None or probe.active or (model is not None and model not in self._roots()):
+            yield lambda output: None
+            return
+
+        def show(output: Any) -> None:
+            probe.tag(output)
+            probe.latest = probe.origin(output)  # the loss itself is computed out of sight
+
+        probe.tag(inputs)
+        with torch.compiler.set_stance("force_eager") if model is None else nullcontext(), probe.observing(model):
+            yield show
+
+    def blame(self, tensors: list[Tensor], found: list[Finding]) -> None:
+        """For results that were made from what a backward found."""
+        if found and self._probe is not None:
+            self._probe.blame(tensors, found[0])
+
     def backward(self, losses: list[Tensor], loss_id: LossId, scale: float) -> AbstractContextManager[list[Finding]]:
         """Watch a backward if a probe is due. The list then holds what it found."""
-        return nullcontext([]) if self.probe is None else self._watch(self.probe, losses, loss_id, scale)
+        return nullcontext([]) if self._probe is None else self._watch(self._probe, losses, loss_id, scale)
 
     @contextmanager
     def _watch(self, probe: Probe, losses: list[Tensor], loss_id: LossId, scale: float) -> Iterator[list[Finding]]:
@@ -58,16 +85,16 @@ class Diagnosis:
             )
         # The probe stays on until the optimizer that skips has stepped again, if it does so soon.
         self._patience -= 1
-        if self.probe is not None and (streak != self._armed_at or self._patience == 0):
-            self.probe = None
+        if self._probe is not None and (streak != self._armed_at or self._patience == 0):
+            self._probe = None
             self._warn(streak)
         last_chance = streak + 1 == limit and streak != self._armed_at
-        if self._policy.diagnose and self.probe is None and (streak >= self._due or last_chance):
+        if self._policy.diagnose and self._probe is None and (streak >= self._due or last_chance):
             self._patience = 32
-            self.probe, self._armed_at, self._due = Probe(self._roots()), streak, 2 * streak
+            self._probe, self._armed_at, self._due = Probe(self._roots()), streak, 2 * streak
 
     def _rest(self) -> None:
-        self.probe, self._report, self._due, self._armed_at = None, None, FIRST_PROBE, 0
+        self._probe, self._report, self._due, self._armed_at = None, None, FIRST_PROBE, 0
 
     def _warn(self, streak: int) -> None:
         if self._report is not None and self._report[0].certain:

@@ -8,7 +8,7 @@ import copy
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
@@ -83,6 +83,8 @@ def _autocast_devices() -> tuple[str, ...]:
 class autocast_disabled:
     """Turn off autocast in this thread."""
 
+    _enabled: Sequence[str] = ()
+
     def __enter__(self) -> None:
         self._enabled = list(filter(torch.is_autocast_enabled, _autocast_devices()))
         for device in self._enabled:
@@ -91,6 +93,7 @@ class autocast_disabled:
     def __exit__(self, *_: object) -> None:
         for device in self._enabled:
             torch.set_autocast_enabled(device, True)
+        self._enabled = ()
 
 
 @contextmanager

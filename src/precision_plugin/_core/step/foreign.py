@@ -1,83 +1,93 @@
 """A step that the optimizer takes by its own code: in float32, outside autocast, and undone if need be."""
 
+import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin._core import grads as gradients
+from precision_plugin._core import grads
 from precision_plugin._core.model.regions import autocast_disabled, drop_casts
 from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.snapshot import Snapshot
 from precision_plugin._core.step.stand_ins import StandIns
-from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
-
-Closure = Callable[[], Any]
+from precision_plugin._torch_shim import version
 
 
-def _copy_state(value: Any) -> Any:
-    """Tensors in lists are shared: LBFGS only appends to its history, which is large."""
-    if isinstance(value, dict):
-        return {key: _copy_state(item) for key, item in value.items()}
-    return value.clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+class Overflow(BaseException):
+    """Ends an optimizer's step from inside its closure. No `except Exception` of the optimizer's catches it."""
 
 
-def _copy_weight(p: Tensor) -> Tensor:
-    return unrounded(p) if p.dtype in HALF else p.detach().clone()
+@dataclass
+class Habits:
+    """What has been seen of one optimizer. Most call their closure once, before they change anything."""
+
+    steps_to_watch: float = 3  # until it is trusted to do so; infinite once it has done otherwise
+    stand_ins: StandIns = field(default_factory=StandIns)
 
 
 class ForeignStep:
-    """A context around `optimizer.step(self.closure)`.
+    """Call `enter`, give `closure` to the optimizer, and call `close`.
 
-    LBFGS and SAM call their closure after they have moved the weights, so an overflow can come
-    when the step is half done. If it is `risky`, weights and state are therefore saved first.
-    After an overflow the optimizer runs out on zero gradients, and `undo` goes back.
+    LBFGS and SAM call their closure after they have moved the weights, so an overflow can come when
+    the step is half done. Weights and state are therefore saved first, unless the optimizer is trusted.
+    Where the step cannot be aborted, the optimizer runs out on zero gradients before it is undone.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
-        stand_ins: StandIns,
-        evaluate: Callable[[], tuple[Any, bool]],
+        habits: Habits,
+        evaluate: Callable[[], tuple[Any, bool]] | None,
         known_losses: list[Any],
-        risky: bool,
+        can_abort: bool,
     ) -> None:
-        self.calls = 0
-        self._optimizer, self._stand_ins, self._evaluate = optimizer, stand_ins, evaluate
-        self._known_losses = known_losses
-        self._inside = ExitStack()
-        self._weights = [(p, _copy_weight(p)) for p in optimizers.parameters(optimizer) if risky]
-        members = optimizers.family(optimizer) if risky else []
-        self._states = [(m.state, _copy_state(m.state)) for m in members if hasattr(m, "state")]
+        """`evaluate` gives a loss, and whether its gradients are finite. Without it there is nothing to undo."""
+        self._optimizer, self._habits, self._evaluate = optimizer, habits, evaluate
+        self._known_losses, self._can_abort = known_losses, can_abort
+        self._deep = habits.steps_to_watch > 0 or not can_abort
+        self._snapshot = None if evaluate is None else Snapshot(optimizer, self._deep)
+        self._autocast = autocast_disabled()
+        self._calls = self._versions = 0
         self._overflowed = False
 
-    def __enter__(self) -> None:
-        self._inside.enter_context(autocast_disabled())
-        self._inside.enter_context(self._stand_ins.swapped(self._optimizer))
+    def enter(self) -> None:
+        self._autocast.__enter__()
+        self._habits.stand_ins.swap_in(self._optimizer)
+        if self._snapshot is not None:
+            self._versions = sum(map(version, optimizers.parameters(self._optimizer)))
 
-    def __exit__(self, *_: object) -> None:
-        self._inside.close()
+    def leave(self) -> None:
+        self._habits.stand_ins.swap_out(self._optimizer)
+        self._autocast.__exit__()
 
     def closure(self) -> Any:
-        self.calls += 1
+        self._calls += 1
+        if self._calls > 1:
+            self._habits.steps_to_watch = math.inf
         if self._known_losses:
             return self._known_losses[0] if self._overflowed else self._known_losses.pop()
-        self._inside.close()
+        assert self._evaluate is not None and self._snapshot is not None
+        moved = self._versions != sum(map(version, optimizers.parameters(self._optimizer)))
+        self.leave()
+        if moved or (0 < self._habits.steps_to_watch < math.inf and self._snapshot.tensors_changed()):
+            self._habits.steps_to_watch = math.inf
         drop_casts()
         loss, finite = self._evaluate()
+        if not finite and self._can_abort:
+            raise Overflow
         if not finite:
             self._overflowed, self._known_losses = True, [loss]
-            for p in gradients.holders(optimizers.parameters(self._optimizer)):
-                gradients.values(p).detach().zero_()
-        self.__enter__()
+            for p in grads.with_grads(optimizers.parameters(self._optimizer)):
+                grads.values(p).detach().zero_()
+        self.enter()
         return loss
 
-    @torch.no_grad()
-    def undo(self) -> None:
-        for p, value in self._weights:
-            split(value, p, fitted_master(p))
-        for state, before in self._states:
-            state.clear()
-            state.update(before)
+    def close(self, skipped: bool | None) -> None:
+        """None stands for a step that an exception has ended, which only a whole copy can undo."""
+        self.leave()
+        if self._snapshot is not None and (skipped or (skipped is None and self._deep)):
+            self._snapshot.restore()
+        if skipped is False:
+            self._habits.steps_to_watch -= 1

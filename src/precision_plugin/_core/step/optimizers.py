@@ -1,20 +1,21 @@
 """Looks into an optimizer, wrapped or not, and hides its work from it."""
 
+import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain
-from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-KNOWN_MODULES = ("torch.optim.", "precision_plugin.")  # their optimizers hold no surprises
+from precision_plugin import _torch_shim
+from precision_plugin._core.step.undo import Undo
+
+_KNOWN_MODULES = ("torch.optim.", "precision_plugin.")  # their optimizers hold no surprises
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def family(optimizer: Any) -> list[Any]:
@@ -34,24 +35,41 @@ def local_optimizer(optimizer: Any) -> Any:
     return optimizer.optim if zero and isinstance(optimizer, zero.ZeroRedundancyOptimizer) else optimizer
 
 
-@contextmanager
-def groups_hidden(optimizer: Optimizer) -> Iterator[None]:
+def starts_with_closure(optimizer: Optimizer) -> bool:
+    """Whether it is known to call its closure once, before it does anything else."""
+    return type(optimizer).__module__.startswith(_KNOWN_MODULES) and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def is_wrapped(optimizer: Optimizer) -> bool:
+    """Whether someone else's code stands around its `step`."""
+    link: object = optimizer.step
+    while link is not None:
+        if not getattr(link, "__globals__", {}).get("__name__", "").startswith(_KNOWN_MODULES):
+            return True
+        link = getattr(link, "__wrapped__", None)
+    return False
+
+
+def hide_groups(optimizer: Optimizer, undo: Undo) -> None:
     """Leave torch's own Adam or SGD nothing to do."""
-    groups, optimizer.param_groups = optimizer.param_groups, []
-    try:
-        yield
-    finally:
-        optimizer.param_groups = groups
+    undo.add(functools.partial(setattr, optimizer, "param_groups", optimizer.param_groups))
+    optimizer.param_groups = []
 
 
-@contextmanager
-def gradients_hidden(optimizer: Optimizer) -> Iterator[None]:
+def hide_grads(optimizer: Optimizer, undo: Undo) -> None:
     """Leave any optimizer nothing to do."""
-    held = [(p, p.grad) for p in parameters(optimizer)]
-    for p, _ in held:
+    for p in parameters(optimizer):
+        undo.add(functools.partial(setattr, p, "grad", p.grad))
         p.grad = None
-    try:
-        yield
-    finally:
-        for p, grad in held:
-            p.grad = grad
+
+
+def hide_pre_hooks(optimizer: Optimizer, keys: list[int], undo: Undo) -> None:
+    """For those that have run already. Their places are kept, so that one can still be removed."""
+    table = _torch_shim.step_pre_hooks(optimizer)
+
+    def put_back(hooks: dict[int, Any]) -> None:
+        table.update({key: hook for key, hook in hooks.items() if key in table})
+
+    hidden = {key: table[key] for key in keys if key in table}
+    undo.add(functools.partial(put_back, hidden))
+    table.update(dict.fromkeys(hidden, lambda *_: None))

@@ -1,14 +1,14 @@
-"""The step: judge the gradients, then skip, run the kernels, or let the optimizer do its own work.
+"""The step: measure the gradients, then skip, run the kernels, or let the optimizer do its own work.
 
-Hosts call `Stepper.step`. A bare `optimizer.step()` takes the same path through torch's step hooks.
+Front ends call `Stepper.step`. A bare `optimizer.step()` takes the same path through torch's step hooks.
 """
 
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -16,64 +16,69 @@ from torch.utils.hooks import RemovableHandle
 
 from precision_plugin import _torch_shim
 from precision_plugin._core.distributed import share_masters
-from precision_plugin._core.grads import holders
-from precision_plugin._core.judge import Clip, Judge, Total, Verdict
+from precision_plugin._core.grad_stats import Clip, Flag, GradStats
+from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.model.half_weights import give_masters
 from precision_plugin._core.model.regions import drop_casts
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.step import optimizers
-from precision_plugin._core.step.foreign import Closure, ForeignStep
-from precision_plugin._core.step.native import NativeStep, unwatched
-from precision_plugin._core.step.stand_ins import StandIns
+from precision_plugin._core.step.foreign import ForeignStep, Habits, Overflow
+from precision_plugin._core.step.native import NativeStep
+from precision_plugin._core.step.options import Closure, StepOptions, StepResult
+from precision_plugin._core.step.undo import Undo
 from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
 from precision_plugin.optim._step_counts import give_counts_back, save_counts_on_host
 from precision_plugin.optim._update import torch_rule
 
 
-@dataclass(eq=False)
-class Record:
-    """What is known about one optimizer. It must not keep the optimizer alive."""
+class Owner(Protocol):
+    """What a step needs of the engine."""
+
+    def unscale(self) -> None: ...
+    def _force_skip(self, optimizer: Optimizer) -> Flag: ...
+    def _after_step(self, optimizer: Optimizer, stats: GradStats) -> None: ...
+
+
+@dataclass
+class _Record:
+    """What is kept for one optimizer. It must not keep the optimizer alive."""
 
     hooks: list[RemovableHandle] = field(default_factory=list)
-    streak: int = 0  # skips in a row
-    doomed: bool = False  # the next step skips, whatever its gradients
-    clip: Clip = field(default_factory=Clip)  # for the next step to fold in
-    keep_grads: bool = False  # user code may read `.grad` after the step
-    plain: bool = False  # known to call its closure once, before it moves any weight
-    calls_once: bool | None = None  # as seen so far
+    pre_hook: int | None = None  # the key of ours
+    habits: Habits = field(default_factory=Habits)
 
 
 @dataclass
 class _Step:
     optimizer: Optimizer
-    record: Record
-    cleanup: ExitStack = field(default_factory=ExitStack)
-    verdict: Verdict | None = None
+    options: StepOptions
+    bare: bool = False
+    undo: Undo = field(default_factory=Undo)
+    stats: GradStats | None = None
     closure: Closure | None = None  # to hand to the optimizer
     native: NativeStep | None = None
     loss: Any = None
     skipped: bool = False  # known before the optimizer is called
-    bare: bool = False
+    completed: bool = False
     depth: int = 0  # a subclass that calls `super().step()` runs the hooks twice
 
 
 class Stepper:
-    def __init__(self, policy: Policy, judge: Judge, on_step: Callable[[Record, Verdict], None]) -> None:
-        self.records: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
-        self.last: weakref.WeakKeyDictionary[Optimizer, Verdict] = weakref.WeakKeyDictionary()
-        self._stand_ins = StandIns()
-        self.doom_all = False
-        self._policy, self._judge, self._on_step = policy, judge, on_step
+    def __init__(self, policy: Policy, grads: Grads, owner: Owner) -> None:
+        self._policy, self._grads, self._owner = policy, grads, owner
+        self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
         self._current: _Step | None = None
 
-    def watch(self, optimizer: Optimizer) -> Record:
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._records)
+
+    def watch(self, optimizer: Optimizer) -> None:
         """From now on, guard the optimizer's own `step` and keep its state in float32."""
-        if (record := self.records.get(optimizer)) is not None:
-            return record
-        record = self.records[optimizer] = Record()
-        if self._policy.passthrough:
-            return record
+        if optimizer in self._records:
+            return
+        record = self._records[optimizer] = _Record()
         members = [member for member in optimizers.family(optimizer) if _torch_shim.takes_hooks(member)]
         for member in members:
             widen_state(member)
@@ -81,162 +86,185 @@ class Stepper:
                 record.hooks += keep_float32_state(member)
             if torch_rule(member) is not None:
                 record.hooks.append(member.register_state_dict_post_hook(save_counts_on_host, prepend=True))
-        host = optimizers.local_optimizer(optimizer)
-        known = type(host).__module__.startswith(optimizers.KNOWN_MODULES)
-        record.plain = known and not isinstance(host, torch.optim.LBFGS)
-        if not _torch_shim.takes_hooks(host):
-            for member in members[:1]:
-                self.watch(member)
-            return record
-        before = functools.partial(self._before, weakref.ref(optimizer))
-        record.hooks.append(host.register_step_pre_hook(before))
-        record.hooks.append(_torch_shim.register_first_post_hook(host, self._after))
-        return record
+        inner = optimizers.local_optimizer(optimizer)
+        if _torch_shim.takes_hooks(inner):
+            before = inner.register_step_pre_hook(functools.partial(self._before, weakref.ref(optimizer)))
+            record.hooks += before, _torch_shim.register_first_post_hook(inner, self._after)
+            record.pre_hook = before.id
+        elif members:
+            self.watch(members[0])
 
-    def forget(self, optimizer: Optimizer) -> None:
-        for hook in self.records.pop(optimizer).hooks:
-            hook.remove()
-        for member in optimizers.family(optimizer):
-            if torch_rule(member) is not None:
-                give_counts_back(member)
+    def release(self) -> None:
+        self.reset()
+        for optimizer in self.optimizers:
+            for hook in self._records.pop(optimizer).hooks:
+                hook.remove()
+            for member in optimizers.family(optimizer):
+                if torch_rule(member) is not None:
+                    give_counts_back(member)
 
-    def verdict(self, optimizer: Optimizer, planned: Total | None = None) -> Verdict:
-        params = optimizers.parameters(optimizer)
-        doomed = self.watch(optimizer).doomed or (self.doom_all and bool(holders(params)))
-        return self._judge.verdict(params, doomed, planned)
-
-    def step(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, **kwargs: Any) -> Any:
-        """With `closure_first`, the closure runs before the optimizer is called, whichever it is."""
-        step = self._begin(optimizer, closure, closure_first, must_call=bool(kwargs))
-        result = step.loss
-        try:
-            if step.skipped:
-                _torch_shim.mark_stepped(optimizer)
-            elif step.native is not None and step.native.direct:
-                step.native.run()
-                _torch_shim.mark_stepped(optimizer)
-            elif step.closure is None:
-                result = optimizer.step(**kwargs)
-            else:
-                result = optimizer.step(closure=step.closure, **kwargs)
-        finally:
-            self._finish(step)
-        self._report(step)
-        return result
-
-    def abandon(self) -> None:
-        """Put things back after a bare `optimizer.step()` that raised, and so never reached its post-hook."""
+    def reset(self) -> None:
+        """Put things back after a bare step that raised, and keep our pre-hook behind any that the user has added."""
         if self._current is not None:
             self._finish(self._current)
+        for optimizer, record in self._records.items():
+            if record.pre_hook in (table := _torch_shim.step_pre_hooks(optimizer)):
+                table.move_to_end(record.pre_hook)
 
-    def _before(self, owner: "weakref.ref[Optimizer]", host: Optimizer, args: Any, kwargs: Any) -> Any:
+    def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> StepResult:
+        self.watch(optimizer)
+        step = _Step(optimizer, options)
+        try:
+            try:
+                value = self._call(step, closure)
+                self._complete(step)
+            finally:
+                self._finish(step)
+        finally:
+            self._finish(step)  # in case Ctrl-C has ended the first try
+        self._report(step)
+        return StepResult(value, step.stats)
+
+    def _call(self, step: _Step, closure: Closure | None) -> Any:
+        optimizer = step.optimizer
+        arguments = {**step.options.arguments, **({} if closure is None else {"closure": closure})}
+        arguments = self._run_pre_hooks(step, arguments)
+        self._begin(step, arguments.pop("closure", None), must_call=bool(arguments))
+        try:
+            if step.native is not None and step.native.direct:
+                step.native.run()
+            elif not step.skipped:
+                return optimizer.step(**arguments, **({} if step.closure is None else {"closure": step.closure}))
+        except Overflow:
+            pass
+        _torch_shim.mark_stepped(optimizer)
+        return step.loss
+
+    def _run_pre_hooks(self, step: _Step, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The user's, before the closure as in float32, and on the model's own true gradients."""
+        ours = self._records[step.optimizer].pre_hook
+        hooks = {key: hook for key, hook in _torch_shim.step_pre_hooks(step.optimizer).items() if key != ours}
+        if not hooks:
+            return arguments
+        self._owner.unscale()
+        measured_next = step.options.hooks_only or "closure" not in arguments
+        with self._grads.overflows_kept() if measured_next else nullcontext():
+            for hook in hooks.values():
+                if (changed := hook(step.optimizer, (step.optimizer,), arguments)) is not None:
+                    arguments = {**changed[1], **dict(zip(["closure"], changed[0][1:], strict=False))}
+        optimizers.hide_pre_hooks(step.optimizer, list(hooks), step.undo)
+        return arguments
+
+    def _before(self, owner: "weakref.ref[Optimizer]", inner: Optimizer, args: Any, kwargs: Any) -> Any:
         if self._current is not None:
-            self._current.depth += host is optimizers.local_optimizer(self._current.optimizer)
+            self._current.depth += inner is optimizers.local_optimizer(self._current.optimizer)
             return None
         given = args[1] if len(args) > 1 else kwargs.get("closure")
-        step = self._begin(owner() or host, given if callable(given) else None, closure_first=False, must_call=True)
-        step.depth, step.bare = 1, True
+        step = _Step(owner() or inner, StepOptions(), bare=True, depth=1)
+        self._begin(step, given if callable(given) else None, must_call=True)
         if step.skipped:
-            step.cleanup.enter_context(optimizers.gradients_hidden(host))
+            optimizers.hide_grads(inner, step.undo)
             step.closure = (lambda: step.loss) if callable(given) else None
         if step.closure is None:
             return None
         if len(args) > 1:
-            return (host, step.closure, *args[2:]), kwargs
+            return (inner, step.closure, *args[2:]), kwargs
         return args, {**kwargs, "closure": step.closure}
 
-    def _after(self, host: Optimizer, *_: Any) -> None:
+    def _after(self, inner: Optimizer, *_: Any) -> None:
         step = self._current
-        if step is None or host is not optimizers.local_optimizer(step.optimizer):
+        if step is None or inner is not optimizers.local_optimizer(step.optimizer):
             return
         step.depth -= 1
         if step.depth == 0:
+            self._complete(step)
             self._finish(step)  # before the user's post-hooks look, and before ZeRO broadcasts
             if step.bare:
                 self._report(step)
 
+    def _complete(self, step: _Step) -> None:
+        step.stats = step.stats or self._measure(step)  # for an optimizer that never called its closure
+        step.completed = True
+
     def _finish(self, step: _Step) -> None:
-        self._current = None
+        step.undo.run()
         step.closure = step.native = None  # the one refers back to the step, the other to the gradients
         drop_casts()
-        step.cleanup.close()
+        self._current = None
 
     def _report(self, step: _Step) -> None:
-        assert step.verdict is not None
-        record = step.record
-        record.clip, record.doomed, self.last[step.optimizer] = Clip(), False, step.verdict
-        ledger = self._judge.ledger
-        if ledger.overflows.certain or (ledger.overflows and record.streak):  # a healthy step does not wait to ask
-            ledger.consume_overflows(optimizers.parameters(step.optimizer))
-        self._on_step(record, step.verdict)
+        assert step.stats is not None
+        if self._keeps_masters and optimizers.local_optimizer(step.optimizer) is not step.optimizer:
+            share_masters(*_torch_shim.zero_layout(step.optimizer))  # any rank may be asked for a `state_dict`
+        self._owner._after_step(step.optimizer, step.stats)
 
-    def _begin(self, optimizer: Optimizer, closure: Closure | None, closure_first: bool, must_call: bool) -> _Step:
-        record = self.watch(optimizer)
-        step = _Step(optimizer, record)
-        judged_first = closure is None or closure_first or record.plain
-        step.loss = _call(closure) if judged_first else None
-        masters = self._policy.half_weights and self._policy.master_weights
-        if masters:
-            give_masters(holders(optimizers.parameters(optimizer)))
-        host = optimizers.local_optimizer(optimizer)
-        if judged_first:
-            self._judge_first(step, host, must_call)
-        if not step.skipped:
-            if masters and host is not optimizer:  # any rank may be asked for a `state_dict`
-                step.cleanup.callback(share_masters, *_torch_shim.zero_layout(optimizer))
-            if step.native is None:
-                step.closure = self._foreign(step, host, closure)
-            elif not step.native.direct:
-                step.closure = functools.partial(_stand_in, step, step.native, host)
+    @property
+    def _keeps_masters(self) -> bool:
+        return self._policy.half_weights and self._policy.master_weights
+
+    def _measure(self, step: _Step, planned: Callable[[], Any] | None = None) -> GradStats:
+        params, force_skip = optimizers.parameters(step.optimizer), self._owner._force_skip(step.optimizer)
+        return self._grads.stats(params, force_skip, step.options.same_grads, planned)
+
+    def _give_masters(self, optimizer: Optimizer) -> None:
+        if self._keeps_masters:
+            give_masters(with_grads(optimizers.parameters(optimizer)))
+
+    def _begin(self, step: _Step, closure: Closure | None, must_call: bool) -> None:
+        """An optimizer that we do not know decides when its closure runs. For the others it runs here."""
+        inner = optimizers.local_optimizer(step.optimizer)
+        known = optimizers.starts_with_closure(inner)
+        rule = native_rule(inner, self._policy.fuse_optimizers)
+        if closure is None or step.options.hooks_only or known or rule is not None:
+            step.loss = _call(closure)
+            self._give_masters(step.optimizer)
+            self._measure_first(step, inner, must_call)
+        elif self._grads.scale != 1.0:
+            self._owner.unscale()  # it may look at what has accumulated
         self._current = step
-        return step
+        if step.native is not None and not step.native.direct:
+            step.closure = functools.partial(_stand_in, step, step.native, inner)
+        elif step.native is None and not step.skipped:
+            self._begin_foreign(step, inner, closure, known)
 
-    def _judge_first(self, step: _Step, host: Optimizer, must_call: bool) -> None:
-        optimizer, record = step.optimizer, step.record
-        hooked = _torch_shim.step_hook_count(host) > 2
+    def _measure_first(self, step: _Step, inner: Optimizer, must_call: bool) -> None:
+        optimizer, options = step.optimizer, step.options
+        hooked = _torch_shim.step_hook_count(inner) > 2
         native = None
-        if (rule := native_rule(host, self._policy.fuse_optimizers)) is not None:
-            direct = not (must_call or hooked) and unwatched(optimizer)
+        if (rule := native_rule(inner, self._policy.fuse_optimizers)) is not None:
+            # Calling `step` costs more than a small update, so it is left out if nobody would miss it.
+            direct = not (must_call or hooked or optimizers.is_wrapped(optimizer) or _torch_shim.profiling())
             float16 = self._policy.precision == "16-true"
-            native = NativeStep(optimizer, rule, record.clip, record.keep_grads, float16, hooked, direct)
-        step.verdict = verdict = self.verdict(optimizer, native.total if native else None)
+            native = NativeStep(optimizer, rule, options.clip(), options.keep_grads, float16, hooked, direct)
+        step.stats = stats = self._measure(step, native.total if native else None)
         # The kernels skip by themselves, so the host need not wait to hear of it.
-        step.skipped = (native is None or hooked) and verdict.skipped
-        if step.skipped and record.keep_grads:
-            self._judge.make_true(optimizers.parameters(optimizer), verdict, Clip())
+        step.skipped = (native is None or hooked) and stats.found_inf
         if native is not None and not step.skipped:
-            native.accept(verdict, self._judge)
+            native.accept(stats, self._grads)
             step.native = native
+        elif options.keep_grads or not step.skipped:
+            self._grads.unscale_and_clip(
+                optimizers.parameters(optimizer), stats, Clip() if step.skipped else options.clip()
+            )
 
-    def _foreign(self, step: _Step, host: Optimizer, closure: Closure | None) -> Closure | None:
-        record = step.record
-
-        def accept() -> bool:
-            assert step.verdict is not None
-            self._judge.make_true(optimizers.parameters(step.optimizer), step.verdict, record.clip)
-            return not step.verdict.skipped
-
+    def _begin_foreign(self, step: _Step, inner: Optimizer, closure: Closure | None, known: bool) -> None:
         def evaluate() -> tuple[Any, bool]:
             self._current = None  # the closure's own backward and steps are not part of this one
-            try:
-                loss = _call(closure)
-            finally:
-                self._current = step
-            step.verdict = self.verdict(step.optimizer)
-            return loss, accept()
+            step.loss = _call(closure)
+            self._current = step
+            self._give_masters(step.optimizer)
+            step.stats = self._measure(step)
+            self._grads.unscale_and_clip(optimizers.parameters(step.optimizer), step.stats, step.options.clip())
+            return step.loss, not step.stats.found_inf
 
-        def conclude() -> None:
-            record.calls_once = foreign.calls <= 1 and record.calls_once is not False
-            step.verdict = step.verdict or self.verdict(step.optimizer)
-            if step.verdict.skipped:
-                foreign.undo()
-
-        evaluated = step.verdict is not None and accept()
-        risky = closure is not None and not record.plain and not (evaluated and record.calls_once)
-        foreign = ForeignStep(host, self._stand_ins, evaluate, [step.loss] if evaluated else [], risky)
-        step.cleanup.callback(conclude)
-        step.cleanup.enter_context(foreign)
-        return None if closure is None else foreign.closure
+        habits, known_losses = self._records[step.optimizer].habits, [] if step.stats is None else [step.loss]
+        self._give_masters(step.optimizer)
+        foreign = ForeignStep(
+            inner, habits, None if known or closure is None else evaluate, known_losses, not step.bare
+        )
+        step.undo.add(lambda: foreign.close(step.stats.found_inf if step.completed and step.stats else None))
+        foreign.enter()
+        step.closure = None if closure is None else foreign.closure
 
 
 def _call(closure: Closure | None) -> Any:
@@ -245,8 +273,8 @@ def _call(closure: Closure | None) -> Any:
     return closure() if torch.is_grad_enabled() else torch.enable_grad()(closure)()
 
 
-def _stand_in(step: _Step, native: NativeStep, host: Optimizer) -> Any:
+def _stand_in(step: _Step, native: NativeStep, inner: Optimizer) -> Any:
     """The update runs as the optimizer's closure, so that whoever watches sees a normal step."""
     native.run()
-    step.cleanup.enter_context(optimizers.groups_hidden(host))
+    optimizers.hide_groups(inner, step.undo)
     return step.loss

@@ -1,0 +1,73 @@
+"""What pass one found in one optimizer's gradients."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from precision_plugin._kernels.backend import FLOAT32_MAX, LARGEST, SQUARES
+
+Flag = Tensor | bool  # a tensor where reading it would make the host wait for the device
+
+
+def either(one: Flag, other: Flag) -> Flag:
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and not other.is_cpu:
+        one = one.to(other.device, non_blocking=True)
+    return other if one is False else one | other
+
+
+def unless(flag: Flag, value: Tensor | float, otherwise: float) -> Tensor | float:
+    """A number where that needs no wait, and else a tensor on the device."""
+    if isinstance(flag, Tensor):
+        return torch.where(flag, otherwise, value)
+    return otherwise if flag else value.item() if isinstance(value, Tensor) and value.is_cpu else value
+
+
+class Clip(NamedTuple):
+    max_norm: float = 0.0
+    max_value: float = 0.0
+
+
+class GradStats:
+    """The sums stay on the device, where pass two reads them. `found_inf`, `largest` and `norm` wait for them.
+
+    From a GPU a copy is sent to the host at once. So that wait ends with pass one, and the device
+    still has pass two, or the next forward, to work on.
+    """
+
+    def __init__(self, measured: Tensor, unscale: float) -> None:
+        self.measured = self._copy = measured
+        self.unscale = unscale
+        self._arrived = None
+        self._read = measured.tolist() if measured.is_cpu else None
+        if measured.is_cuda:
+            self._copy = measured.to("cpu", non_blocking=True)
+            self._arrived = torch.cuda.current_stream(measured.device).record_event()
+
+    def _sums(self) -> list[float]:
+        if self._read is None:
+            if self._arrived is not None and not self._arrived.query():
+                self._arrived.synchronize()
+            self._read = self._copy.tolist()
+        return self._read
+
+    @property
+    def on_host(self) -> bool:
+        return self._read is not None
+
+    @property
+    def found_inf(self) -> bool:
+        return not self.largest <= FLOAT32_MAX
+
+    @property
+    def found_inf_flag(self) -> Flag:
+        return self.found_inf if self.on_host else ~(self.measured[LARGEST] * self.unscale <= FLOAT32_MAX)
+
+    @property
+    def largest(self) -> float:
+        return self._sums()[LARGEST] * self.unscale
+
+    @property
+    def norm(self) -> float:
+        return math.inf if self.found_inf else math.sqrt(self._sums()[SQUARES]) * self.unscale

@@ -1,0 +1,87 @@
+"""Finds a first loss scale by trial, so that no step is lost to the search.
+
+A trial is `torch.autograd.grad` over the retained graph. It writes no `.grad`, and so DDP does not notice it.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin import _kernels, _torch_shim
+from precision_plugin._core import graph
+from precision_plugin._kernels.backend import LARGEST
+
+HEADROOM = 4.0  # a scale that only just holds would overflow at one of the next steps
+
+
+def largest(grads: Any, peaks: bool = False) -> float:
+    """Of the results of `torch.autograd.grad`; infinity if any is not finite."""
+    values = [g.detach().coalesce().values() if g.is_sparse else g.detach() for g in grads if g is not None]
+    return float(_kernels.measure(values, peaks=peaks)[0, LARGEST])
+
+
+def highest_scale(holds: Callable[[float], bool], scale: float, floor: float) -> float:
+    """By bisection. If even the floor overflows, the scale is not at fault, and it stays."""
+    if holds(scale) or scale <= floor or not holds(floor):
+        return scale
+    too_few, enough = 0, math.ceil(math.log2(scale / floor))  # halvings
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if holds(scale / 2**middle) else (middle, enough)
+    return max(scale / 2**enough / HEADROOM, floor)
+
+
+def trial(outputs: list[Tensor], inputs: list[Any], grad_outputs: Any) -> Callable[[float], bool]:
+    def holds(scale: float) -> bool:
+        with torch.enable_grad():
+            scaled = [output.to(torch.promote_types(output.dtype, torch.float32)) * scale for output in outputs]
+        grads = torch.autograd.grad(scaled, inputs, grad_outputs, retain_graph=True, allow_unused=True)
+        return largest(grads) < math.inf
+
+    return holds
+
+
+@contextmanager
+def _without_trace(modules: list[nn.Module], leaves: list[Tensor], device: torch.device) -> Iterator[None]:
+    """Activation checkpointing runs forwards again, which move buffers, and a hook may draw random numbers."""
+    buffers = [buffer for module in modules for buffer in _torch_shim.own_buffers(module)]
+    buffers = [buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_inference()]
+    before = [buffer.detach().clone() for buffer in buffers]
+    devices = [device.index] if device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(devices, device_type="cuda"), _torch_shim.tensor_hooks_hidden(leaves):
+            yield
+    finally:
+        changed = [(now, then) for now, then in zip(buffers, before, strict=True) if not torch.equal(now, then)]
+        with torch.no_grad(), _torch_shim.versions_kept([now for now, _ in changed]):
+            for now, then in changed:
+                now.copy_(then)
+
+
+def first_scale(
+    outputs: list[Tensor],
+    inputs: list[Any],
+    grad_outputs: Any,
+    scale: float,
+    floor: float,
+    modules: list[nn.Module],
+    harmless_nodes: set[str],
+) -> float:
+    """`scale`, or a lower one if that overflows. Where the backward cannot safely run twice, there is no trial.
+
+    A node written in Python may write over what it has saved, or talk to other ranks, and so may FSDP's hooks.
+    """
+    leaves, python_nodes = graph.inspect(outputs)
+    if python_nodes - harmless_nodes or any(map(_torch_shim.is_fully_sharded, modules)):
+        return scale
+    if not all(output.isfinite().all() for output in outputs):
+        return scale
+    try:
+        with _without_trace(modules, leaves, outputs[0].device):
+            return highest_scale(trial(outputs, inputs or leaves, grad_outputs), scale, floor)
+    except RuntimeError:  # out of memory, or a graph that refuses. If the real backward fails too, it says why
+        return scale

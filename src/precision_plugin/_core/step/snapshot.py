@@ -1,0 +1,62 @@
+"""A copy of an optimizer's condition, to go back to if its step meets an overflow half way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin._core.step import optimizers
+from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
+
+
+def _value(p: Tensor) -> Tensor:
+    return unrounded(p) if p.dtype in HALF else p.detach().clone()
+
+
+class Snapshot:
+    """Always of its attributes, such as counters, and with `tensors` also of its weights and state."""
+
+    def __init__(self, optimizer: Optimizer, tensors: bool) -> None:
+        self._weights = [(p, _value(p)) for p in optimizers.parameters(optimizer) if tensors]
+        self._containers: list[tuple[Any, Any]] = []
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        seen = {id(p) for p, _ in self._weights}
+        pending: list[Any] = [vars(member) for member in optimizers.family(optimizer)]
+        for item in pending:
+            if id(item) in seen:
+                continue
+            seen.add(id(item))
+            if isinstance(item, dict):
+                self._containers.append((item, dict(item)))
+                # torch's tables of hooks are no part of it.
+                pending += [value for key, value in item.items() if not _is_hook_table(key)]
+            elif isinstance(item, list):  # its tensors are not copied: LBFGS only appends to its large history
+                self._containers.append((item, list(item)))
+                pending += [value for value in item if not isinstance(value, Tensor)]
+            elif isinstance(item, Tensor) and tensors and not item.requires_grad:
+                self._tensors.append((item, item.clone()))
+
+    def tensors_changed(self) -> bool:
+        now_and_then = [*((_value(p), value) for p, value in self._weights), *self._tensors]
+        return not all(now.is_sparse or torch.equal(now, then) for now, then in now_and_then)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """In place, since wrappers share their inner optimizer's containers."""
+        for p, value in self._weights:
+            split(value, p, fitted_master(p))
+        for tensor, value in self._tensors:
+            if tensor.shape == value.shape:
+                tensor.copy_(value)
+        for container, content in self._containers:
+            if isinstance(container, list):
+                container[:] = content
+                continue
+            container.update(content)
+            for key in [key for key in container if key not in content]:
+                del container[key]
+
+
+def _is_hook_table(key: object) -> bool:
+    return isinstance(key, str) and key.startswith("_optimizer_")
