@@ -234,7 +234,7 @@ def with_loop(program, plugin, front_end):
     return weights(script.net), script.read, getattr(parts[-1], "skipped_steps", None)
 
 
-@pytest.mark.filterwarnings("ignore:.*module\\(s\\) in eval mode")
+@pytest.mark.filterwarnings("ignore:.*module\\(s\\) in eval mode", "ignore:precision-plugin skipped")
 @pytest.mark.parametrize("front_end", ["automatic", "manual", "fabric", "amp", "fp16_utils"])
 @settings(max_examples=DRAWS, phases=[Phase.generate])  # shrinking a whole run takes minutes
 @given(data=st.data())
