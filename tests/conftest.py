@@ -1,5 +1,7 @@
+import atexit
 import logging
 import os
+import warnings
 
 import pytest
 import torch
@@ -73,3 +75,8 @@ def device(request, monkeypatch, new_back_end):
     assert EMULATOR or backend.name.removeprefix("native-") == name
     yield device
     assert "failure" in request.node.name or choice.backend_for(device).name == backend.name
+
+
+def pytest_unconfigure():
+    """Each plain loop with planted overflows would warn of them when the process ends."""
+    atexit.register(warnings.filterwarnings, "ignore", r"precision-plugin skipped \d+ of")  # the last runs first

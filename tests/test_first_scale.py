@@ -45,6 +45,16 @@ def test_a_later_batch_of_the_first_window_may_need_a_lower_scale(one_host, prec
     assert run.plugin.skipped_steps == 0
 
 
+def test_a_model_with_a_sparse_buffer(one_host):
+    def net():
+        model = normed_mlp()
+        model.register_buffer("adjacency", torch.eye(3).to_sparse(), persistent=False)
+        return model
+
+    run, _ = one_host.compare(one_host.AmpPrecision(), 3, net=net, loss=large, optimizer=slow)
+    assert run.plugin.skipped_steps == 0
+
+
 def test_a_gradient_penalty(one_host):
     def loss(self, batch):
         x = batch[1].clone().requires_grad_()

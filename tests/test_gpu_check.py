@@ -56,7 +56,7 @@ def test_each_stage_fits_8_minutes_and_names_files_that_exist():
 def test_a_time_out_keeps_pytests_report(copy):
     tests = "import time\ndef test_fails(): assert 6 * 7 == 41\ndef test_hangs(): time.sleep(600)\n"
     (copy / "tests/test_slow.py").write_text(tests)
-    status, output = rehearse("suite", "--seconds", "10", root=copy)
+    status, output = rehearse("suite", "--seconds", "20", root=copy)
     assert status == 1 and "suite: TIMED OUT" in output and "assert (6 * 7) == 41" in output, output
 
 

@@ -104,7 +104,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def _meet(self, optimizer: Optimizer) -> None:
         """Fabric shows us an optimizer only when it steps."""
         engine = self._engine
-        if optimizer in engine.optimizers:
+        if engine.policy.passthrough or optimizer in engine.optimizers:
             return
         if any(is_sharded(p) for p in optimizers.parameters(optimizer)):
             for root in engine.models:

@@ -39,6 +39,7 @@ from harness import (
     weights,
 )
 from test_diagnosis import Apply, masked
+from test_lost_steps import Early
 from test_manual import pair
 
 from precision_plugin._kernels.compiled import CompiledPlan
@@ -260,6 +261,7 @@ def fsdp2():
         [EXACT, "16-mixed", "bf16-mixed"], [sgd, adamw, torch.optim.Adagrad], [1, 2]
     ):
         automatic(plugin, fsdp, accumulate, net=narrow, optimizer=make, configure_model=shard)
+    automatic(EXACT, fsdp, net=narrow, optimizer=lambda params: Early(params, "ahead"), configure_model=shard)
     with kernels_only():
         fit("16-mixed", host.module(narrow, adamw, configure_model=shard), own_batches(2), fsdp())
     with pytest.raises(ValueError, match="Use 'bf16-mixed'"):

@@ -49,7 +49,7 @@ def trial(outputs: list[Tensor], inputs: list[Any], grad_outputs: Any) -> Callab
 def _without_trace(modules: list[nn.Module], leaves: list[Tensor], device: torch.device) -> Iterator[None]:
     """Activation checkpointing runs forwards again, which move buffers, and a hook may draw random numbers."""
     buffers = [buffer for module in modules for buffer in _torch_shim.own_buffers(module)]
-    buffers = [buffer for buffer in buffers if type(buffer) is Tensor and not buffer.is_inference()]
+    buffers = [b for b in buffers if type(b) is Tensor and b.layout is torch.strided and not b.is_inference()]
     before = [buffer.detach().clone() for buffer in buffers]
     devices = [device.index] if device.type == "cuda" else []
     try:

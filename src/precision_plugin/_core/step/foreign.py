@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from precision_plugin._core import grads
@@ -47,7 +48,9 @@ class ForeignStep:
         self._optimizer, self._habits, self._evaluate = optimizer, habits, evaluate
         self._known_losses, self._can_abort = known_losses, can_abort
         self._deep = habits.steps_to_watch > 0 or not can_abort
-        self._snapshot = None if evaluate is None else Snapshot(optimizer, self._deep)
+        # A copy that only the first steps need must not decide whether a model fits its GPU.
+        device = torch.device("cpu") if can_abort and habits.steps_to_watch < math.inf else None
+        self._snapshot = None if evaluate is None else Snapshot(optimizer, self._deep, device)
         self._autocast = autocast_disabled()
         self._calls = self._versions = 0
         self._overflowed = False

@@ -8,17 +8,25 @@ from torch.optim import Optimizer
 
 from precision_plugin._core.step import optimizers
 from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
+from precision_plugin._torch_shim import is_sharded, local
 
 
-def _value(p: Tensor) -> Tensor:
-    return unrounded(p) if p.dtype in HALF else p.detach().clone()
+def _copy(tensor: Tensor, device: torch.device | None) -> Tensor:
+    """Of this rank's share, on `device` or else on its own."""
+    shard: Tensor = local(tensor)
+    return shard.detach().to(device or shard.device, copy=True)
+
+
+def _value(p: Tensor, device: torch.device | None) -> Tensor:
+    return unrounded(p, device) if p.dtype in HALF and not is_sharded(p) else _copy(p, device)
 
 
 class Snapshot:
     """Always of its attributes, such as counters, and with `tensors` also of its weights and state."""
 
-    def __init__(self, optimizer: Optimizer, tensors: bool) -> None:
-        self._weights = [(p, _value(p)) for p in optimizers.parameters(optimizer) if tensors]
+    def __init__(self, optimizer: Optimizer, tensors: bool, device: torch.device | None) -> None:
+        self._device = device
+        self._weights = [(p, _value(p, device)) for p in optimizers.parameters(optimizer) if tensors]
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
         seen = {id(p) for p, _ in self._weights}
@@ -35,20 +43,21 @@ class Snapshot:
                 self._containers.append((item, list(item)))
                 pending += [value for value in item if not isinstance(value, Tensor)]
             elif isinstance(item, Tensor) and tensors and not item.requires_grad:
-                self._tensors.append((item, item.clone()))
+                self._tensors.append((item, _copy(item, device)))
 
     def tensors_changed(self) -> bool:
-        now_and_then = [*((_value(p), value) for p, value in self._weights), *self._tensors]
-        return not all(now.is_sparse or torch.equal(now, then) for now, then in now_and_then)
+        weights = (torch.equal(_value(p, self._device), then) for p, then in self._weights)
+        state = (now.is_sparse or torch.equal(local(now).to(then.device), then) for now, then in self._tensors)
+        return not (all(weights) and all(state))
 
     @torch.no_grad()
     def restore(self) -> None:
         """In place, since wrappers share their inner optimizer's containers."""
         for p, value in self._weights:
-            split(value, p, fitted_master(p))
+            split(value.to(p.device), local(p), fitted_master(p))
         for tensor, value in self._tensors:
-            if tensor.shape == value.shape:
-                tensor.copy_(value)
+            if local(tensor).shape == value.shape:
+                local(tensor).copy_(value)
         for container, content in self._containers:
             if isinstance(container, list):
                 container[:] = content
