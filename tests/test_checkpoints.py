@@ -63,6 +63,7 @@ def test_every_pair_resumes_with_moments_and_schedule(host, first):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("make", [scheduled, torch.optim.RMSprop])
 @pytest.mark.parametrize("rule", ["dynamic", "adaptive"])
+@pytest.mark.filterwarnings("error:Optimizer.load_state_dict currently casts")
 def test_row_23_a_resume_is_bit_identical(host, precision, make, rule):
     def fit(epochs, path=None):
         plugin = dict(precision=precision, growth_interval=3, loss_scale=rule)

@@ -19,28 +19,45 @@ def widen_state(optimizer: Optimizer) -> None:
             state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
 
 
-def _unrounded(loaded: Any, saved: Any) -> Any:
+def _unrounded(loaded: Any, saved: Any, originals: dict[int, Tensor]) -> Any:
     if isinstance(loaded, Tensor) and loaded.dtype in HALF and isinstance(saved, Tensor):
-        return saved.to(loaded.device).float() if saved.is_floating_point() else saved.to(loaded.device)
+        saved = originals.get(id(saved), saved).to(loaded.device)
+        return saved.float() if saved.is_floating_point() else saved
     if isinstance(loaded, dict):
-        return {key: _unrounded(value, saved[key]) if key in saved else value for key, value in loaded.items()}
+        return {
+            key: _unrounded(value, saved[key], originals) if key in saved else value for key, value in loaded.items()
+        }
     if isinstance(loaded, list | tuple):
-        return type(loaded)(map(_unrounded, loaded, saved))
+        return type(loaded)(_unrounded(one, other, originals) for one, other in zip(loaded, saved, strict=False))
     return loaded
 
 
-def keep_float32_state(optimizer: Optimizer) -> list[RemovableHandle]:
-    loading: list[dict[str, Any]] = []
+def _half_parameters(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[Tensor, Any]]:
+    """Those with saved state, and its key. If the groups do not match, torch says so."""
+    groups = zip(optimizer.param_groups, saved["param_groups"], strict=False)
+    pairs = (pair for group, other in groups for pair in zip(group["params"], other["params"], strict=False))
+    return [(p, key) for p, key in pairs if p.dtype in HALF and isinstance(saved["state"].get(key), dict)]
 
-    def before(_: Optimizer, state_dict: dict[str, Any]) -> None:
-        loading[:] = [state_dict]
+
+def keep_float32_state(optimizer: Optimizer) -> list[RemovableHandle]:
+    loading: list[tuple[dict[str, Any], dict[int, Tensor]]] = []
+
+    def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        """Hand torch rounded tensors, or it warns of a rounding that will not last. `saved` is its shallow copy."""
+        originals: dict[int, Tensor] = {}
+        saved["state"] = dict(saved["state"])
+        for p, key in _half_parameters(optimizer, saved):
+            own = saved["state"][key] = dict(saved["state"][key])
+            for name, value in own.items():
+                if isinstance(value, Tensor) and name != "step":
+                    own[name] = value.to(p.dtype)
+                    originals[id(own[name])] = value
+        loading[:] = [(saved, originals)]
 
     def after(optimizer: Optimizer) -> None:
-        saved = loading.pop()
-        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            for p, key in zip(group["params"], saved_group["params"], strict=True):
-                if p.dtype in HALF and saved["state"].get(key):
-                    optimizer.state[p] = _unrounded(optimizer.state[p], saved["state"][key])
+        saved, originals = loading.pop()
+        for p, key in _half_parameters(optimizer, saved):
+            optimizer.state[p] = _unrounded(optimizer.state[p], saved["state"][key], originals)
 
     return [
         optimizer.register_load_state_dict_pre_hook(before),
