@@ -201,7 +201,7 @@ def test_row_82_apexs_casts_inside_activation_checkpointing(decorator, around, r
         return Checkpointed(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4))
 
     found = trained("O1", make)
-    assert len(dtypes) == 6 and len(set(dtypes)) == 1
+    assert len(dtypes) == 6 + (not reentrant) and len(set(dtypes)) == 1  # the first scale has a trial
     amp.initialize(nn.Identity(), enabled=False)
     assert_same_update(found, trained(None, make), weights(loops.made(make)), 0.01)
 
