@@ -105,7 +105,8 @@ def test_a_tiny_loss_learns_only_with_scaling():
 @pytest.mark.parametrize("weight", [1e-11, 1e-8, 1e-4, 1.0, 1e2, 1e4])
 def test_the_adaptive_scale_suits_any_loss_weight(weight):
     plugin = AmpPrecision(loss_scale="adaptive")
-    assert accuracy(plugin, weighted(weight), 300) >= accuracy(None, weighted(weight), 300) - 0.01
+    # Until it has converged: after 300 steps, rounding alone moves the accuracy by three points.
+    assert accuracy(plugin, weighted(weight), 600) >= accuracy(None, weighted(weight), 600) - 0.01
     assert plugin.skipped_steps <= 2
 
 

@@ -23,7 +23,8 @@ for architecture in [a for a in nvrtc.architectures() if 70 <= a <= 120]:
         r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes.*?Used (\d+) reg"
     )
     found = {name: list(map(int, figures)) for name, *figures in re.findall(pattern, log, re.S)}
-    assert set(found) == set(map(nvrtc.symbol, kernels)) and "warning" not in log, log
+    assert set(found) == set(map(nvrtc.symbol, kernels)), log
+    assert not re.search("warning(?!: Architectures prior to)", log), log  # NVRTC 12 deprecates Volta
     assert not (spilled := {name: uses for name, uses in found.items() if any(uses[:3])}), (architecture, spilled)
     assert (
         architecture < 75 or max(uses[3] for name, uses in found.items() if "Adam" in name) <= 64
