@@ -132,3 +132,9 @@ def test_a_backward_that_cannot_run_twice_runs_once(one_host, forward):
     one_host.compare("16-mixed", 3, forward=forward)
     run = one_host.fit(one_host.AmpPrecision(), one_host.module(forward=forward, loss=large), 2)
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (2, 16384)
+
+
+def test_outside_training_a_finite_grad_runs_once(one_host):
+    x = torch.tensor([3.0], requires_grad=True)
+    (slope,) = one_host.plugin("16-mixed").grad(InPlace.apply(x).sum(), x, create_graph=False)
+    assert slope.item() == 6

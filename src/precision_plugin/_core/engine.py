@@ -196,13 +196,18 @@ class MixedEngine(Float32Engine):
         outputs, grad_outputs = _as_list(outputs), kwargs.get("grad_outputs")
         if training:
             scale = self._scale_for(outputs, loss_id, inputs, grad_outputs)
-        else:  # there is no step to skip, so any graph gets a search, for this call alone
-            with autocast_disabled():
-                holds = search.trial(outputs, _as_list(inputs), grad_outputs)
-                scale = search.highest_scale(holds, self.scales().get(loss_id), self.policy.min_scale)
-        with self._diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled():
+        else:  # there is no step to skip, so an overflow gets a search, for this call alone
+            scale, kwargs["retain_graph"] = self.scales().get(loss_id), True
+
+        def run(scale: float) -> tuple[Any, float]:
             scaled = torch.autograd.grad([_float32(out) * scale for out in outputs], inputs, **kwargs)
-            largest = search.largest(_as_list(scaled), peaks=self.policy.loss_scale == "adaptive") / scale
+            return scaled, search.largest(_as_list(scaled), peaks=self.policy.loss_scale == "adaptive") / scale
+
+        with self._diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled():
+            scaled, largest = run(scale)
+            if largest == math.inf and not training:
+                scale = search.highest_scale(lambda tried: run(tried)[1] < math.inf, scale, self.policy.min_scale)
+                scaled, largest = run(scale)
             factor = 1.0 / scale if largest < math.inf else math.nan
             results = [None if g is None else _float32(g) * factor for g in _as_list(scaled)]
         if training:
