@@ -17,6 +17,7 @@ from finetune_gpt2 import LanguageModel
 
 from precision_plugin import AmpPrecision
 from precision_plugin._kernels.formats import master_of
+from precision_plugin._torch_shim import as_stored
 
 
 class Weighing(LanguageModel):
@@ -26,7 +27,8 @@ class Weighing(LanguageModel):
     def on_train_epoch_end(self) -> None:
         self.peak, state = measuring.peak(), self.trainer.optimizers[0].state
         held = [t for p in self.parameters() for t in (p, p.grad, master_of(p), *state[p].values()) if t is not None]
-        self.bytes = sum(t.nbytes for t in held) / sum(p.numel() for p in self.parameters())
+        with as_stored():
+            self.bytes = sum(t.nbytes for t in held) / sum(p.numel() for p in self.parameters())
 
 
 def run(name: str, seed: int, steps: int, length: int) -> tuple[float, int, list[float], list[float]]:

@@ -23,6 +23,8 @@ def read(path: str) -> str:
 
 
 class LanguageModel(LightningModule):
+    loaded_in = torch.float32
+
     def __init__(
         self, text: str, name: str = "distilbert/distilgpt2", length: int = 128, batch_size: int = 4, lr: float = 5e-5
     ) -> None:
@@ -43,7 +45,7 @@ class LanguageModel(LightningModule):
         if len(tokens) < length:
             raise SystemExit(f"{text} has {len(tokens)} tokens, fewer than {length}. Lower --model.length.")
         self.sequences = tokens.unfold(0, length, length)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=self.loaded_in).train()
         self.losses: list[float] = []
 
     def training_step(self, batch: Tensor, index: int) -> Tensor:
@@ -53,7 +55,7 @@ class LanguageModel(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.hparams.lr)
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.hparams.lr)
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.sequences, self.hparams.batch_size, shuffle=True)

@@ -6,6 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,6 +14,7 @@ DEVICE = os.environ.get("PRECISION_PLUGIN_TEST_DEVICE", "cpu")
 HALF_PRECISIONS = ["16-mixed", "bf16-mixed", "16-true", "bf16-true"]
 # Float32 arithmetic under a scale of powers of two: any error in the bookkeeping shows in full.
 EXACT = dict(precision="32-true", loss_scale="dynamic", fuse_optimizers=True)
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 QUIET = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
 
 
@@ -57,6 +59,12 @@ def mse(output, target):
 
 def weights(module):
     return {name: value.detach().cpu().clone() for name, value in module.state_dict().items()}
+
+
+def stored_dtypes(module, precision):
+    """What each parameter tells a forward."""
+    with torch.autocast(DEVICE, torch.bfloat16 if "bf" in precision else torch.float16):
+        return {name: p.dtype for name, p in module.named_parameters()}
 
 
 def assert_same_update(actual, expected, start, within):

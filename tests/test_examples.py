@@ -137,3 +137,16 @@ def test_gpt2_learns_a_text_file(run):
         r"loss from (\S+) to (\S+), precision bf16-true", run(*arguments, "--model.batch_size=1")
     ).groups()
     assert float(last) < float(first) - 1 and Path("runs/gpt2/model/model.safetensors").exists()
+
+
+@pytest.mark.download
+def test_lora_learns_on_a_base_that_stays_in_16_bits(run):
+    pytest.importorskip("peft")
+    from lora_gpt2 import main
+
+    Path("text.txt").write_text(" purple monkey dish water" * 8)
+    sizes = "--model.length=4", "--model.batch_size=1", "--model.lr=1e-2"
+    output = run(main, CONFIGS / "lora.yaml", "--model.text=text.txt", *sizes)
+    first, last = re.search(r"loss from (\S+) to (\S+), precision bf16-true", output).groups()
+    assert float(last) < float(first) - 1 and "held 2.00 bytes" in output
+    assert Path("runs/lora/adapters/adapter_model.safetensors").exists()

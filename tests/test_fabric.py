@@ -12,6 +12,7 @@ from harness import (
     normed_mlp,
     overflow,
     sgd,
+    stored_dtypes,
     tolerance,
     weights,
 )
@@ -51,7 +52,8 @@ def test_scaling_clipping_and_loss_ids(set_up, precision, clip):
     expected = train(*set_up(None), data(without=[1]), **clip)
     assert_same_update(train(*parts, data(), **clip), expected, weights(made(normed_mlp)), tolerance(precision))
     plugin = parts[1]
-    assert plugin.skipped_steps == 1 and (parts[2].module[0].weight.dtype is torch.float32) == ("mixed" in precision)
+    assert plugin.skipped_steps == 1
+    assert (stored_dtypes(parts[2].module, precision)["0.weight"] is torch.float32) == ("mixed" in precision)
     assert [plugin.get_scale(), plugin.get_scale("size")] == ([1024, 512] if precision[0] == "1" else [1, 1])
 
 
@@ -77,13 +79,12 @@ def test_a_resume_is_bit_identical(set_up, precision, stepped_before):
     assert resumed[1].get_scale("size") == whole[1].get_scale("size")
 
 
-def test_a_resume_without_the_plugins_state_says_what_was_lost(set_up):
+def test_a_resume_without_the_plugins_state_keeps_the_moments_digits(set_up):
     first, second = set_up("16-mixed", adamw), set_up("16-true", adamw)
     train(*first, data(1))
     first[0].save("a.ckpt", state_of(first))
     second[0].load("a.ckpt", {"model": second[2], "optimizer": second[3]})
-    with pytest.warns(UserWarning, match="put the plugin into the state"):
-        train(*second, data(1))
+    assert_identical(second[3].state_dict()["state"], first[3].state_dict()["state"])
 
 
 def test_grad_and_step_together(set_up):

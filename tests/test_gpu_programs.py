@@ -24,6 +24,9 @@ from torch.utils.checkpoint import checkpoint
 
 from precision_plugin import amp
 from precision_plugin._core.model import autocast_rules
+from precision_plugin._core.model.true_weights import saved_to
+from precision_plugin._kernels.half_weight import close_all, open_value
+from precision_plugin._torch_shim import as_stored
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 from precision_plugin.fp16_utils import network_to_half
 
@@ -51,18 +54,23 @@ def test_row_78_a_recurrent_layer_never_meets_autocast_under_bfloat16(one_host, 
     """CUDA's would run it in float16, where these gradients are zero."""
     under_autocast = []
 
-    class Watched(kind):
-        def forward(self, x):
-            under_autocast.append(torch.is_autocast_enabled(DEVICE))
-            return super().forward(x)
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function.__name__ in ("lstm", "gru", "rnn_tanh") and types == (cls,):
+                under_autocast.append(torch.is_autocast_enabled(DEVICE))
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def loss(self, batch):
+        return mse(self(batch[1].as_subclass(Watching)), batch[2]).as_subclass(torch.Tensor) * 1e-9
 
     one_host.compare(
         precision,
         3,
         within=0.1,
-        net=lambda: Reader(Watched, packed),
+        net=lambda: Reader(kind, packed),
         optimizer=lambda params: torch.optim.SGD(params, 1e8),
-        loss=lambda self, batch: mse(self(batch[1]), batch[2]) * 1e-9,
+        loss=loss,
     )
     assert under_autocast == [False] * 6
 
@@ -75,8 +83,10 @@ def test_row_79_recurrent_weights_stay_in_one_block(kind, way):
             if DEVICE == "cuda":
                 return super().flatten_parameters()
             params = list(self.parameters())
-            for p, part in zip(params, nn.utils.parameters_to_vector(params).split([p.numel() for p in params])):  # noqa: B905
-                p.data = part.detach().view_as(p)
+            with as_stored():  # as cuDNN sees them
+                parts = nn.utils.parameters_to_vector(params).split([p.numel() for p in params])
+                for p, part in zip(params, parts, strict=True):
+                    p.data = part.detach().view_as(p)
 
     model, oracle = loops.made(lambda: Reader(AsOnCuda)), loops.made(lambda: Reader(kind))
     start = weights(oracle)
@@ -250,17 +260,16 @@ def test_the_rule_for_it_lasts_only_as_long_as_the_run(one_host):
     assert during == [False] and refused()
 
 
-class Moves(torch.overrides.TorchFunctionMode):
-    """Notes the device object that each half tensor is sent to. On a CPU that is all there is to see."""
+def test_row_84_copies_for_another_device_leave_the_weights_closed(one_host):
+    def on_train_end(self):
+        self.net[2].bias = self.net[0].bias
+        with saved_to(torch.device("meta")):
+            saved = self.state_dict()
+        assert {(value.device.type, value.dtype) for value in saved.values()} == {("meta", torch.float32)}
+        assert saved["net.2.bias"] is saved["net.0.bias"]
+        self.seen = [open_value(p) for p in self.parameters()]
 
-    def __init__(self):
-        super().__init__()
-        self.targets = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.to and args[0].dtype is torch.bfloat16:
-            self.targets.append(args[1])
-        return function(*args, **(kwargs or {}))
+    assert one_host.fit("bf16-true", one_host.module(on_train_end=on_train_end), 1).module.seen == [None] * 3
 
 
 @pytest.mark.parametrize("front_end", ["trainer", "fabric"])
@@ -271,13 +280,12 @@ def test_row_84_a_checkpoint_is_made_on_the_host(one_host, front_end):
     def check(model, save):
         expected = weights(model)
         assert {value.device.type for value in model.state_dict().values()} == {DEVICE}  # for a weight average, say
+        close_all()
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-        with Moves() as moves:
-            save()
+        save()
         assert DEVICE != "cuda" or torch.cuda.max_memory_allocated() - before < 512 * 512
-        assert len(moves.targets) == 6 and all(target is moves.targets[0] for target in moves.targets)
         saved = torch.load("saved.ckpt", weights_only=True)
         assert_identical(saved["state_dict"], expected)
         counts = [own["step"] for own in saved["optimizer_states"][0]["state"].values()]

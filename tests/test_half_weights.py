@@ -6,18 +6,30 @@ from collections import namedtuple
 
 import pytest
 import torch
-from harness import adamw, assert_identical, batches, mlp, mse, normed_mlp, sgd, weights
+from harness import (
+    adamw,
+    assert_identical,
+    batches,
+    mlp,
+    mse,
+    needs_torchscript,
+    normed_mlp,
+    sgd,
+    stored_dtypes,
+    weights,
+)
 from test_automatic import TORCH_OPTIMIZERS
 from torch import nn
 
 from precision_plugin._kernels.formats import master_of
+from precision_plugin._torch_shim import as_stored
 
 pytestmark = pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
 HALF = {"16-true": torch.float16, "bf16-true": torch.bfloat16}
 
 
 def note_dtypes(self, *_):
-    self.seen.append({name: p.dtype for name, p in self.net.named_parameters()})
+    self.seen.append(stored_dtypes(self.net, self.trainer.precision))
 
 
 @pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
@@ -131,6 +143,7 @@ def test_a_busy_model(one_host, precision, recurrent, mixed):
 
 @pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.Adagrad(params, lr=0.1, eps=0.1)])
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@needs_torchscript
 def test_scripted_layers_and_sparse_gradients(host, precision, make):
     def net():
         scripted = torch.jit.script(nn.Sequential(nn.Tanh()))
@@ -220,7 +233,8 @@ def test_bytes_per_parameter_with_adamw(host, precision):
     def on_train_end(self):
         state = self.trainer.optimizers[0].state
         held = [(p, p.grad, master_of(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in self.parameters()]
-        self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in self.parameters()))
+        with as_stored():
+            self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in self.parameters()))
 
     run = host.fit(precision, host.module(optimizer=adamw, on_train_end=on_train_end), gradient_clip_val=1.0)
     assert run.module.seen == [14 if precision == "bf16-true" else 16]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 import subprocess
 import sys
 import time
@@ -302,7 +303,9 @@ def test_row_47_ctrl_c_at_any_line_of_a_step(one_host, plugin, make, hooked):
                 raise KeyboardInterrupt
             return on_line
 
-        return lambda frame, *_: on_line if "precision_plugin/_core" in frame.f_code.co_filename else None
+        # An optimizer's own loop, which cannot be undone, reaches into `model`.
+        ours = re.compile(r"precision_plugin/_core/(?!model/(true_weights|operands|roles|gradient_sums))")
+        return lambda frame, *_: on_line if ours.search(frame.f_code.co_filename) else None
 
     def condition(module):
         state = module.trainer.optimizers[0].state_dict()

@@ -15,6 +15,7 @@ from harness import (
     normed_mlp,
     overflow,
     sgd,
+    stored_dtypes,
     tolerance,
 )
 from reference import Sam
@@ -362,7 +363,9 @@ def test_progressive_growing_and_its_resume(host, precision, replace):
 @pytest.mark.parametrize(("precision", "dtype"), [("16-true", torch.float16), ("bf16-true", torch.bfloat16)])
 def test_a_layer_added_mid_run_gets_half_weights(host, precision, dtype):
     module = growing(host, replace=False)
-    module.on_train_batch_end = lambda *_: module.seen.append([layer.weight.dtype for layer in module.net[2:]])
+    module.on_train_batch_end = lambda *_: module.seen.append(
+        list(stored_dtypes(module.net[2:], precision).values())[::2]
+    )
     host.fit(precision, module, 1, max_epochs=2)
     assert module.seen == [[dtype], [dtype, dtype]]
 

@@ -57,7 +57,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // the chosen back ends live until the interpreter ends
 
   nb::class_<Viewer>(m, "Viewer")
-      .def(nb::init<nb::handle, nb::handle, std::pair<int, int>, nb::callable>())
+      .def(nb::init<nb::handle, nb::set, std::pair<int, int>, nb::callable>())
       .def("plan_grads", [](const Viewer& viewer, nb::list grads) { return Plan(viewer, grads); })
       .def("plan_step", [](const Viewer& viewer, const std::string& name, nb::list groups, nb::dict state, nb::str master) {
         const KnownRule rule = find_rule(name);

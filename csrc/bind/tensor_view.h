@@ -51,10 +51,10 @@ struct View {
 
 class Viewer {
  public:
-  // Subclasses may keep their values elsewhere, so only these two exact types are looked into.
+  // Subclasses may keep their values elsewhere, so only the exact types in `plain_types` are looked into.
   // `local` gives the tensor that a subclass holds its values in, where that is known.
-  Viewer(nb::handle tensor_type, nb::handle parameter_type, std::pair<int, int> device, nb::callable local)
-      : tensor_type_(tensor_type.ptr()), parameter_type_(parameter_type.ptr()), device_(device), local_(local) {
+  Viewer(nb::handle tensor_type, nb::set plain_types, std::pair<int, int> device, nb::callable local)
+      : tensor_type_(tensor_type.ptr()), plain_types_(plain_types), device_(device), local_(local) {
     const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
     api_ = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     if (!api_) throw nb::python_error();
@@ -90,8 +90,7 @@ class Viewer {
 
  private:
   bool is_plain(nb::handle object) const {
-    const PyObject* type = object.type().ptr();
-    return type == tensor_type_ || type == parameter_type_;
+    return object.type().ptr() == tensor_type_ || plain_types_.contains(object.type());
   }
 
   struct Exchange {  // the start of DLPackExchangeAPI
@@ -100,7 +99,8 @@ class Viewer {
     int (*view)(void* object, nb::dlpack::dltensor* out);
   };
   const Exchange* api_;
-  PyObject *tensor_type_, *parameter_type_;
+  PyObject* tensor_type_;
+  nb::set plain_types_;
   std::pair<int, int> device_;
   nb::callable local_;
   nb::object is_neg_ = nb::steal(PyUnicode_InternFromString("is_neg"));

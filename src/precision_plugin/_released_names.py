@@ -10,9 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
-    "_core.averages": "_core.model.averages",
-    "_core.half_weights": "_core.model.half_weights",
-    "_core.models": "_core.model.fitting",
+    "_core.averages": "_released_pickles",
+    "_core.half_weights": "_released_pickles",
+    "_core.models": "_released_pickles",
     "_core.regions": "_core.model.regions",
     "_mailbox": "_lightning.mailbox",
     "_report_page": "_tools.report_page",

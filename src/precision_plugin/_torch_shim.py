@@ -4,16 +4,129 @@ Nothing here changes torch. This file is apart from the Lightning shim because t
 which must not import Lightning, needs it.
 """
 
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import _disable_current_modes
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # the autograd node of a leaf
+
+
+# Within these, tensor subclasses do not, or do again, have their say through `__torch_function__`.
+as_stored, as_shown = torch._C.DisableTorchFunctionSubclass, torch._C._EnableTorchFunction
+
+
+def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run it `as_stored`. It must call no user code."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with as_stored():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own bookkeeping, which no autograd, transform, mode or subclass is to take for part of a forward."""
+    no_subclass, no_transform = torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch()
+    with no_subclass, no_transform, _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _storage_users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_ALONE = _storage_users(torch.empty(1, device="cpu"))
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor has the same storage."""
+    return _storage_users(tensor) > _ALONE
+
+
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return torch._C._is_alias_of(tensor, other)  # type: ignore[attr-defined, no-any-return]
+
+
+def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
+    """A view of `value` whose writes autograd takes for writes to `tensor`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
+        view = tensor.detach()
+        view.data = value
+    return view
+
+
+def in_python_backward() -> bool:
+    """Whether the backward of a custom autograd Function is running, and not a forward that it repeats."""
+    node = torch._C._current_autograd_node()
+    return isinstance(node, torch.autograd.function.BackwardCFunction) and not torch.is_grad_enabled()
+
+
+_COMPILER = ("torch._inductor", "torch._functorch._aot", "torch._subclasses", "torch._dynamo.variables")
+_MODEL = ("torch.nn.modules", "torch.utils.checkpoint", "torch.optim", "torch.autograd.graph")
+
+
+def called_by_compiler() -> bool:
+    """Whether torch.compile, or code that it has made, is asking. It leaves `__torch_function__` on in places."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        name = frame.f_globals.get("__name__") or ""
+        if name.startswith(_COMPILER + _MODEL):
+            return name.startswith(_COMPILER)
+        frame = frame.f_back
+    return False
+
+
+def never_compile_alone(function: Any) -> None:
+    """Dynamo still follows it as part of its caller."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+class MakesPlainParameters:
+    """For tensor subclasses whose `detach` gives a plain tensor, which `nn.Parameter(tensor)` would refuse.
+
+    That constructor detaches, checks that the class has stayed, and then sets `_is_param`.
+    """
+
+    def detach(self) -> Tensor:
+        detached = Tensor.detach(self)  # type: ignore[arg-type]
+        if not torch.compiler.is_dynamo_compiling() and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            detached.__class__ = type(self)  # type: ignore[assignment]
+        return detached
+
+    @property
+    def _is_param(self) -> bool:
+        return False
+
+    @_is_param.setter
+    def _is_param(self, _: bool) -> None:
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """torch's optimizers choose their foreach code for the parameter types in this list, as DTensor's is."""
+    _foreach_supported_types.append(kind)
+
+
+def copy_tables(module: nn.Module, without: set[int]) -> None:
+    """Give a shallow copy its own tables of children and of forward hooks, less the hooks with these ids."""
+    for name, table in list(vars(module).items()):
+        if name == "_modules" or (name.startswith("_forward_") and "hooks" in name):
+            vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
 
 
 def version(tensor: Tensor) -> int:
@@ -141,8 +254,3 @@ def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) ->
 def mark_stepped(optimizer: Optimizer) -> None:
     """Keep schedulers from taking a skipped step for a step that the user forgot."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def zero_layout(optimizer: Any) -> tuple[dict[Tensor, int], Any]:
-    """The rank that updates each parameter of a ZeroRedundancyOptimizer, and their process group."""
-    return optimizer._param_to_rank, optimizer.process_group

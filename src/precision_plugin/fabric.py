@@ -12,12 +12,10 @@ from torch.optim import Optimizer
 
 from precision_plugin._core import loops
 from precision_plugin._core.loss_scale import LossId
-from precision_plugin._core.model.half_weights import saved_to_host
 from precision_plugin._core.model.regions import cast
 from precision_plugin._core.step import optimizers
 from precision_plugin._core.step.options import StepOptions
-from precision_plugin._lightning.fabric_moments import Moments
-from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
 from precision_plugin._lightning.shim import collect_weights_within, fabric_allows_backward, lift_refusal
 from precision_plugin._torch_shim import is_sharded
 
@@ -37,7 +35,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     _steps_end_batches = True
     _connector: Any = None
     _spoilt = False
-    _moments = Moments({}, [])
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         if self._engine.policy.skip_together:
@@ -110,17 +107,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             for root in engine.models:
                 self._refuse_half_shards(root)
             engine.join_ranks(self._device, sharded=True)
-        self._moments.restore(optimizer, engine.models)
         engine.add_optimizer(optimizer)
-
-    def state_dict(self) -> dict[str, Any]:
-        engine = self._engine
-        return {**super().state_dict(), "moments": self._moments.gather(engine.optimizers, engine.models)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        met = bool(self._engine.optimizers)  # then the optimizers load their state unrounded themselves
-        self._moments = Moments({} if met else state_dict.get("moments", {}), self._engine.models)
 
 
 for _name in _NAMESPACES:

@@ -14,7 +14,8 @@ from precision_plugin._core.model.regions import Region
 from precision_plugin._core.policy import make_policy
 from precision_plugin._core.step import optimizers
 from precision_plugin._core.step.options import StepOptions
-from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
+from precision_plugin._kernels.formats import HALF
+from precision_plugin._kernels.half_weight import stored_dtype, true_copy, write
 from precision_plugin.optim._base import OptimizerWrapper
 
 __all__ = ["FP16_Optimizer", "network_to_half"]
@@ -24,8 +25,7 @@ _SCALE_ARGUMENTS = {"init_scale": "init_scale", "scale_window": "growth_interval
 
 def network_to_half(network: nn.Module) -> nn.Module:
     """Give the network half weights and inputs, in place. Normalisation layers stay in float32."""
-    fitting.unfit(network)
-    fitting.fit(network, make_policy("16-true"))
+    fitting.Fitting(network, make_policy("16-true", shows_half=True)).refresh(network)
     fitting.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
     return network
 
@@ -98,13 +98,13 @@ class FP16_Optimizer(OptimizerWrapper):
         self.optimizer.zero_grad(set_to_none)
 
     def _half_groups(self) -> list[list[Tensor]]:
-        return [[p for p in group["params"] if p.dtype in HALF] for group in self.param_groups]
+        return [[p for p in group["params"] if stored_dtype(p) in HALF] for group in self.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "loss_scaler": self._engine.state_dict(),
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": [[unrounded(p) for p in group] for group in self._half_groups()],
+            "fp32_from_fp16": [[true_copy(p) for p in group] for group in self._half_groups()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -119,4 +119,4 @@ class FP16_Optimizer(OptimizerWrapper):
         for group, values in zip(groups, saved, strict=True):
             give_masters(group)
             for p, value in zip(group, values, strict=True):
-                split(value.detach().to(p.device), p, fitted_master(p))
+                write(p, value)

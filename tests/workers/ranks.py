@@ -119,6 +119,50 @@ def ddp_ranks_that_start_from_different_weights():
         assert_ranks_agree(fit(plugin, host.module(net), own_batches(3)).weights)
 
 
+def row_62_pruning_under_ddp():
+    how = dict(amount=0.1, parameter_names=["weight"], use_lottery_ticket_hypothesis=False)
+    for plugin, permanent in itertools.product(["16-true", "bf16-true"], [False, True]):
+        run, oracle = (
+            fit(
+                one,
+                host.module(),
+                own_batches(3),
+                ddp(find_unused_parameters=True),
+                callbacks=[host.pl.callbacks.ModelPruning("l1_unstructured", make_pruning_permanent=permanent, **how)],
+                max_epochs=3,
+            )
+            for one in (plugin, None)
+        )
+        assert_ranks_agree(run.weights)
+        torch.testing.assert_close(run.weights, oracle.weights, atol=0.01, rtol=0)
+
+
+def ddp_goes_on_averaging_after_user_code_has_written_the_weights():
+    def on_train_batch_end(self, *_):
+        self.net[0].weight.data = self.net[0].weight.data * 0.999
+        self.net.float().load_state_dict(self.net.state_dict())
+
+    for plugin in ("16-true", "bf16-true"):
+        run, oracle = (
+            fit(one, host.module(on_train_batch_end=on_train_batch_end), own_batches(5)) for one in (plugin, None)
+        )
+        check(run, oracle, 0, {})
+
+
+def ddp_a_model_that_was_loaded_in_16_bits():
+    def net(dtype):
+        model = mlp().bfloat16().to(dtype)
+        model[0].requires_grad_(False)
+        return model
+
+    def slow(params):
+        return torch.optim.SGD([p for p in params if p.requires_grad], 1e-4)
+
+    oracle = fit(None, host.module(lambda: net(torch.float32), slow), own_batches(4))
+    for plugin in ("16-mixed", "bf16-mixed", "16-true", "bf16-true"):
+        check(fit(plugin, host.module(lambda: net(torch.bfloat16), slow), own_batches(4)), oracle, 0, {})
+
+
 def ddp_unused_parameters():
     def forward(self, x):
         return self.net[RANK](x)
@@ -344,6 +388,8 @@ def fabric_under_ddp():
 
 SCENARIOS = [
     ddp_ranks_that_start_from_different_weights, ddp_the_first_search_costs_no_step,
+    row_62_pruning_under_ddp, ddp_goes_on_averaging_after_user_code_has_written_the_weights,
+    ddp_a_model_that_was_loaded_in_16_bits,
     ddp_automatic, ddp_unused_parameters, ddp_a_hook_that_spoils_one_ranks_gradient, ddp_manual,
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,

@@ -9,22 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from precision_plugin._kernels.backend import COLUMNS, LARGEST, SQUARES
-from precision_plugin._kernels.formats import fitted_master, master_of
 from precision_plugin._torch_shim import is_sharded
-
-
-def share_masters(owners: dict[Tensor, int], group: Any) -> None:
-    """Send each parameter's master from its rank to all. As bytes, since neither gloo nor NCCL takes int16."""
-    sends: list[tuple[Tensor, Tensor, Any]] = []
-    for p, rank in owners.items():
-        if (master := fitted_master(p) if p.requires_grad else master_of(p)) is not None:
-            there = master.to(p.device)
-            raw = there.as_strided([there.numel()], [1]).view(torch.uint8)
-            sends.append((master, there, dist.broadcast(raw, group=group, group_src=rank, async_op=True)))
-    for master, there, send in sends:
-        send.wait()
-        if there is not master:
-            master.copy_(there)
 
 
 class Ranks:
@@ -45,11 +30,9 @@ class Ranks:
         return self.size == 1 or not dist.is_initialized() or dist.get_rank(self._group) == 0
 
     def follow(self, ddp: Any) -> None:
-        """A new DistributedDataParallel has given every rank the first rank's weights, but not their masters."""
         if ddp not in self._wrappers:
             self._wrappers.add(ddp)
             self.join(ddp.device, ddp.process_group, self.sharded)
-            share_masters(dict.fromkeys(ddp.parameters(), 0), ddp.process_group)
 
     def syncs(self) -> tuple[bool, bool]:
         """Whether DDP may, and whether it surely will, average the next backward."""

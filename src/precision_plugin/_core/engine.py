@@ -18,6 +18,7 @@ from precision_plugin._core.float32_engine import Float32Engine
 from precision_plugin._core.grad_stats import Clip, Flag, GradStats
 from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.loss_scale import LossId, Scales
+from precision_plugin._core.model import gradient_sums
 from precision_plugin._core.model.regions import autocast_disabled, drop_casts
 from precision_plugin._core.model.statistics import Statistics
 from precision_plugin._core.policy import Policy
@@ -26,6 +27,7 @@ from precision_plugin._core.step.history import History
 from precision_plugin._core.step.options import Closure, StepOptions, StepResult
 from precision_plugin._core.step.stepper import Stepper
 from precision_plugin._kernels.formats import HALF
+from precision_plugin._kernels.half_weight import close_all
 
 Engine = Float32Engine  # for annotations: the mixed one is its subclass
 
@@ -77,9 +79,11 @@ class MixedEngine(Float32Engine):
             self.end_batch()
         if training and self._model_parameters is None:
             modules, params = self._models.refresh()
+            gradient_sums.begin()
             self._statistics.save(modules)
             # Where a batch may never end, the model must stay collectable.
             self._model_parameters = [] if self.steps_end_batches else params
+        close_all()
         with ExitStack() as stack:
             if model is None:  # a whole training step, in which a bare `optimizer.step()` may raise
                 stack.callback(self._stepper.reset)
@@ -120,6 +124,7 @@ class MixedEngine(Float32Engine):
                     stack.callback(unscale_now)
                 stack.enter_context(grads.backward(params, scale))
             yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
+        gradient_sums.begin()
         if guarded and found_inf[0] and any(map(self.found_inf, guarded)):
             self._must_skip.update(guarded)
 
@@ -130,6 +135,7 @@ class MixedEngine(Float32Engine):
         if self._statistics:
             self._statistics.restore_if(self._history.batch.found_inf)
         self._model_parameters = None
+        gradient_sums.end()
         self._diagnosis.review(self._history.end_batch(), self._ranks.first_text)
 
     def _scale_for(self, outputs: list[Tensor], loss_id: LossId, inputs: Any, grad_outputs: Any = None) -> float:
@@ -143,7 +149,7 @@ class MixedEngine(Float32Engine):
             return scale
         modules = [module for root in self.models for module in root.modules()]
         with autocast_disabled():
-            floor, harmless = self.policy.min_scale, self._ranks.harmless_nodes()
+            floor, harmless = self.policy.min_scale, {gradient_sums.NODE, *self._ranks.harmless_nodes()}
             scale = search.first_scale(outputs, _as_list(inputs), grad_outputs, scale, floor, modules, harmless)
         self._scales.lower(loss_id, self._ranks.smallest(scale))
         return self._scales.get(loss_id)
@@ -159,7 +165,12 @@ class MixedEngine(Float32Engine):
         if self.policy.loss_scale is None and not (self.policy.half_weights or self.steps_end_batches):
             return self._parameters()  # none needs a change, and a Trainer has shown all that it will step
         leaves, python_nodes = graph.inspect([loss])
-        if python_nodes or graph.is_distributed() or inputs is not None or self._grads.scale != 1.0:
+        if (
+            python_nodes - {gradient_sums.NODE}
+            or graph.is_distributed()
+            or inputs is not None
+            or self._grads.scale != 1.0
+        ):
             return self._parameters(*leaves, *_as_list(inputs))
         return leaves
 
@@ -249,6 +260,7 @@ class MixedEngine(Float32Engine):
         with torch.inference_mode(False):
             self._grads.unscale_all_but([])
         self._stepper.release()
+        gradient_sums.end()
         super().release()
         self._history.conclude(warn=self._ranks.is_first)
 

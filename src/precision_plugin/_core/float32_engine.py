@@ -119,8 +119,9 @@ class Float32Engine:
     def optimizers(self) -> list[Optimizer]:
         return []
 
-    def add_model(self, model: nn.Module) -> None:
-        self._models.add(model)
+    def add_model(self, model: nn.Module, training: bool = True) -> None:
+        """Without `training`, weights that came in 16 bits have no need of more digits."""
+        self._models.add(model, training)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """From now on its own `step` is guarded too."""

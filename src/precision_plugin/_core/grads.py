@@ -20,9 +20,10 @@ from precision_plugin._core.overflows import Overflows
 from precision_plugin._core.policy import Policy
 from precision_plugin._kernels.backend import LARGEST, Control
 from precision_plugin._kernels.formats import HALF
-from precision_plugin._torch_shim import local, version
+from precision_plugin._torch_shim import as_stored, local, on_stored, version
 
 
+@on_stored
 def with_grads(params: list[Tensor]) -> list[Tensor]:
     return [p for p in params if p.grad is not None]
 
@@ -46,6 +47,7 @@ def widen(p: Tensor) -> None:
         p.grad = p.grad.float()
 
 
+@on_stored
 def rescale(params: list[Any], factor: Tensor | float, peaks: bool = False) -> Tensor:
     """Multiply the gradients by `factor`, never in float16, and return pass one's sums of the result.
 
@@ -102,26 +104,29 @@ class Grads:
     def _summed_in_float32(self, params: list[Tensor]) -> Iterator[list[Tensor]]:
         """Afterwards the list holds the half parameters that the backward did not reach."""
         may_sync, will_sync = self._ranks.syncs()
-        aside = self._set_aside([p for p in params if p.dtype in HALF], self._unsynced and may_sync)
+        aside = self._set_aside(params, self._unsynced and may_sync)
         unreached: list[Tensor] = []
         try:
             yield unreached
         finally:
             self._unsynced, self._stepped = not will_sync, False
-            for p, earlier, zeroed in aside:
-                new, p.grad_dtype = p.grad, None
-                if new is None:
-                    p.grad = earlier
-                    unreached.append(p)
-                elif not zeroed:
-                    p.grad = earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)
+            with as_stored():
+                for p, earlier, zeroed in aside:
+                    new, p.grad_dtype = p.grad, None
+                    if new is None:
+                        p.grad = earlier
+                        unreached.append(p)
+                    elif not zeroed:
+                        p.grad = earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)
 
+    @on_stored
     def _set_aside(self, params: list[Tensor], through_ddp: bool) -> list[tuple[Tensor, Tensor, bool]]:
         """Take half parameters' gradients out of autograd's way, to be summed in float32.
 
         What DDP has not yet averaged must go through its half buckets instead, rounded once. A gradient
         that was zeroed after a step is not summed, so that the run goes on as it would after a resume.
         """
+        params = [p for p in params if p.dtype in HALF]
         held = with_grads(params) if self._stepped else []
         sizes = rescale(held, 1.0)[1:, LARGEST].tolist() if held else []
         zeroed = {id(p) for p, size in zip(held, sizes, strict=True) if size == 0}
@@ -164,6 +169,7 @@ class Grads:
             rows = sums.tolist()
             note(max([rows[row][LARGEST] for row in touched], default=0.0))
 
+    @on_stored
     def _unscale(self, held: list[Tensor]) -> Tensor:
         for p in held if self._widens else ():
             if p.dtype is torch.float16:
@@ -184,6 +190,7 @@ class Grads:
             rescale(with_grads([p for p in self._all_parameters() if id(p) not in known]), 1.0 / self.scale)
             self.scale = 1.0
 
+    @on_stored
     def unscale_and_clip(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
         """In place. Gradients that are not finite stay unclipped, so that they stay so."""
         held, found_inf = with_grads(params), stats.found_inf_flag

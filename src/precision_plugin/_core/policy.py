@@ -84,6 +84,7 @@ class Policy:
     cache_casts: bool
     diagnose: bool
     float32_norms: bool = True  # only apex's front end turns this off
+    shows_half: bool = False  # a half weight tells its dtype outside autocast too, as under apex
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -148,6 +149,7 @@ def make_policy(
     cache_casts: object = True,
     diagnose: object = True,
     float32_norms: bool = True,
+    shows_half: bool = False,
 ) -> Policy:
     """Check each argument, as people and YAML files spell it, and fill in what the precision implies."""
     level = None if opt_level is None else parse_opt_level(opt_level)
@@ -182,4 +184,5 @@ def make_policy(
         cache_casts=parse_flag("cache_casts", cache_casts),
         diagnose=parse_flag("diagnose", diagnose),
         float32_norms=float32_norms,
+        shows_half=shows_half,
     )

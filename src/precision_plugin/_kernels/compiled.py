@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from precision_plugin._kernels import layouts
 from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Group, State
 from precision_plugin._kernels.formats import ATTRIBUTE
 from precision_plugin._kernels.rules import Rule
@@ -28,7 +29,7 @@ class Compiled(ABC):
     def __init__(self, extension: ModuleType, device: torch.device) -> None:
         self.device = device
         where = _DLPACK_DEVICE[device.type], device.index or 0
-        self._viewer = extension.Viewer(Tensor, torch.nn.Parameter, where, settled_shard)
+        self._viewer = extension.Viewer(Tensor, layouts.PLAIN, where, settled_shard)
 
     @abstractmethod
     def upload(self, table: Any) -> Tensor:

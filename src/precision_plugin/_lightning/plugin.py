@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from precision_plugin._core import checkpoint
 from precision_plugin._core.engine import Engine, make_engine, successor
 from precision_plugin._core.loss_scale import LossId
+from precision_plugin._core.model.true_weights import saved_to
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._lightning import shim
@@ -32,6 +33,11 @@ def refuse_unsupported(strategy: object) -> None:
     for kind, reason in _REFUSED.items():
         if kind in names.lower():
             raise ValueError(f"AmpPrecision does not support this strategy: {reason}.")
+
+
+def saved_to_host() -> AbstractContextManager[None]:
+    """A checkpoint's float32 copies of half weights take none of a GPU's memory."""
+    return saved_to(torch.device("cpu"))
 
 
 def unwrap(optimizer: Any) -> Optimizer:

@@ -15,10 +15,10 @@ from precision_plugin._core import checkpoint
 from precision_plugin._core.engine import successor
 from precision_plugin._core.grad_stats import Clip
 from precision_plugin._core.loss_scale import LossId
-from precision_plugin._core.model.averages import accept_half_weights
-from precision_plugin._core.model.half_weights import saved_to_host
+from precision_plugin._core.model import half_weights
 from precision_plugin._core.model.regions import drop_casts
 from precision_plugin._core.step.options import StepOptions
+from precision_plugin._kernels.half_weight import close_all
 from precision_plugin._lightning import metrics, schedules, shim
 from precision_plugin._lightning.observers import (
     AFTER_BACKWARD,
@@ -28,14 +28,14 @@ from precision_plugin._lightning.observers import (
     after_batch,
     user_defines,
 )
-from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
 
 
 class _Run:
     """What lasts from a Trainer's set-up to its teardown."""
 
     def __init__(self, module: Any, sharded: bool) -> None:
-        self.module = weakref.proxy(module)
+        self.module: Any = weakref.proxy(module)
         self.sharded = sharded
         self.same_grads = False  # DDP averages plainly
         self.in_training_step = False
@@ -66,10 +66,7 @@ class TrainerPlugin(PluginBase):
         refuse_unsupported(trainer.strategy)
         sharded = self._refuse_half_shards(module)
         self._device = trainer.strategy.root_device
-        self._engine.add_model(module)
-        for callback in trainer.callbacks if self._engine.policy.half_weights else ():
-            for value in vars(callback).values():
-                accept_half_weights(value)
+        self._engine.add_model(module, training=trainer.state.fn == "fit")
         if self._engine.policy.half_weights:
             shim.collect_weights_within(trainer.strategy, saved_to_host)
         self._run = _Run(module, sharded)
@@ -103,6 +100,7 @@ class TrainerPlugin(PluginBase):
     @contextmanager
     def forward_context(self) -> Iterator[None]:
         drop_casts()
+        close_all()
         with self._autocast():
             yield
 
@@ -231,6 +229,8 @@ class TrainerPlugin(PluginBase):
             saved[checkpoint.LIGHTNING_KEY] = for_lightning
 
     def on_load_checkpoint(self, saved: dict[str, Any]) -> None:
+        if self._run is not None:
+            half_weights.reload(self._run.module, saved.get("state_dict", {}))
         # Lightning itself hands these two keys to `load_state_dict`, right after this call.
         key = checkpoint.find(saved)
         if key == "native_amp_scaling_state":

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from precision_plugin._core import loops, policy
 from precision_plugin._core.engine import Engine, make_engine, successor
-from precision_plugin._core.model import fitting, regions
+from precision_plugin._core.model import exemptions, fitting, regions
 from precision_plugin._kernels.formats import HALF
 from precision_plugin.amp._state import State, listed
 
@@ -29,7 +29,7 @@ def _policy(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **
         arguments["master_weights"] = level != "O3"
     norms = arguments.pop("keep_batchnorm_fp32")
     float32_norms = level != "O3" if norms is None else policy.parse_flag("keep_batchnorm_fp32", norms)
-    return policy.make_policy(precision, float32_norms=float32_norms, **arguments)
+    return policy.make_policy(precision, float32_norms=float32_norms, shows_half=True, **arguments)
 
 
 def _engine_for(wanted: policy.Policy, owners: list[Any]) -> Engine:
@@ -100,7 +100,7 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
     parts = [module for root in roots for module in root.modules()]
     engine = _engine_for(wanted, [*parts, *optimizers])
     for root in roots:
-        fitting.check_names(root, wanted)
+        exemptions.check_names(root, wanted)
         wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in root.modules())
         if wanted.half_weights and wrapped and not any(part in State.by_owner for part in parts):
             raise ValueError(

@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
+from precision_plugin._kernels import half_weight
 from precision_plugin._kernels.backend import Control, Group
 from precision_plugin._kernels.formats import HALF, fitted_master, master_of
 from precision_plugin._kernels.rules import ADAM, SGD, Rule
-from precision_plugin._torch_shim import is_sharded
+from precision_plugin._torch_shim import is_sharded, on_stored
 
 _TORCH_RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD}
 
@@ -29,16 +30,25 @@ def _zeros(like: Tensor) -> Tensor:
 class Update:
     """One step. It notes where the tensors are, so none may be replaced before `run`."""
 
+    @on_stored
     def __init__(self, optimizer: Optimizer, rule: Rule, differentiable: bool = False) -> None:
         self._optimizer, self._rule, self._differentiable = optimizer, rule, differentiable
         self._groups = [rule.group(options) for options in optimizer.param_groups]
+        for group in self._groups:
+            half_weight.close(group.params)
         self._step = _kernels.Step(rule, self._groups, optimizer.state, differentiable)
 
     def total(self) -> Tensor | None:
         """Pass one's total over the gradients that there are, if one plan holds them all."""
         return self._step.total()
 
+    @on_stored
     def run(self, control: Control) -> None:
+        self._run(control)
+        for group in self._groups:
+            half_weight.refresh(group.params)
+
+    def _run(self, control: Control) -> None:
         """The host waits for the device only if state must be created, which a skip must not do."""
         if not self._step.rest:
             self._step.update(self._with_own_clipping(control))

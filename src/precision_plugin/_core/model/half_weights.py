@@ -1,121 +1,167 @@
-"""Rounds a module's weights to half precision, and keeps its `state_dict` unrounded."""
+"""Decides once how each parameter is stored during a run, and gives it back afterwards."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import weakref
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin._core.grads import widen
-from precision_plugin._kernels.formats import (
-    HALF,
-    blank_master,
-    fitted_master,
-    master_of,
-    set_master,
-    split,
-    unrounded,
-)
-from precision_plugin._torch_shim import own_parameters
-
-_destination: ContextVar[torch.device | None] = ContextVar("destination", default=None)  # None: the weight's device
+from precision_plugin._core.graph import is_distributed
+from precision_plugin._core.model import true_weights
+from precision_plugin._core.model.exemptions import Exemptions
+from precision_plugin._core.model.true_weights import ApexWeight, LoadedWeight, TrueWeight
+from precision_plugin._core.policy import Policy
+from precision_plugin._kernels import half_weight, layouts
+from precision_plugin._kernels.formats import HALF, blank_master, fitted_master, master_of, set_master
+from precision_plugin._torch_shim import as_stored, own_buffers, own_parameters, unobserved
 
 
-def _assign(p: Tensor, value: Tensor) -> None:
-    """Give the parameter another dtype. DDP must be set up afterwards, as this replaces its accumulator."""
-    grad, p.grad = p.grad, None
-    p.data = value
-    if p.grad_dtype is not p.dtype or grad is not None:
-        p.grad_dtype = None  # once set, it no longer follows the dtype, and torch cannot unset it
-    p.grad = grad
+@dataclass(frozen=True)
+class _Given:
+    dtype: torch.dtype
+    policy: Policy
+    buffers: list[Tensor]  # the running statistics that took the parameter's dtype
 
 
-def round_weight(p: Tensor, dtype: torch.dtype, with_master: bool) -> None:
-    value = p.detach()
-    weight = value.to(dtype)
-    if with_master and value.dtype is not dtype:
-        master = blank_master(weight)
-        split(value.float(), weight, master)
-        set_master(p, master)
-    _assign(p, weight)
+_given = WeakIdKeyDictionary()  # for each parameter that was changed
 
 
-def restore_weight(p: Tensor, dtype: torch.dtype) -> None:
-    """Undo `round_weight`. A weight that has been trained with a master keeps all of its bits."""
-    if p.dtype in HALF:
-        _assign(p, unrounded(p).to(torch.float32 if dtype in HALF and master_of(p) is not None else dtype))
-        p.grad = None if p.grad is None else p.grad.to(p.dtype)
-    set_master(p, None)
+def _is_ordinary(p: Tensor) -> bool:
+    """A subclass may hold packed bits or shards, and float64 is there for a reason."""
+    ordinary = type(p) in (nn.Parameter, LoadedWeight) and p.dtype in (torch.float32, *HALF)
+    return ordinary and p.layout is torch.strided and not p.is_meta
+
+
+def _make_half(p: Tensor, dtype: torch.dtype, policy: Policy, shares_storage: bool) -> None:
+    if p.dtype is not dtype:
+        value = half_weight.true_copy(p) if p.dtype in HALF or shares_storage else p.data
+        value = value if layouts.all_dense_alike([value]) else value.clone()
+        true_weights.set_dtype(p, torch.empty_like(value, dtype=dtype))
+        set_master(p, value.new_empty(0) if policy.master_weights else None)
+        half_weight.hold(p, value)
+        del value
+    elif policy.master_weights and master_of(p) is None:
+        set_master(p, blank_master(p))
+    p.__class__ = ApexWeight if policy.shows_half else TrueWeight
+    half_weight.close([p])
+
+
+class Weights:
+    """Those of one model."""
+
+    def __init__(self, policy: Policy, training: bool) -> None:
+        self._policy, self._training = policy, training
+        self._decided: set[int] = set()
+        self._frozen: list[weakref.ref[Tensor]] = []  # these are decided on anew when they thaw
+        self._changed: list[weakref.ref[Tensor]] = []
+
+    def has_thawed(self) -> bool:
+        with as_stored():
+            return self._training and any([(p := ref()) is not None and p.requires_grad for ref in self._frozen])
+
+    def convert(self, root: nn.Module, exemptions: Exemptions) -> None:
+        """DDP would not notice a new dtype, so where it may be at work, only the first call changes any."""
+        may_change = not (self._decided and is_distributed())
+        frozen = []
+        with unobserved():
+            storages = Counter(p.untyped_storage().data_ptr() for p in root.parameters() if _is_ordinary(p))
+            for name, module in root.named_modules():
+                fresh = [p for p in own_parameters(module) if _is_ordinary(p) and id(p) not in self._decided]
+                dtypes = [p.dtype for p in fresh]
+                for p in fresh:
+                    rests = p.dtype in HALF and not (p.requires_grad and self._training)
+                    if rests and not (may_change and id(p) in exemptions.needs_float32):
+                        frozen.append((name, p))
+                    else:
+                        shares_storage = storages[p.untyped_storage().data_ptr()] > 1
+                        self._convert(p, module, name, exemptions, may_change, shares_storage)
+                if dtypes != [p.dtype for p in fresh]:
+                    flatten(module)
+            self._decided.add(id(root))
+            self._frozen = [weakref.ref(p) for _, p in frozen]
+            # Beside float32 weights, they must bear float32 inputs when the model is called outside a step.
+            for name, p in frozen if self._policy.half_weights or self._changed else ():
+                self._note(p, [])
+                p.__class__, vars(p)[true_weights.NAME] = LoadedWeight, name
+
+    def _convert(
+        self, p: Tensor, module: nn.Module, name: str, exemptions: Exemptions, may_change: bool, shares_storage: bool
+    ) -> None:
+        policy = self._policy
+        self._decided.add(id(p))
+        rounded = policy.half_weights and id(p) not in exemptions.unrounded
+        dtype = p.dtype if not may_change else policy.compute_dtype if rounded else torch.float32
+        if id(p) in exemptions.shared or dtype is p.dtype is torch.float32:
+            return
+        follows = hasattr(module, "running_var") and (dtype is torch.float32 or not policy.float32_norms)
+        buffers = [buffer for buffer in own_buffers(module) if follows and buffer.is_floating_point()]
+        self._note(p, buffers)
+        for buffer in buffers:
+            buffer.data = buffer.to(dtype)
+        if dtype is torch.float32:
+            true_weights.give_back(p, half_weight.true_copy(p))
+        else:
+            _make_half(p, dtype, policy, shares_storage)
+            vars(p)[true_weights.NAME] = name
+
+    def _note(self, p: Tensor, buffers: list[Tensor]) -> None:
+        if p not in _given:
+            _given[p] = _Given(p.dtype, self._policy, buffers)
+            self._changed.append(weakref.ref(p))
+
+    def changed(self) -> list[Tensor]:
+        """Among them any that have left the model since."""
+        return [p for ref in self._changed if (p := ref()) is not None]
+
+
+def reload(root: nn.Module, saved: dict[str, Any]) -> None:
+    """For a model that loaded these weights while it still had the 16 bits that it came in."""
+    widened = [p for p in root.parameters() if p in _given and _given[p].dtype in HALF and type(p) is not LoadedWeight]
+    wanted = {id(tensor) for p in widened for tensor in (p, *_given[p].buffers)}
+    for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+        if id(tensor) in wanted and name in saved and saved[name].shape == tensor.shape:
+            half_weight.write(tensor, saved[name].float())
+
+
+def restore(params: list[Tensor], unless: Policy | None = None) -> None:
+    """Weights that came in 16 bits go back to that, unless they have been trained and would lose digits."""
+    params = [p for p in {id(p): p for p in params}.values() if p in _given and _given[p].policy != unless]
+    with unobserved():
+        for p in params:
+            true_weights.give_back(p, half_weight.opened([p])[0] if isinstance(p, TrueWeight) else p.data)
+        widened = [p for p in params if _given[p].dtype in HALF and p.dtype is torch.float32]
+        trained = any(not torch.equal(p, p.to(_given[p].dtype).float()) for p in widened)
+        for p in widened:
+            if not (trained and p.requires_grad) and torch.equal(p, narrow := p.to(_given[p].dtype)):
+                true_weights.give_back(p, narrow)
+        for p in params:
+            for buffer in _given.pop(p).buffers:
+                buffer.data = buffer.to(p.dtype)
+
+
+def flatten(module: nn.Module) -> None:
+    """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
 
 
 def give_masters(params: list[Tensor]) -> None:
-    """For weights that came in half precision, and so had nothing to keep until now."""
-    for p in params:
-        if p.dtype in HALF and master_of(p) is None:
-            set_master(p, blank_master(p))
+    """For half weights of no model that we know, and for those that have only just thawed."""
+    with as_stored():
+        for p in params:
+            if p.dtype in HALF and master_of(p) is None and not isinstance(p, TrueWeight):
+                set_master(p, blank_master(p))
 
 
 def exposed_master(p: Tensor) -> Tensor:
     """The parameter's unrounded value, sharing its float32 gradient. The value is for reading."""
-    widen(p)
-    master = fitted_master(p)
-    value = master.detach() if master is not None and master.is_floating_point() else unrounded(p)
-    value.requires_grad_(p.requires_grad).grad = p.grad
+    with as_stored():
+        widen(p)
+        master = fitted_master(p) if p.dtype is torch.float16 else None
+        value = half_weight.true_copy(p) if master is None else master.detach()
+        value.requires_grad_(p.requires_grad).grad = p.grad
     return value
-
-
-@contextmanager
-def saved_to_host() -> Iterator[None]:
-    """In here a `state_dict` makes its float32 copies on the CPU, one by one, and takes none of a GPU's memory."""
-    token = _destination.set(torch.device("cpu"))
-    try:
-        yield
-    finally:
-        _destination.reset(token)
-
-
-def _half_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    return [(n, p) for n, p in module.named_parameters(recurse=False, remove_duplicate=False) if p.dtype in HALF]
-
-
-def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, p in _half_parameters(module):
-        if state_dict.get(prefix + name, p) is not p:  # keep_vars=True asks for the parameter itself
-            state_dict[prefix + name] = unrounded(p, _destination.get())
-
-
-def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-    """Fill the master, and let torch load the matching rounded weight. The caller's dict is a copy."""
-    for name, p in _half_parameters(module):
-        value = state_dict.get(prefix + name)
-        if isinstance(value, Tensor) and value.shape == p.shape and not metadata.get("assign_to_params_buffers"):
-            if master_of(p) is None and module.__dict__["_amp_masters"].wanted:
-                set_master(p, blank_master(p))
-            state_dict[prefix + name] = weight = torch.empty_like(p, requires_grad=False)
-            split(value.detach().to(p.device, torch.float32), weight, fitted_master(p))
-
-
-class _Masters:
-    """Takes the masters along in a deep copy, which drops the attributes of parameters."""
-
-    def __init__(self, params: list[nn.Parameter], wanted: bool) -> None:
-        self.params, self.wanted = params, wanted
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Masters":
-        copies = copy.deepcopy(self.params, memo)
-        for p, twin in zip(self.params, copies, strict=True):
-            set_master(twin, copy.deepcopy(master_of(p), memo))
-        return _Masters(copies, self.wanted)
-
-
-def install(module: nn.Module, with_masters: bool) -> list[RemovableHandle]:
-    module.__dict__["_amp_masters"] = _Masters(own_parameters(module), with_masters)
-    return [module.register_state_dict_post_hook(_save), module.register_load_state_dict_pre_hook(_load)]
-
-
-def uninstall(module: nn.Module) -> None:
-    module.__dict__.pop("_amp_masters", None)

@@ -1,7 +1,6 @@
 """Runs a module's forward under other casts than those around it.
 
-This is done with forward hooks, which hold in any thread and on DataParallel's replicas, and
-which are copied and pickled with the module.
+This is done with forward hooks, which hold in any thread and on DataParallel's replicas.
 """
 
 import copy
@@ -17,7 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from precision_plugin._kernels.formats import HALF
 from precision_plugin._torch_shim import own_parameters, weights_version
+
+_FLOATS = (*HALF, torch.float32, torch.float64)
 
 
 class _Thread(threading.local):
@@ -44,14 +46,18 @@ def flatten(data: Any) -> list[Any]:
     return [data] if parts is None else [leaf for part in parts.values() for leaf in flatten(part)]
 
 
-def cast(data: Any, dtype: torch.dtype) -> Any:
-    """`data` with each floating tensor in it cast. Containers with nothing to cast stay the same objects."""
-    if not any([isinstance(t, Tensor) and t.is_floating_point() and t.dtype != dtype for t in flatten(data)]):
+def widen(data: Any) -> Any:
+    return cast(data, torch.float32, HALF)
+
+
+def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = _FLOATS) -> Any:
+    """`data` with each tensor of a source dtype cast. Containers with nothing to cast stay the same objects."""
+    if not any([isinstance(t, Tensor) and t.dtype in sources and t.dtype != dtype for t in flatten(data)]):
         return data
     parts = _parts(data)
     if parts is None:
         return data.to(dtype)
-    new = {key: cast(part, dtype) for key, part in parts.items()}
+    new = {key: cast(part, dtype, sources) for key, part in parts.items()}
     if isinstance(data, list | tuple):
         return type(data)(*new.values()) if hasattr(data, "_fields") else type(data)(list(new.values()))
     if type(data) is dict or (isinstance(data, Mapping) and not isinstance(data, MutableMapping)):
@@ -116,7 +122,7 @@ class Region:
     dtype: torch.dtype  # autocast's; float32 turns it off
     inputs: torch.dtype | None = None
     outputs: torch.dtype | None = None
-    fallback: bool = False  # act only where autocast is off
+    widens: bool = False  # half inputs become float32, and float64 ones stay
     optional: bool = False  # give way to `casts_disabled`
     uncached: bool = False  # cast a weight anew at each use
 
@@ -130,7 +136,7 @@ class Region:
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         device = _device_type(module, (args, kwargs))
         enabled = torch.is_autocast_enabled(device)
-        if (self.fallback and enabled) or (self.optional and casts_are_disabled()):
+        if self.optional and casts_are_disabled():
             return None
         cached = torch.is_autocast_cache_enabled()
         _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
@@ -139,6 +145,8 @@ class Region:
         if self.dtype is not torch.float32:
             torch.set_autocast_dtype(device, self.dtype)
         torch.autocast_increment_nesting()
+        if self.widens:
+            return widen((args, kwargs))
         return None if self.inputs is None else cast((args, kwargs), self.inputs)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -156,7 +164,9 @@ class Region:
 def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A pre-hook for recurrent layers, which pick their kernel by the input's dtype before autocast acts."""
     device = _device_type(module, (args, kwargs))
-    return cast((args, kwargs), torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+    if not torch.is_autocast_enabled(device):
+        return None
+    return cast((args, kwargs), torch.get_autocast_dtype(device), (torch.float32, *HALF))
 
 
 def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:

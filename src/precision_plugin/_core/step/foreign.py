@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from precision_plugin._core import grads
 from precision_plugin._core.model.regions import autocast_disabled, drop_casts
 from precision_plugin._core.step import optimizers
+from precision_plugin._core.step.float32_view import Float32View
 from precision_plugin._core.step.snapshot import Snapshot
-from precision_plugin._core.step.stand_ins import StandIns
 from precision_plugin._torch_shim import version
 
 
@@ -25,7 +25,6 @@ class Habits:
     """What has been seen of one optimizer. Most call their closure once, before they change anything."""
 
     steps_to_watch: float = 3  # until it is trusted to do so; infinite once it has done otherwise
-    stand_ins: StandIns = field(default_factory=StandIns)
 
 
 class ForeignStep:
@@ -51,18 +50,18 @@ class ForeignStep:
         # A copy that only the first steps need must not decide whether a model fits its GPU.
         device = torch.device("cpu") if can_abort and habits.steps_to_watch < math.inf else None
         self._snapshot = None if evaluate is None else Snapshot(optimizer, self._deep, device)
-        self._autocast = autocast_disabled()
+        self._autocast, self._view = autocast_disabled(), Float32View(optimizer)
         self._calls = self._versions = 0
         self._overflowed = False
 
     def enter(self) -> None:
         self._autocast.__enter__()
-        self._habits.stand_ins.swap_in(self._optimizer)
+        self._view.enter()
         if self._snapshot is not None:
             self._versions = sum(map(version, optimizers.parameters(self._optimizer)))
 
     def leave(self) -> None:
-        self._habits.stand_ins.swap_out(self._optimizer)
+        self._view.leave()
         self._autocast.__exit__()
 
     def closure(self) -> Any:

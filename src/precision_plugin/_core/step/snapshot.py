@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._core.step import optimizers
-from precision_plugin._kernels.formats import HALF, fitted_master, split, unrounded
-from precision_plugin._torch_shim import is_sharded, local
+from precision_plugin._kernels.half_weight import true_copy, write
+from precision_plugin._torch_shim import local
 
 
 def _copy(tensor: Tensor, device: torch.device | None) -> Tensor:
@@ -18,7 +18,7 @@ def _copy(tensor: Tensor, device: torch.device | None) -> Tensor:
 
 
 def _value(p: Tensor, device: torch.device | None) -> Tensor:
-    return unrounded(p, device) if p.dtype in HALF and not is_sharded(p) else _copy(p, device)
+    return true_copy(local(p), device)
 
 
 class Snapshot:
@@ -54,7 +54,7 @@ class Snapshot:
     def restore(self) -> None:
         """In place, since wrappers share their inner optimizer's containers."""
         for p, value in self._weights:
-            split(value.to(p.device), local(p), fitted_master(p))
+            write(local(p), value)
         for tensor, value in self._tensors:
             if local(tensor).shape == value.shape:
                 local(tensor).copy_(value)

@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin import _torch_shim
-from precision_plugin._core.distributed import share_masters
 from precision_plugin._core.grad_stats import Clip, Flag, GradStats
 from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.model.half_weights import give_masters
@@ -114,15 +113,16 @@ class Stepper:
     def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> StepResult:
         self.watch(optimizer)
         step = _Step(optimizer, options)
-        try:
+        with _torch_shim.as_shown():  # Ctrl-C may skip the end of an `as_stored` in here
             try:
-                value = self._call(step, closure)
-                self._complete(step)
+                try:
+                    value = self._call(step, closure)
+                    self._complete(step)
+                finally:
+                    self._finish(step)
             finally:
-                self._finish(step)
-        finally:
-            self._finish(step)  # in case Ctrl-C has ended the first try
-        self._report(step)
+                self._finish(step)  # in case Ctrl-C has ended the first try
+            self._report(step)
         return StepResult(value, step.stats)
 
     def _call(self, step: _Step, closure: Closure | None) -> Any:
@@ -194,20 +194,14 @@ class Stepper:
 
     def _report(self, step: _Step) -> None:
         assert step.stats is not None
-        if self._keeps_masters and optimizers.local_optimizer(step.optimizer) is not step.optimizer:
-            share_masters(*_torch_shim.zero_layout(step.optimizer))  # any rank may be asked for a `state_dict`
         self._owner._after_step(step.optimizer, step.stats)
-
-    @property
-    def _keeps_masters(self) -> bool:
-        return self._policy.half_weights and self._policy.master_weights
 
     def _measure(self, step: _Step, planned: Callable[[], Any] | None = None) -> GradStats:
         params, force_skip = optimizers.parameters(step.optimizer), self._owner._force_skip(step.optimizer)
         return self._grads.stats(params, force_skip, step.options.same_grads, planned)
 
     def _give_masters(self, optimizer: Optimizer) -> None:
-        if self._keeps_masters:
+        if self._policy.half_weights and self._policy.master_weights:
             give_masters(with_grads(optimizers.parameters(optimizer)))
 
     def _begin(self, step: _Step, closure: Closure | None, must_call: bool) -> None:
