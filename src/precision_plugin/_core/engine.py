@@ -257,11 +257,13 @@ class MixedEngine(Float32Engine):
     def release(self) -> None:
         self._stepper.reset()
         self._history.read()
-        with torch.inference_mode(False):
-            self._grads.unscale_all_but([])
+        self._model_parameters = self._parameters()
         self._stepper.release()
         gradient_sums.end()
         super().release()
+        with torch.inference_mode(False):
+            self._grads.unscale_all_but([])  # last, so that float32 gradients never stand beside half weights
+        self._model_parameters = None
         self._history.conclude(warn=self._ranks.is_first)
 
     def load_state_dict(self, state: Any, path: str) -> None:

@@ -56,9 +56,10 @@ def rescale(params: list[Any], factor: Tensor | float, peaks: bool = False) -> T
     grads = [p.grad for p in params]
     changes = isinstance(factor, Tensor) or factor != 1.0
     if changes and any([grad.dtype is torch.float16 or grad.requires_grad for grad in grads]):
+        del grads  # each half gradient is freed as it is widened
         for p in params:
             widen(p)
-        if any(grad.requires_grad for grad in grads):
+        if any(p.grad.requires_grad for p in params):
             for p in params:  # after backward(create_graph=True), the product must be part of the graph
                 p.grad = p.grad * (factor.to(p.grad) if isinstance(factor, Tensor) else factor)
             factor = 1.0

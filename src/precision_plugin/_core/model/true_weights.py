@@ -172,7 +172,7 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
             first.grad_dtype = None
         return call(args, kwargs)
     if role is Role.SET_DATA and is_subject and isinstance(first, TrueWeight):
-        return _set_data(first, args[1])
+        return None if args[1] is first else _set_data(first, args[1])
     if role is Role.DETACH and (saving := _saving.get()) and first.device != saving[0] and first is _root(first):
         if id(first) not in saving[1]:  # a tied weight comes more than once
             saving[1][id(first)] = half_weight.true_copy(first, saving[0])
@@ -193,6 +193,10 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
     stays_half = role is Role.VIEW and first.requires_grad and torch.is_grad_enabled()
     if is_subject and role in (Role.VIEW, Role.CAST) and (stays_half or _shows_half(first)):
         return _viewed(call, first, args, kwargs)
+    if is_subject and role is Role.CAST and len(weights) == 1 and "memory_format" not in kwargs:
+        blank = first.new_empty(0, dtype=torch.float32)
+        if call((blank, *args[1:]), kwargs) is blank:  # as in `model.to(device)`, when it is there already
+            return first
     return NotImplemented
 
 
