@@ -130,6 +130,7 @@ class Host:
         self.pl = importlib.import_module(namespace)
         ours = importlib.import_module("precision_plugin" + ("" if "_" in namespace else ".lightning"))
         self.AmpPrecision, self.PrecisionReport = ours.AmpPrecision, ours.PrecisionReport
+        self.ours = ours
 
     def module(self, net=mlp, optimizer=sgd, overflows=(), manual=False, **methods):
         module = type("Toy", (Toy, self.pl.LightningModule), methods)(net, optimizer, overflows)

@@ -32,6 +32,9 @@ def test_doctor_says_why_a_device_gets_torch_operations(capsys, monkeypatch, new
 def test_inspect(capsys):
     assert main(["inspect", str(FIXTURE)]) == 0
     assert capsys.readouterr().out.splitlines() == [
+        "It holds weights, optimizer state and a loss scale, after 3 steps.",
+        "A resume would go on from there, in any precision. In float16 it would keep the saved loss scale.",
+        "",
         "precision: 16-true",
         "weights: 4 float32",
         "scale of loss_id=0: 512 (under 'AmpPrecision')",
@@ -46,7 +49,10 @@ def test_inspect(capsys):
     main(["inspect", "bad.ckpt"])
     output = capsys.readouterr().out
     assert "512 (under 'MixedPrecision')" in output and "state_dict/net.0.bias: 2 of 16" in output
-    assert "optimizer_states/0/state/1/exp_avg: 1 of 16" in output
+    assert "optimizer_states/0/state/1/exp_avg: 1 of 16" in output and "Use an earlier" in output.splitlines()[1]
+    torch.save(torch.nn.Linear(1, 1).state_dict(), "weights.pt")
+    main(["inspect", "weights.pt"])
+    assert capsys.readouterr().out.startswith("It holds weights.\nTraining cannot resume")
 
 
 class MakesAFolder:

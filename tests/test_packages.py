@@ -1,8 +1,10 @@
 """Other people's packages, against float32."""
 
+import math
+
 import pytest
 import torch
-from harness import HALF_PRECISIONS, assert_same_update, batches, mlp, mse, tolerance, weights
+from harness import HALF_PRECISIONS, Host, assert_same_update, batches, mlp, mse, tolerance, weights
 from torch.utils.data import DataLoader
 
 pytestmark = [pytest.mark.xdist_group("packages"), pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -121,3 +123,26 @@ def test_peft_lora(one_host, precision, loaded, dora):
     assert {p.dtype for p in run.module.parameters() if not p.requires_grad} == {loaded}
     saved, now = peft.load_peft_weights(precision, "cpu"), peft.get_peft_model_state_dict(run.module.net)
     torch.testing.assert_close(saved, now, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_temporal_fusion_transformer_in_float16():
+    forecasting, pandas = pytest.importorskip("pytorch_forecasting"), pytest.importorskip("pandas")
+    host = Host("lightning.pytorch")
+    rows = [dict(series=s, time=t, value=math.sin(t / 3 + s) + s) for s in range(2) for t in range(28)]
+    data = forecasting.TimeSeriesDataSet(
+        pandas.DataFrame(rows), "time", "value", ["series"], max_encoder_length=6, min_encoder_length=3,
+        max_prediction_length=2, time_varying_unknown_reals=["value"], time_varying_known_reals=["time"],
+    )  # fmt: skip
+
+    def fit(plugin):
+        torch.manual_seed(0)
+        model = forecasting.TemporalFusionTransformer.from_dataset(
+            data, hidden_size=8, dropout=0.0, optimizer="sgd", learning_rate=0.01, reduce_on_plateau_patience=None
+        )
+        before = weights(model)
+        host.trainer(plugin, max_steps=3).fit(model, data.to_dataloader(train=False, batch_size=16))
+        return torch.cat([(value - before[name]).flatten() for name, value in weights(model).items()])
+
+    half, exact = fit("16-mixed"), fit(None)
+    assert (half - exact).norm() < 0.05 * exact.norm()

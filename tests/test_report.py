@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import mlp
+from test_audit import Positions
 from test_diagnosis import masked, planted
 from torch import nn
 
@@ -47,3 +48,25 @@ def test_bad_set_ups_are_refused_before_training(host):
         host.fit(None, callbacks=[host.PrecisionReport("report.html")])
     with pytest.raises(ValueError, match="is a folder"):
         host.fit("16-mixed", callbacks=[host.PrecisionReport(".")])
+
+
+def verdict(host, plugin, module, data=6, callbacks=()):
+    host.fit(plugin, module, data, callbacks=[host.PrecisionReport("report.html"), *callbacks])
+    return re.search(r'</h1>\s*<p class="(\w+)">(.*?)</p>', Path("report.html").read_text()).groups()
+
+
+def test_the_page_opens_with_a_verdict(one_host):
+    assert verdict(one_host, "16-mixed", one_host.module(), 23)[0] == "healthy"
+    assert re.findall(r'y="168"[^>]*>(\d+)<', Path("report.html").read_text())[:5] == ["0", "5", "10", "15", "20"]
+    assert "3 of 6 steps were skipped" in verdict(one_host, "16-mixed", one_host.module(overflows=[1, 2, 4]))[1]
+    for weight in (1e-7, 1e-14):
+        faint = one_host.module(training_step=lambda self, batch, _, weight=weight: self.loss(batch) * weight)
+        assert "too small for float16" in verdict(one_host, "16-mixed", faint)[1]
+        assert verdict(one_host, "bf16-mixed", faint)[0] == "healthy"
+
+
+def test_the_page_shows_the_audit(one_host):
+    module = one_host.module(lambda: nn.Sequential(nn.Linear(8, 8), Positions(), nn.Linear(8, 4)))
+    kind, text = verdict(one_host, "bf16-mixed", module, callbacks=[one_host.ours.PrecisionAudit()])
+    assert kind == "fault" and "keep_float32=[&#x27;net.1&#x27;]" in text
+    assert "gradient error" in Path("report.html").read_text()

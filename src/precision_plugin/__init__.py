@@ -1,22 +1,23 @@
 """Mixed precision for PyTorch Lightning that stays right, with fused optimizers underneath."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from precision_plugin import _released_names
 
 if TYPE_CHECKING:
-    from precision_plugin._pytorch_lightning import AmpPrecision, PrecisionReport
+    from precision_plugin._pytorch_lightning import AmpPrecision, PrecisionAudit, PrecisionReport
+    from precision_plugin._tools.audit import audit
 
-__all__ = ["AmpPrecision", "PrecisionReport"]
+__all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport", "audit"]
 __version__ = "0.2.0"
 
 _released_names.install()
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that `amp` and `optim` can be used without importing Lightning.
+    # On demand, so that `amp`, `optim` and `audit` can be used without importing Lightning.
     if name in __all__:
-        from precision_plugin import _pytorch_lightning
-
-        return getattr(_pytorch_lightning, name)
+        home = "_tools.audit" if name == "audit" else "_pytorch_lightning"
+        return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

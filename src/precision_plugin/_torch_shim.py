@@ -12,8 +12,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as _functorch_config
 from torch.optim import Optimizer
 from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 _P = ParamSpec("_P")
@@ -72,6 +74,68 @@ def in_python_backward() -> bool:
     """Whether the backward of a custom autograd Function is running, and not a forward that it repeats."""
     node = torch._C._current_autograd_node()
     return isinstance(node, torch.autograd.function.BackwardCFunction) and not torch.is_grad_enabled()
+
+
+def is_selectively_checkpointed(node: Any) -> bool:
+    """Whether an autograd node's tensors are recomputed under a dispatch mode, which serves one backward only."""
+    saved = [getattr(node, name) for name in _saved_names(type(node))]
+    for one in [one for some in saved for one in (some if isinstance(some, tuple) else (some,))]:
+        frame = _closure(getattr(one, "unpack_hook", None)).get("frame")
+        if isinstance(_closure(getattr(frame, "recompute_fn", None)).get("recompute_context"), TorchDispatchMode):
+            return True
+    return False
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    if getattr(function, "__module__", None) != "torch.utils.checkpoint":
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if name in ("frame", "recompute_context")}
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def overloads(name: str) -> list[Any]:
+    """Those of an ATen operator that the dispatcher knows, less the forms with `out`. None if this torch lacks it."""
+    packet = getattr(torch.ops.aten, name, None)
+    found = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
+    known = [operator for operator in found if torch._C._dispatch_has_kernel(operator.name())]
+    return [operator for operator in known if not any(argument.is_out for argument in operator._schema.arguments)]
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)  # type: ignore[arg-type]
+
+
+def redispatch(operator: Any, keys: Any, without: str, args: Any, kwargs: Any) -> Any:
+    """Go on as if there were no kernel for that key."""
+    return operator.redispatch(keys.remove(getattr(torch._C.DispatchKey, without)), *args, **kwargs)
+
+
+def backward_compiled_without_autocast() -> Any:
+    """A context. Else torch.compile takes the backward to run under the autocast of its forward."""
+    return _functorch_config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+
+
+REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
+
+
+def run_always_called_hooks(module: nn.Module, ids: set[int]) -> None:
+    """Those with these ids, as torch runs them when a forward has raised an `Exception`."""
+    for key, hook in list(module._forward_hooks.items()):
+        if key in ids and key in module._forward_hooks_always_called:
+            hook(module, (), None)
 
 
 _COMPILER = ("torch._inductor", "torch._functorch._aot", "torch._subclasses", "torch._dynamo.variables")

@@ -16,7 +16,7 @@ from precision_plugin._core.model.regions import cast
 from precision_plugin._core.step import optimizers
 from precision_plugin._core.step.options import StepOptions
 from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._lightning.shim import collect_weights_within, fabric_allows_backward, lift_refusal
+from precision_plugin._lightning.shim import COLLECT_WEIGHTS, fabric_allows_backward, lift_refusal, wrap_methods
 from precision_plugin._torch_shim import is_sharded
 
 __all__ = ["AmpPrecision"]
@@ -46,7 +46,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         if self._connector is not None:
             refuse_unsupported(self._connector.strategy)
             if self._engine.policy.half_weights:
-                collect_weights_within(self._connector.strategy, saved_to_host)
+                wrap_methods(self._connector.strategy, COLLECT_WEIGHTS, saved_to_host)
         self._find_device()
         self._refuse_half_shards(module)
         loops.adopt(self._engine, module)
@@ -58,7 +58,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def forward_context(self) -> AbstractContextManager[Any]:
         self._find_device()
-        return self._autocast()
+        return self._forward()
 
     def convert_output(self, data: Any) -> Any:
         return data if self._engine.policy.passthrough else cast(data, torch.get_default_dtype())

@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from precision_plugin._core.float32_engine import Float32Engine
 from precision_plugin._core.grad_stats import Clip, Flag, GradStats
 from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.loss_scale import LossId, Scales
-from precision_plugin._core.model import gradient_sums
+from precision_plugin._core.model import autocast_rules, gradient_sums
+from precision_plugin._core.model.dtype_errors import explained
 from precision_plugin._core.model.regions import autocast_disabled, drop_casts
 from precision_plugin._core.model.statistics import Statistics
 from precision_plugin._core.policy import Policy
@@ -87,6 +88,8 @@ class MixedEngine(Float32Engine):
         with ExitStack() as stack:
             if model is None:  # a whole training step, in which a bare `optimizer.step()` may raise
                 stack.callback(self._stepper.reset)
+            else:
+                stack.enter_context(autocast_rules.applied())
             yield stack.enter_context(self._diagnosis.forward(model, inputs))
 
     @contextmanager
@@ -115,6 +118,7 @@ class MixedEngine(Float32Engine):
             batch.note_found_inf(found_inf[0])
 
         with self._diagnosis.backward([loss], loss_id, scale), autocast_disabled(), ExitStack() as stack:
+            stack.enter_context(self._explained())
             drop_casts()
             # Without a scale to move, an earlier overflow is worth a wait only where there has been one.
             if unscale and (self.policy.moving_scale or self._history.streak or grads.has_overflowed):
@@ -148,11 +152,14 @@ class MixedEngine(Float32Engine):
         if self._scales.has_held(loss_id) or self._diagnosis.is_watching:
             return scale
         modules = [module for root in self.models for module in root.modules()]
-        with autocast_disabled():
+        with autocast_disabled(), self._explained():
             floor, harmless = self.policy.min_scale, {gradient_sums.NODE, *self._ranks.harmless_nodes()}
             scale = search.first_scale(outputs, _as_list(inputs), grad_outputs, scale, floor, modules, harmless)
         self._scales.lower(loss_id, self._ranks.smallest(scale))
         return self._scales.get(loss_id)
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(lambda: self._models.roots)
 
     def _parameters(self, *more: Tensor) -> list[Tensor]:
         found = [*(self._model_parameters or self._models.parameters()), *more]
@@ -214,7 +221,7 @@ class MixedEngine(Float32Engine):
             scaled = torch.autograd.grad([_float32(out) * scale for out in outputs], inputs, **kwargs)
             return scaled, search.largest(_as_list(scaled), peaks=self.policy.loss_scale == "adaptive") / scale
 
-        with self._diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled():
+        with self._diagnosis.backward(outputs, loss_id, scale) as found, autocast_disabled(), self._explained():
             scaled, largest = run(scale)
             if largest == math.inf and not training:
                 scale = search.highest_scale(lambda tried: run(tried)[1] < math.inf, scale, self.policy.min_scale)

@@ -51,6 +51,12 @@ def parse_scale(name: str, value: object, also: str = "") -> float:
     return scale
 
 
+def parse_positive(name: str, value: object) -> float:
+    if not 0 < (number := _number(value)) < math.inf:
+        raise ValueError(f"{name}={value!r} is invalid. Pass a finite number above 0.")
+    return number
+
+
 def parse_count(name: str, value: object) -> int:
     count = _number(value)
     if not (count >= 1 and count.is_integer()):
@@ -146,7 +152,7 @@ def make_policy(
     skip_together: object = False,
     fuse_optimizers: object = None,
     keep_float32: Sequence[str] | str | None = None,
-    cache_casts: object = True,
+    cache_casts: object = False,
     diagnose: object = True,
     float32_norms: bool = True,
     shows_half: bool = False,

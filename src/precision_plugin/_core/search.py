@@ -78,6 +78,8 @@ def first_scale(
     leaves, python_nodes = graph.inspect(outputs)
     if python_nodes - harmless_nodes or any(map(_torch_shim.is_fully_sharded, modules)):
         return scale
+    if any(map(_torch_shim.is_selectively_checkpointed, graph.graph_nodes(output.grad_fn for output in outputs))):
+        return scale
     if not all(output.isfinite().all() for output in outputs):
         return scale
     try:

@@ -18,7 +18,7 @@ MASTER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.int16}
 
 
 def master_of(weight: Tensor) -> Tensor | None:
-    return weight.__dict__.get(ATTRIBUTE)
+    return getattr(weight, ATTRIBUTE, None)
 
 
 def set_master(weight: Tensor, master: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """What the Trainer's and Fabric's plugins share: their arguments, their state, and the user's questions."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from precision_plugin._core import checkpoint
 from precision_plugin._core.engine import Engine, make_engine, successor
 from precision_plugin._core.loss_scale import LossId
+from precision_plugin._core.model import autocast_rules
+from precision_plugin._core.model.dtype_errors import explained
 from precision_plugin._core.model.true_weights import saved_to
 from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._kernels.choice import backend_for
@@ -35,9 +37,10 @@ def refuse_unsupported(strategy: object) -> None:
             raise ValueError(f"AmpPrecision does not support this strategy: {reason}.")
 
 
-def saved_to_host() -> AbstractContextManager[None]:
+def saved_to_host(collect: Callable[[], Any]) -> Any:
     """A checkpoint's float32 copies of half weights take none of a GPU's memory."""
-    return saved_to(torch.device("cpu"))
+    with saved_to(torch.device("cpu")):
+        return collect()
 
 
 def unwrap(optimizer: Any) -> Optimizer:
@@ -106,7 +109,7 @@ class PluginBase(shim.Guest):
         skip_together: bool = False,
         fuse_optimizers: bool | None = None,
         keep_float32: Sequence[str] | None = None,
-        cache_casts: bool = True,
+        cache_casts: bool = False,
         diagnose: bool = True,
     ) -> None:
         """Mixed precision that keeps a float32 module right.
@@ -126,7 +129,7 @@ class PluginBase(shim.Guest):
             skip_together: Once an optimizer skips, the later ones in that batch skip too.
             fuse_optimizers: Run plain Adam, AdamW and SGD on the kernels. On, except for "32-true".
             keep_float32: Modules to run in float32: dotted names, patterns with *, or class names.
-            cache_casts: Cast each weight once per forward, however often it is used.
+            cache_casts: Cast each weight once per forward, however often it is used. The manual says when that is safe.
             diagnose: Look for the cause when steps keep being skipped.
         """
         self._arguments: dict[str, Any] = dict(
@@ -217,6 +220,14 @@ class PluginBase(shim.Guest):
         if policy.compute_dtype is torch.float32:
             return nullcontext()
         return torch.autocast(self._device.type, policy.compute_dtype, cache_enabled=policy.cache_casts)
+
+    @contextmanager
+    def _forward(self) -> Iterator[None]:
+        if self._own_engine.policy.compute_dtype is torch.float32:
+            yield
+            return
+        with self._autocast(), autocast_rules.applied(), explained(lambda: self._own_engine.models):
+            yield
 
     def _refuse_half_shards(self, module: torch.nn.Module) -> bool:
         """Say whether the module is sharded."""

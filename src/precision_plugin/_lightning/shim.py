@@ -11,7 +11,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -52,25 +52,31 @@ def lift_refusal(namespace: str) -> None:
     connector._check_config_and_set_final_flags = check
 
 
-class _Within:
-    def __init__(self, strategy: Any, name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
-        self._strategy, self._name, self._context = strategy, name, context
+# Lightning calls no hook before it collects the weights for a checkpoint, and shows no plugin what a step returns.
+COLLECT_WEIGHTS = ("lightning_module_state_dict", "get_module_state_dict")  # the Trainer's, and Fabric's
+STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+Around = Callable[[Callable[[], Any]], Any]  # it gets the call, ready to be made
+
+
+class _Wrapped:
+    def __init__(self, strategy: Any, name: str, around: Around) -> None:
+        self._strategy, self._name, self._around = strategy, name, around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._context():
-            return getattr(type(self._strategy), self._name)(self._strategy, *args, **kwargs)
+        method = getattr(type(self._strategy), self._name)
+        return self._around(functools.partial(method, self._strategy, *args, **kwargs))
 
 
-def collect_weights_within(strategy: Any, context: Callable[[], AbstractContextManager[None]] | None) -> None:
-    """Lightning calls no hook before it collects the weights for a checkpoint, so wrap that on this one strategy.
+def wrap_methods(strategy: Any, names: Iterable[str], around: Around) -> None:
+    """Of this one strategy."""
+    for name in names:
+        if hasattr(strategy, name) and name not in vars(strategy):
+            setattr(strategy, name, _Wrapped(strategy, name, around))
 
-    None undoes it.
-    """
-    for name in ("lightning_module_state_dict", "get_module_state_dict"):  # the Trainer's, and Fabric's
-        if isinstance(vars(strategy).get(name), _Within):
-            delattr(strategy, name)
-        if context is not None and hasattr(strategy, name) and name not in vars(strategy):
-            setattr(strategy, name, _Within(strategy, name, context))
+
+def unwrap_methods(strategy: Any) -> None:
+    for name in [name for name, value in vars(strategy).items() if isinstance(value, _Wrapped)]:
+        delattr(strategy, name)
 
 
 def run_hooks_and_clip(plugin: Any, model: Any, optimizer: Any) -> None:

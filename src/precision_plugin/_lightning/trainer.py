@@ -16,7 +16,7 @@ from precision_plugin._core.engine import successor
 from precision_plugin._core.grad_stats import Clip
 from precision_plugin._core.loss_scale import LossId
 from precision_plugin._core.model import half_weights
-from precision_plugin._core.model.regions import drop_casts
+from precision_plugin._core.model.regions import drop_casts, widen
 from precision_plugin._core.step.options import StepOptions
 from precision_plugin._kernels.half_weight import close_all
 from precision_plugin._lightning import metrics, schedules, shim
@@ -29,6 +29,10 @@ from precision_plugin._lightning.observers import (
     user_defines,
 )
 from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
+
+
+def _with_float32_outputs(step: Callable[[], Any]) -> Any:
+    return widen(step())
 
 
 class _Run:
@@ -68,7 +72,9 @@ class TrainerPlugin(PluginBase):
         self._device = trainer.strategy.root_device
         self._engine.add_model(module, training=trainer.state.fn == "fit")
         if self._engine.policy.half_weights:
-            shim.collect_weights_within(trainer.strategy, saved_to_host)
+            shim.wrap_methods(trainer.strategy, shim.COLLECT_WEIGHTS, saved_to_host)
+        if self._engine.policy.compute_dtype is not torch.float32:
+            shim.wrap_methods(trainer.strategy, shim.STEPS, _with_float32_outputs)
         self._run = _Run(module, sharded)
         return module  # type: ignore[no-any-return]
 
@@ -89,7 +95,7 @@ class TrainerPlugin(PluginBase):
         self._own_engine = successor(engine, engine.policy)
         if run is not None:
             run.until_next_batch.close()
-            shim.collect_weights_within(run.module.trainer.strategy, None)
+            shim.unwrap_methods(run.module.trainer.strategy)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
         engine.release()  # last, since its warning about skips may be an error
@@ -101,7 +107,7 @@ class TrainerPlugin(PluginBase):
     def forward_context(self) -> Iterator[None]:
         drop_casts()
         close_all()
-        with self._autocast():
+        with self._forward():
             yield
 
     @contextmanager

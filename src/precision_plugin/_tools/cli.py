@@ -109,10 +109,31 @@ def _load(path: str) -> Mapping[str, Any]:
     return saved
 
 
+def _verdict(saved: Mapping[str, Any], state: checkpoint.Saved, damaged: bool) -> str:
+    """What it holds, and what a resume would do with it."""
+    has_optimizer = any("optim" in str(name) and part for name, part in saved.items() if isinstance(part, dict | list))
+    parts = {"weights": next(_tensors(saved), None), "optimizer state": has_optimizer, "a loss scale": state.scales}
+    *others, last = [name for name, present in parts.items() if present] or ["nothing to train with"]
+    step = f", after {steps} steps" if isinstance(steps := saved.get("global_step"), int) else ""
+    holds = f"It holds {', '.join(others)}{' and ' if others else ''}{last}{step}."
+    if damaged:
+        return f"{holds}\nSome of its values are not finite, and a resume would carry them on. Use an earlier checkpoint."
+    if not has_optimizer:
+        return f"{holds}\nTraining cannot resume from it. Load it into the model, and start a new fit."
+    is_kept = state.scales and not any(map(checkpoint.is_broken, state.scales.values()))
+    scale = "keep the saved loss scale" if is_kept else "search for a new loss scale"
+    return f"{holds}\nA resume would go on from there, in any precision. In float16 it would {scale}."
+
+
 def _inspect(path: str) -> None:
     saved = _load(path)
     key = checkpoint.find(saved) or ("amp" if saved.get("amp") else None)
     state = checkpoint.Saved(None, {}, 0) if key is None else checkpoint.parse(saved[key], key)
+    # Callbacks keep infinities of their own, such as ModelCheckpoint's best score so far.
+    tensors = _tensors({name: part for name, part in saved.items() if name not in ("callbacks", "loops")})
+    dense = ((name, t.coalesce().values() if t.is_sparse else t) for name, t in tensors if t.is_floating_point())
+    bad = [(name, count, t.numel()) for name, t in dense if (count := int((~t.double().isfinite()).sum()))]
+    print(_verdict(saved, state, damaged=bool(bad)), end="\n\n")
     print(f"precision: {_printable(state.precision or 'not recorded')}")
     dtypes = Counter(str(t.dtype).removeprefix("torch.") for _, t in _tensors(saved.get("state_dict", saved)))
     print(f"weights: {', '.join(f'{count} {name}' for name, count in dtypes.items()) or 'none'}")
@@ -122,10 +143,6 @@ def _inspect(path: str) -> None:
         print("scale: none")
     if state.precision:
         print(f"skipped steps: {state.skipped_steps}")
-    # Callbacks keep infinities of their own, such as ModelCheckpoint's best score so far.
-    tensors = _tensors({name: part for name, part in saved.items() if name not in ("callbacks", "loops")})
-    dense = ((name, t.coalesce().values() if t.is_sparse else t) for name, t in tensors if t.is_floating_point())
-    bad = [(name, count, t.numel()) for name, t in dense if (count := int((~t.double().isfinite()).sum()))]
     print(f"non-finite tensors: {len(bad) or 'none'}")
     for name, count, size in bad:
         print(f"  {_printable(name)}: {count} of {size} values")

@@ -12,6 +12,8 @@ from precision_plugin._core.grads import values
 from precision_plugin._core.policy import parse_count
 from precision_plugin._lightning.plugin import PluginBase
 from precision_plugin._tools import report_page
+from precision_plugin._tools.audit import Audit
+from precision_plugin._tools.audit_callback import AuditCallback
 from precision_plugin._tools.report_page import HIGHEST, LOWEST, Layer, Point
 
 _MAX_POINTS = 2000
@@ -31,6 +33,7 @@ class ReportCallback:
         self._layers: dict[str, Layer] = {}
         self._batches = 0
         self._stride = 1
+        self._all_steps = self._skipped_before = 0
         self._steps: dict[int, int] = {}  # by optimizer, since the last sample
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -40,7 +43,11 @@ class ReportCallback:
             raise ValueError(f"PrecisionReport's path {str(self._path)!r} is a folder. Name a file in it.")
         self._path.parent.mkdir(parents=True, exist_ok=True)
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._all_steps, self._skipped_before = 0, trainer.precision_plugin.skipped_steps
+
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._all_steps += 1
         waited = self._steps.get(id(optimizer), self._every)
         self._steps[id(optimizer)] = waited + 1
         if waited < self._every or not trainer.is_global_zero:
@@ -75,10 +82,33 @@ class ReportCallback:
     def _point(self, trainer: Any) -> Point:
         return Point(self._batches, self._scales(trainer), trainer.precision_plugin.skipped_steps)
 
+    def _faults(self, trainer: Any, audit: Audit | None) -> list[str]:
+        """Each says what went wrong, and what to change."""
+        plugin, faults = trainer.precision_plugin, []
+        policy, skipped = plugin._engine.policy, plugin.skipped_steps - self._skipped_before
+        if skipped > max(2, self._all_steps / 10):
+            faults.append(
+                f"{skipped} of {self._all_steps} steps were skipped, since their gradients were not finite. Look for "
+                "batches with NaN in them where the chart below rises, and read the run's warnings, which name the "
+                "module." + (' Or try "bf16-mixed", which has more range.' if policy.loss_scale else "")
+            )
+        faint = [name for name, layer in self._layers.items() if layer.is_faint()]
+        silent = bool(self._layers) and not any(any(layer.counts) for layer in self._layers.values())
+        if policy.compute_dtype is torch.float16 and (faint or silent):
+            fix = "a higher max_scale" if policy.loss_scale == "adaptive" else 'loss_scale="adaptive"'
+            place = "every layer" if silent else f"{len(faint)} of {len(self._layers)} layers, first in {faint[0]}"
+            faults.append(f'Gradients are too small for float16 in {place}. Pass {fix}, or use "bf16-mixed".')
+        if audit is not None and not audit._healthy:
+            faults.append(f"The audit found lost accuracy. {audit._verdict} Use {audit._line}.")
+        return faults
+
     def _write(self, trainer: Any, error: str | None) -> None:
         if trainer.is_global_zero:
             title = f"{type(trainer.lightning_module).__name__} in {trainer.precision_plugin.precision}"
-            page = report_page.render(title, [*self._points, self._point(trainer)], self._layers, error)
+            audit = next((one.result for one in trainer.callbacks if isinstance(one, AuditCallback)), None)
+            faults = ([f"Training stopped. {error}"] if error else []) + self._faults(trainer, audit)
+            points = [*self._points, self._point(trainer)]
+            page = report_page.render(title, faults, str(audit or ""), points, self._layers)
             self._path.write_text(page, encoding="utf-8")
 
 

@@ -1,5 +1,6 @@
 """Draws the HTML report: inline SVG, no scripts, and nothing fetched."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from html import escape
@@ -14,7 +15,8 @@ svg { display: block; width: 100%; height: auto } text { font-size: 12px; fill: 
 table { border-collapse: collapse; width: 100% } td, th { padding: .15rem .5rem; text-align: right }
 td:first-child, th:first-child { text-align: left; overflow-wrap: anywhere } th { vertical-align: bottom }
 tr { border-bottom: 1px solid #e2e8f0 } .plot { width: 52% } .bad { color: #b3261e; font-weight: 600 }
-.error { background: #fdecea; padding: .75rem; border-left: 4px solid #b3261e }
+.fault { background: #fdecea; padding: .75rem; border-left: 4px solid #b3261e }
+.healthy { background: #e8f5ec; padding: .75rem; border-left: 4px solid #2c8a4b } pre { white-space: pre-wrap }
 """
 
 
@@ -36,23 +38,34 @@ class Layer:
     def share_below(self, power: int) -> float:
         return (self.zeros + sum(self.counts[: power - LOWEST])) / max(1, self.zeros + sum(self.counts))
 
+    def is_faint(self) -> bool:
+        """Whether most of the values that are not zero lose digits."""
+        return sum(self.counts[: _NORMAL - LOWEST]) > sum(self.counts) / 2
+
+
+def _round_step(span: float, parts: int) -> int:
+    """The smallest of 1, 2, 5, 10, 20 and so on that covers the span in so many parts."""
+    return next(step for power in itertools.count() for n in (1, 2, 5) if (step := n * 10**power) * parts >= span)
+
 
 def _chart(series: dict[str, list[tuple[int, float]]], last: int, logarithmic: bool) -> str:
     values = [math.log2(y) if logarithmic else y for line in series.values() for _, y in line]
     low = math.floor(min(values)) - 1 if logarithmic else 0
-    step = max(1, math.ceil((max(values) + logarithmic - low) / 4))
+    step = _round_step(max(values) + logarithmic - low, 4)
+    low -= low % step
+    parts_high = max(1, math.ceil((max(values) + logarithmic - low) / step))
 
     def place(batch: float, value: float) -> tuple[float, float]:
-        return 60 + 820 * batch / max(1, last), 150 - 140 * (value - low) / (4 * step)
+        return 60 + 820 * batch / max(1, last), 150 - 140 * (value - low) / (parts_high * step)
 
     parts = []
-    for value in range(low, low + 4 * step + 1, step):
+    for value in range(low, low + parts_high * step + 1, step):
         y = place(0, value)[1]
         label = f'2<tspan dy="-5" font-size="10">{value}</tspan>' if logarithmic else value
         parts.append(
             f'<path d="M60 {y}H880" stroke="#e2e8f0"/><text x="52" y="{y + 4}" text-anchor="end">{label}</text>'
         )
-    for batch in sorted({last * i // 4 for i in range(5)}):
+    for batch in range(0, last + 1, _round_step(last, 8)):
         parts.append(f'<text x="{place(batch, 0)[0]}" y="168" text-anchor="middle">{batch}</text>')
     parts.append('<text x="470" y="186" text-anchor="middle">batch</text>')
     for index, line in enumerate(series.values()):
@@ -84,7 +97,10 @@ def _row(name: str, layer: Layer) -> str:
     )
 
 
-def render(title: str, points: list[Point], layers: dict[str, Layer], error: str | None) -> str:
+def render(title: str, faults: list[str], audit: str, points: list[Point], layers: dict[str, Layer]) -> str:
+    checked = "and the audit found no lost accuracy." if audit else "and none of the gradients is too small. To check accuracy too, add PrecisionAudit()."
+    verdict = "".join(f'<p class="fault">{escape(fault)}</p>' for fault in faults)
+    verdict = verdict or f'<p class="healthy"><b>Healthy.</b> Few or no steps were skipped, {checked}</p>'
     last = points[-1]
     scales = {name: [(p.batch, p.scales[name]) for p in points if name in p.scales] for name in last.scales}
     legend = ", ".join(
@@ -97,7 +113,8 @@ def render(title: str, points: list[Point], layers: dict[str, Layer], error: str
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(title)}</title><style>{_STYLE}</style>
 <h1>{escape(title)}</h1>
-{f'<p class="error">{escape(error)}</p>' if error else ""}
+{verdict}
+{f"<h2>Audit of the first batch</h2><pre>{escape(audit)}</pre>" if audit else ""}
 <h2>Loss scale</h2><p>{legend}.</p>{_chart(scales, last.batch, True)}
 <h2>Skipped steps</h2><p>{last.skipped} in {last.batch} batches.</p>
 {_chart({"skipped": [(p.batch, p.skipped) for p in points]}, last.batch, False)}

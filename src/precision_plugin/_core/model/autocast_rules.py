@@ -1,38 +1,126 @@
-"""Rules that torch's autocast lacks. They are registered through `torch.library` while any model is fitted."""
+"""Rules that torch's autocast lacks.
+
+They are registered through `torch.library` while any model is fitted, and act only within `applied`, or in a backward
+that repeats a forward. An operator that would fail on half tensors gets float32 ones. If it works in place, its
+operands take the dtype of the tensor that it writes, and its constants the nearest value that this dtype holds.
+"""
 
 import functools
+import math
 import warnings
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-_DEVICES = {"cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
-# The models share one library, which takes its rules back when the last of them lets go of it.
-_libraries: "weakref.WeakKeyDictionary[nn.Module, torch.library.Library]" = weakref.WeakKeyDictionary()
+from precision_plugin import _torch_shim
+from precision_plugin._core.model import autocast_gaps
+from precision_plugin._core.model.operands import mapped, tensors_in, widened
+from precision_plugin._kernels.formats import HALF
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Rule = Callable[[tuple[Any, ...], dict[str, Any]], Call | None]  # None where the arguments will do as they are
+
+_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALF}
+# The holders share one library, which takes its rules back when the last of them lets go of it.
+_libraries: "weakref.WeakKeyDictionary[object, torch.library.Library]" = weakref.WeakKeyDictionary()
+_forwards: list[None] = []  # an entry for each that is running, in any thread
 
 
-@torch.compiler.disable
-def _cross_entropy_in_float32(device: str, *arguments: object) -> Tensor:
-    """A GPU's autocast refuses BCELoss, where the CPU's runs it in float32."""
-    widened = [a.to(torch.promote_types(a.dtype, torch.float32)) if isinstance(a, Tensor) else a for a in arguments]
-    with torch.autocast(device, enabled=False):
-        return torch.ops.aten.binary_cross_entropy(*widened)  # type: ignore[no-any-return]
+def _too_large(value: object, dtype: torch.dtype) -> bool:
+    return isinstance(value, int | float) and _LARGEST.get(dtype, math.inf) < abs(value) < math.inf
+
+
+def _would_fail(args: Any, kwargs: Any) -> bool:
+    dtypes = {tensor.dtype for tensor in tensors_in(args, kwargs) if tensor.is_floating_point()}
+    if len(dtypes) > 1:
+        return not dtypes.isdisjoint(HALF)
+    return any([_too_large(value, dtype) for dtype in dtypes for value in (*args, *kwargs.values())])
+
+
+def _in_float32(args: Any, kwargs: Any) -> Call:
+    return widened((args, kwargs))  # type: ignore[no-any-return]
+
+
+def _in_float32_if_needed(args: Any, kwargs: Any) -> Call | None:
+    return _in_float32(args, kwargs) if _would_fail(args, kwargs) else None
+
+
+def _in_written_dtype(args: Any, kwargs: Any) -> Call | None:
+    if not (_would_fail(args, kwargs) and args[0].is_floating_point()):
+        return None
+    dtype = args[0].dtype
+
+    def fitted(value: Any) -> Any:
+        if _too_large(value, dtype):
+            return math.copysign(_LARGEST[dtype], value)
+        return mapped(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+    return tuple(map(fitted, args)), {name: fitted(value) for name, value in kwargs.items()}
+
+
+def _with_float32_weights(places: list[int], args: Any, kwargs: Any) -> Call | None:
+    half = [place for place in places if place < len(args) and getattr(args[place], "dtype", None) in HALF]
+    if not (half and _would_fail(args, kwargs)):
+        return None
+    return tuple(value.float() if place in half else value for place, value in enumerate(args)), kwargs
+
+
+def _kernel(operator: Any, device: str, rule: Rule) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        call = rule(args, kwargs) if _forwards or _torch_shim.in_backward() else None
+        if call is None:
+            return _torch_shim.redispatch(operator, keys, _KEYS[device], args, kwargs)
+        with torch.autocast(device, enabled=False):
+            return operator(*call[0], **call[1])
+
+    return kernel  # type: ignore[no-any-return]
+
+
+def _rules() -> Iterator[tuple[Any, Rule]]:
+    for name in autocast_gaps.PARTICULAR:
+        yield from ((operator, _in_float32_if_needed) for operator in _torch_shim.overloads(name))
+        yield from ((operator, _in_written_dtype) for operator in _torch_shim.overloads(f"{name}_"))
+    for name in autocast_gaps.NORMS:
+        for operator in _torch_shim.overloads(name):
+            names = _torch_shim.argument_names(operator)
+            yield operator, functools.partial(_with_float32_weights, [names.index("weight"), names.index("bias")])
+    for name in autocast_gaps.FLOAT32:
+        yield from ((operator, _in_float32) for operator in _torch_shim.overloads(name))
 
 
 def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being overridden
-        for device, key in _DEVICES.items():
-            rule = functools.partial(_cross_entropy_in_float32, device)
-            library.impl("binary_cross_entropy", rule, key, allow_override=True)
+    library, rules = torch.library.Library("aten", "IMPL"), list(_rules())
+    (refused,) = _torch_shim.overloads(autocast_gaps.REFUSED)
+    for device, key in _KEYS.items():
+        for operator, rule in rules:
+            if not _torch_shim.has_kernel(operator, key):
+                library.impl(operator, _kernel(operator, device, rule), key, with_keyset=True)
+        if device != "cpu":
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that a kernel is being overridden
+                library.impl(refused, _kernel(refused, device, _in_float32), key, with_keyset=True, allow_override=True)
     return library
 
 
-def hold(model: nn.Module) -> None:
-    _libraries[model] = next(iter(_libraries.values()), None) or _register()
+def hold(holder: object) -> None:
+    _libraries[holder] = next(iter(_libraries.values()), None) or _register()
 
 
-def let_go(model: nn.Module) -> None:
-    _libraries.pop(model, None)
+def let_go(holder: object) -> None:
+    _libraries.pop(holder, None)
+
+
+@contextmanager
+def applied() -> Iterator[None]:
+    """Surround a forward."""
+    _forwards.append(None)
+    try:
+        with _torch_shim.backward_compiled_without_autocast():
+            yield
+    finally:
+        _forwards.pop()

@@ -1,6 +1,7 @@
 """Which of a model's modules run in float32, and which of its weights are not rounded."""
 
 import fnmatch
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -29,6 +30,10 @@ def _sensitive(module: nn.Module) -> bool:
         or any(name.endswith(("_orig", "weight_g")) for name, _ in module.named_parameters(recurse=False))
         or all(is_lazy(p) or p.ndim < 2 for p in own_parameters(module))
     )
+
+
+def _is_metric(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
 
 
 def _matches(pattern: str, name: str, module: nn.Module) -> bool:
@@ -70,7 +75,8 @@ class Exemptions:
         asked += [*strict, *(listed if policy.compute_dtype is torch.float16 else [])]
         self.kept = {module for module in asked if isinstance(module, nn.Module)}  # they run in float32
         self.scripted = {module for module in modules if isinstance(module, torch.jit.ScriptModule)}  # take no hooks
-        self.inside = {inner for module in self.kept | self.scripted for inner in module.modules()}
+        self.metrics = set(filter(_is_metric, modules))  # their `update` runs in float32
+        self.inside = {inner for module in self.kept | self.scripted | self.metrics for inner in module.modules()}
 
         def ids(owners: set[nn.Module]) -> set[int]:
             return {id(p) for module in owners for p in own_parameters(module)}  # a tied weight is kept for all

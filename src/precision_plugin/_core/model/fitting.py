@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._core.model import autocast_rules, half_weights, hooks
 from precision_plugin._core.model.exemptions import UNCAST, Exemptions, check_names, is_norm
-from precision_plugin._core.model.regions import Region, drop_stale_casts, follow_autocast, follow_weight
+from precision_plugin._core.model.regions import Region, drop_stale_casts, follow_autocast, follow_weight, in_float32
 from precision_plugin._core.model.true_weights import TrueWeight
 from precision_plugin._core.policy import Policy
 from precision_plugin._torch_shim import contents, own_parameters
@@ -53,7 +53,7 @@ class Fitting:
         return modules, params
 
     def _fit(self, root: nn.Module, modules: list[nn.Module]) -> None:
-        autocast_rules.hold(root)
+        autocast_rules.hold(self)
         exemptions = Exemptions(root, self._policy)
         self._weights.convert(root, exemptions)
         for module in modules:
@@ -61,9 +61,13 @@ class Fitting:
             if is_new and (added := _casts(module, self._policy, exemptions)):
                 hooks.add(module, added)
                 self._hooked.add(module)
+        for metric in exemptions.metrics:
+            hooks.wrap(metric, "update", in_float32)
+            self._hooked.add(metric)
         hooks.conceal(root)
 
     def undo(self, root: nn.Module) -> None:
+        autocast_rules.let_go(self)
         _undo(root, list(self._hooked), [*root.parameters(), *self._weights.changed()])
 
 
@@ -72,7 +76,6 @@ def _shape(modules: list[nn.Module], params: list[Tensor]) -> int:
 
 
 def _undo(root: nn.Module, more: list[nn.Module], params: list[Tensor], unless: Policy | None = None) -> None:
-    autocast_rules.let_go(root)
     recurrent = [
         m for m in root.modules() if isinstance(m, nn.RNNBase) and isinstance(next(m.parameters()), TrueWeight)
     ]
@@ -86,6 +89,7 @@ def _undo(root: nn.Module, more: list[nn.Module], params: list[Tensor], unless: 
 def add_hooks(root: nn.Module, handles: list[RemovableHandle]) -> None:
     """A front end's, which go when the others do."""
     hooks.add(root, handles)
+    hooks.guard(root)
     hooks.conceal(root)
 
 

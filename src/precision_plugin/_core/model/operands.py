@@ -9,7 +9,9 @@ from torch import Tensor
 
 from precision_plugin._kernels.formats import HALF
 
-_NAMES_A_HALF_DTYPE = re.compile(r"\b(half|b?float16)|(Half|BFloat16)Tensor|(same|expected) (scalar |d)?type", re.I)
+_NAMES_A_HALF_DTYPE = re.compile(
+    r"\b(half|b?float16)|(Half|BFloat16)Tensor|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal", re.I
+)
 
 
 def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
@@ -37,7 +39,7 @@ def widened(value: Any) -> Any:
 
 
 def is_dtype_error(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and _NAMES_A_HALF_DTYPE.search(str(error)) is not None
+    return isinstance(error, RuntimeError | TypeError) and _NAMES_A_HALF_DTYPE.search(str(error)) is not None
 
 
 def retried_in_one_dtype(call: Callable[[Any, Any], Any], args: Any, kwargs: Any, in_place: bool) -> Any:

@@ -142,21 +142,23 @@ class Region:
         _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
         torch.set_autocast_cache_enabled(cached and not self.uncached)
         torch.set_autocast_enabled(device, self.dtype is not torch.float32)
-        if self.dtype is not torch.float32:
+        if self.dtype is not torch.float32:  # a float32 region sets nothing that the autocast around it does not reset
             torch.set_autocast_dtype(device, self.dtype)
-        torch.autocast_increment_nesting()
+            torch.autocast_increment_nesting()
         if self.widens:
             return widen((args, kwargs))
         return None if self.inputs is None else cast((args, kwargs), self.inputs)
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not _thread.open or _thread.open[-1][:2] != (id(self), id(module)):
+        own = [place for place, entry in enumerate(_thread.open) if entry[:2] == (id(self), id(module))]
+        if not own:
             return None
-        _, _, device, enabled, dtype, cached = _thread.open.pop()
+        _, _, device, enabled, dtype, cached = _thread.open[own[-1]]
+        del _thread.open[own[-1] :]  # with any inner regions that Ctrl-C has left open
         torch.set_autocast_cache_enabled(cached)
         torch.set_autocast_enabled(device, enabled)
         torch.set_autocast_dtype(device, dtype)
-        if torch.autocast_decrement_nesting() == 0:
+        if self.dtype is not torch.float32 and torch.autocast_decrement_nesting() == 0:
             drop_casts()
         return None if self.outputs is None else cast(output, self.outputs)
 
@@ -173,6 +175,13 @@ def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A pre-hook for layers that need their inputs in their weight's dtype."""
     weight = getattr(module, "weight_ih_l0" if isinstance(module, nn.RNNBase) else "weight", None)
     return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
+
+
+def in_float32(module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
+    """Surrounds a method other than `forward`."""
+    args, kwargs = widen((args, kwargs))
+    with torch.autocast(_device_type(module, (args, kwargs)), enabled=False):
+        return method(*args, **kwargs)
 
 
 def drop_casts() -> None:

@@ -1,0 +1,76 @@
+"""Lets a model run without a trace, and with the same random draws in every precision."""
+
+import random
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from precision_plugin._core.model import hooks
+from precision_plugin._core.model.operands import mapped, tensors_in, widened
+from precision_plugin._kernels.formats import HALF
+from precision_plugin._kernels.half_weight import StoredParameter, true_copy
+from precision_plugin._torch_shim import TorchDispatchMode
+
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
+
+
+def _copy(value: Any, copies: dict[int, Tensor], in_float32: bool) -> Any:
+    if type(value) in _CONTAINERS:
+        value = value.copy()
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            value[key] = _copy(value[key], copies, in_float32) if isinstance(value[key], Tensor) else value[key]
+        return value
+    if type(value) not in (Tensor, nn.Parameter) and not isinstance(value, StoredParameter):
+        return value
+    if id(value) not in copies:
+        data = true_copy(value) if in_float32 or value.dtype not in HALF else value.detach().clone()
+        copies[id(value)] = nn.Parameter(data, value.requires_grad) if isinstance(value, nn.Parameter) else data
+    return copies[id(value)]
+
+
+def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+class _Float32Draws(TorchDispatchMode):
+    """From the same seed, torch draws other numbers in half precision than in float32."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded not in operator.tags or "rnn" in name:
+            return operator(*args, **kwargs)
+        dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in tensors_in(args, kwargs))]
+        dtype = next((dtype for dtype in dtypes if dtype is not None), None)
+        if dtype not in HALF:
+            return operator(*args, **kwargs)
+        result = operator(*widened(args), **{**kwargs, **({"dtype": torch.float32} if "dtype" in kwargs else {})})
+        if name.endswith("_"):
+            return args[0].copy_(result)
+        return mapped(result, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+@contextmanager
+def sandbox(root: nn.Module, device: torch.device, in_float32: bool) -> Iterator[None]:
+    """The modules stay the same objects, but hold copies of their tensors, and nothing of a run under way."""
+    modules, copies = list(root.modules()), dict[int, Tensor]()
+    with ExitStack() as stack:
+        for module in modules:
+            stack.callback(_restore, module, dict(vars(module)))
+            vars(module).update({name: _copy(value, copies, in_float32) for name, value in vars(module).items()})
+        stack.enter_context(hooks.forgotten(modules))
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        on_host = device.type == "cpu"
+        stack.enter_context(torch.random.fork_rng([] if on_host else [device], device_type=device.type))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused kernels draw their dropout otherwise
+        stack.enter_context(_Float32Draws())
+        yield
