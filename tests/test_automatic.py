@@ -96,7 +96,7 @@ def test_row_2_torchs_fused_adamw_is_clipped(host, precision, fuse):
     host.compare(dict(precision=precision, fuse_optimizers=fuse), optimizer=optimizer, trainer=CLIPS[1])
 
 
-TORCH_OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
+TORCH_OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Muon NAdam RAdam RMSprop Rprop SGD".split()
 
 
 @pytest.mark.parametrize("name", TORCH_OPTIMIZERS)

@@ -137,9 +137,8 @@ def test_the_temporal_fusion_transformer_in_float16():
 
     def fit(plugin):
         torch.manual_seed(0)
-        model = forecasting.TemporalFusionTransformer.from_dataset(
-            data, hidden_size=8, dropout=0.0, optimizer="sgd", learning_rate=0.01, reduce_on_plateau_patience=None
-        )
+        model = forecasting.TemporalFusionTransformer.from_dataset(data, hidden_size=8, dropout=0.0)
+        model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0.01)
         before = weights(model)
         host.trainer(plugin, max_steps=3).fit(model, data.to_dataloader(train=False, batch_size=16))
         return torch.cat([(value - before[name]).flatten() for name, value in weights(model).items()])

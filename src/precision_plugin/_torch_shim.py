@@ -78,7 +78,7 @@ def in_python_backward() -> bool:
 
 def is_selectively_checkpointed(node: Any) -> bool:
     """Whether an autograd node's tensors are recomputed under a dispatch mode, which serves one backward only."""
-    saved = [getattr(node, name) for name in _saved_names(type(node))]
+    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
     for one in [one for some in saved for one in (some if isinstance(some, tuple) else (some,))]:
         frame = _closure(getattr(one, "unpack_hook", None)).get("frame")
         if isinstance(_closure(getattr(frame, "recompute_fn", None)).get("recompute_context"), TorchDispatchMode):
@@ -115,7 +115,7 @@ def argument_names(operator: Any) -> list[str]:
 
 
 def has_kernel(operator: Any, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)  # type: ignore[arg-type]
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
 
 
 def redispatch(operator: Any, keys: Any, without: str, args: Any, kwargs: Any) -> Any:
@@ -125,7 +125,7 @@ def redispatch(operator: Any, keys: Any, without: str, args: Any, kwargs: Any) -
 
 def backward_compiled_without_autocast() -> Any:
     """A context. Else torch.compile takes the backward to run under the autocast of its forward."""
-    return _functorch_config.patch(backward_pass_autocast="off")  # type: ignore[attr-defined]
+    return _functorch_config.patch(backward_pass_autocast="off")
 
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module

@@ -137,11 +137,15 @@ def parse(state: Any, path: str) -> Saved:
     return Saved(_field(state, path, "precision", str), scales, _field(state, path, "skipped_steps", int))
 
 
+def is_broken(state: ScaleState) -> bool:
+    return not 0 < state.scale < math.inf
+
+
 def usable(scales: dict[LossId, ScaleState], init_scale: float) -> dict[LossId, ScaleState]:
     """The same states, with those whose scale has run away started afresh."""
     result = dict(scales)
     for loss_id, state in scales.items():
-        if not 0 < state.scale < math.inf:
+        if is_broken(state):
             warnings.warn(
                 f"The saved loss scale of loss_id={loss_id!r} is {state.scale}, which cannot train. "
                 f"It is reset to {init_scale:g}.",

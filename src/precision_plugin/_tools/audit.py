@@ -63,7 +63,8 @@ class _Search:
         if self._holds(self._kept):
             roles: dict[str, set[str]] = {}
             for name in names:
-                roles.setdefault(re.sub(r"\d+(?=\.)", "*", name), set()).add(name)
+                role = re.sub(r"\d+(?=\.)", "*", name)
+                roles[role] = roles.pop(role, set()) | {name}  # it moves to the end, behind all of its parents
             self._let_go(list(roles.values()))
             self._let_go([{name} for name in names if name in self._kept])
         self.kept = [name for name in names if name in _outermost(self._kept)]
@@ -113,7 +114,12 @@ def refusal(module: nn.Module) -> str | None:
 
 
 def audit(
-    module: nn.Module, loss_fn: Callable[[], Tensor], precision: str | int, *, tolerance: float = 0.05, **plugin_arguments: Any
+    module: nn.Module,
+    loss_fn: Callable[[], Tensor],
+    precision: str | int,
+    *,
+    tolerance: float = 0.05,
+    **plugin_arguments: Any,
 ) -> Audit:
     """Compare a batch's gradient in `precision` with float32's, and find the modules that must stay in float32.
 

@@ -64,7 +64,9 @@ class AuditCallback:
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not isinstance(trainer.precision_plugin, PluginBase):
-            raise ValueError("PrecisionAudit audits AmpPrecision's settings. Add plugins=[AmpPrecision()] to the Trainer.")
+            raise ValueError(
+                "PrecisionAudit audits AmpPrecision's settings. Add plugins=[AmpPrecision()] to the Trainer."
+            )
         self._is_due = True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:

@@ -117,7 +117,9 @@ def _verdict(saved: Mapping[str, Any], state: checkpoint.Saved, damaged: bool) -
     step = f", after {steps} steps" if isinstance(steps := saved.get("global_step"), int) else ""
     holds = f"It holds {', '.join(others)}{' and ' if others else ''}{last}{step}."
     if damaged:
-        return f"{holds}\nSome of its values are not finite, and a resume would carry them on. Use an earlier checkpoint."
+        return (
+            f"{holds}\nSome of its values are not finite, and a resume would carry them on. Use an earlier checkpoint."
+        )
     if not has_optimizer:
         return f"{holds}\nTraining cannot resume from it. Load it into the model, and start a new fit."
     is_kept = state.scales and not any(map(checkpoint.is_broken, state.scales.values()))

@@ -45,7 +45,8 @@ class Layer:
 
 def _round_step(span: float, parts: int) -> int:
     """The smallest of 1, 2, 5, 10, 20 and so on that covers the span in so many parts."""
-    return next(step for power in itertools.count() for n in (1, 2, 5) if (step := n * 10**power) * parts >= span)
+    steps = (int(n * 10**power) for power in itertools.count() for n in (1, 2, 5))
+    return next(step for step in steps if step * parts >= span)
 
 
 def _chart(series: dict[str, list[tuple[int, float]]], last: int, logarithmic: bool) -> str:
@@ -98,7 +99,11 @@ def _row(name: str, layer: Layer) -> str:
 
 
 def render(title: str, faults: list[str], audit: str, points: list[Point], layers: dict[str, Layer]) -> str:
-    checked = "and the audit found no lost accuracy." if audit else "and none of the gradients is too small. To check accuracy too, add PrecisionAudit()."
+    checked = (
+        "and the audit found no lost accuracy."
+        if audit
+        else "and none of the gradients is too small. To check accuracy too, add PrecisionAudit()."
+    )
     verdict = "".join(f'<p class="fault">{escape(fault)}</p>' for fault in faults)
     verdict = verdict or f'<p class="healthy"><b>Healthy.</b> Few or no steps were skipped, {checked}</p>'
     last = points[-1]

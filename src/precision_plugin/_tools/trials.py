@@ -32,8 +32,8 @@ def relative_error(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> float:
     """The norm of the differences over that of the expected values, which come second."""
     error = size = 0.0
     for actual, expected in pairs:
-        alike = actual is not None and actual.shape == expected.shape
-        error += float((actual - expected if alike else expected).norm(dtype=torch.float64)) ** 2
+        difference = actual - expected if actual is not None and actual.shape == expected.shape else expected
+        error += float(difference.norm(dtype=torch.float64)) ** 2
         size += float(expected.norm(dtype=torch.float64)) ** 2
     if not math.isfinite(error):
         return math.inf
