@@ -120,12 +120,19 @@ def has_kernel(operator: Any, key: str) -> bool:
 
 def redispatch(operator: Any, keys: Any, without: str, args: Any, kwargs: Any) -> Any:
     """Go on as if there were no kernel for that key."""
-    return operator.redispatch(keys.remove(getattr(torch._C.DispatchKey, without)), *args, **kwargs)
+    later = torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, without))
+    return operator.redispatch(keys & later, *args, **kwargs)
 
 
-def backward_compiled_without_autocast() -> Any:
-    """A context. Else torch.compile takes the backward to run under the autocast of its forward."""
-    return _functorch_config.patch(backward_pass_autocast="off")
+@contextmanager
+def backward_compiled_without_autocast() -> Iterator[None]:
+    """Else torch.compile takes the backward to run under the autocast of its forward."""
+    before = _functorch_config.backward_pass_autocast  # the config's own `patch` leaks a little at each use
+    try:
+        _functorch_config.backward_pass_autocast = "off"
+        yield
+    finally:
+        _functorch_config.backward_pass_autocast = before
 
 
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
