@@ -1,13 +1,14 @@
 // Finds the type of a kernel from the numbers that the host knows it by.
 #pragma once
 
-#include "kernels.h"
+#include "coded_update.h"
 
 namespace pp {
 
 struct KernelId {
   enum Task { measure, sum_chunks, sum_rows, prepare, update } task;
   int rule = 0, stage = 0, format = 0;  // places in Rules and Formats
+  bool coded = false;
 };
 
 // One instruction set's way to run a launch.
@@ -31,9 +32,12 @@ void with_item(Items items, int wanted, Visit visit) {
 }
 
 template <class Rule, class Format, int Stage = 0, class Visit>
-void with_stage(int wanted, Visit visit) {
-  if constexpr (Stage < Rule::stages)
-    Stage == wanted ? visit(Update<Rule, Stage, Format>{}) : with_stage<Rule, Format, Stage + 1>(wanted, visit);
+void with_stage(KernelId id, Visit visit) {
+  if constexpr (Stage < Rule::stages) {
+    if (Stage != id.stage) return with_stage<Rule, Format, Stage + 1>(id, visit);
+    if (!id.coded) return visit(Update<Rule, Stage, Format>{});
+    if constexpr (Rule::coded_moments > 0) visit(CodedUpdate<Rule, Stage, Format>{});
+  }
 }
 
 // Calls visit(kernel).
@@ -46,7 +50,7 @@ void with_kernel(KernelId id, Visit visit) {
     if (id.task == KernelId::measure) return visit(Measure<typename Format::Grad>{});
     with_item(Rules{}, id.rule, [&](auto rule) {
       using Rule = decltype(rule);
-      id.task == KernelId::prepare ? visit(Prepare<Rule>{}) : with_stage<Rule, Format>(id.stage, visit);
+      id.task == KernelId::prepare ? visit(Prepare<Rule>{}) : with_stage<Rule, Format>(id, visit);
     });
   });
 }

@@ -76,6 +76,10 @@ struct BFloat16 {
     const auto bits = roundable<L>(x);
     L::store(static_cast<uint16_t*>(base) + i, (bits + 0x7fffu + (bits >> 16u & 1u)) >> 16u);
   }
+  template <class L>
+  static PP_INLINE void store_at_random(void* base, int64_t i, typename L::F x, typename L::U noise) {
+    L::store(static_cast<uint16_t*>(base) + i, (roundable<L>(x) + (noise & 0xffffu)) >> 16u);
+  }
   template <class L, class F = typename L::F, class U = typename L::U>
   static PP_INLINE F join(const Entry& e, int64_t i) {
     const F weight = load<L>(e.weight, i);

@@ -47,18 +47,20 @@ PP_INLINE Sums sweep(const Op& op, int32_t begin, int32_t end, Worker worker) {
   return sums;
 }
 
-// The entry, cut down to one of its chunks. Within that, 32 bits are enough for an index.
+// The entry, cut down to at most `most` values from `begin` on. Within those, 32 bits are enough for an index.
 template <class Format>
-PP_INLINE Entry chunk_in(Entry e, int64_t chunk) {
-  const int64_t begin = (chunk - e.first_chunk) * kChunk;
-  e.size = e.size - begin < kChunk ? e.size - begin : kChunk;
+PP_INLINE Entry part_of(Entry e, int64_t begin, int64_t most) {
+  e.size = e.size - begin < most ? e.size - begin : most;
   e.grad = static_cast<char*>(e.grad) + begin * Format::Grad::bytes;
   if (e.weight) e.weight = static_cast<char*>(e.weight) + begin * Format::Weight::bytes;
   if (e.master) e.master = static_cast<char*>(e.master) + begin * Format::Weight::master_bytes;
   for (float*& state : e.state)
     if (state) state += begin;
+  e.seed += uint32_t(begin);
   return e;
 }
+
+PP_INLINE int64_t begin_of(const Entry& e, int64_t chunk) { return (chunk - e.first_chunk) * kChunk; }
 
 // One worker's share of a chunk: whole packs first, then single values.
 template <class L, class Op>
@@ -91,7 +93,8 @@ struct Measure {
   template <class L>
   static PP_INLINE Sums run(const Job& job, int64_t block, Worker worker) {
     const int64_t chunk = chunk_of(job, block);
-    const Entry e = chunk_in<Format<Grad, Grad>>(job.entries[entry_of(job, chunk)], chunk);
+    const Entry& whole = job.entries[entry_of(job, chunk)];
+    const Entry e = part_of<Format<Grad, Grad>>(whole, begin_of(whole, chunk), kChunk);
     // The order of a sum follows from this, so it must not depend on what else the entry holds.
     const bool aligned = reinterpret_cast<uint64_t>(e.grad) % 16 == 0;
     const Control& control = job.control;
@@ -145,6 +148,8 @@ template <class Rule>
 struct Prepared {
   GradTreatment treatment;
   typename Rule::Coefficients coefficients;
+  uint32_t counter;
+  float scalar;  // as it was before this step
 
   static PP_INLINE Prepared& of(const Job& job, int64_t entry) {
     static_assert(sizeof(Prepared) <= sizeof(Workspace) && sizeof(typename Rule::Settings) <= sizeof(Group::settings));
@@ -170,7 +175,7 @@ struct Prepare {
 
   template <class L>
   static PP_INLINE Sums run(const Job& job, int64_t block, Worker worker) {
-    Prepared<Rule> prepared{treatment_of(job.control), {}};
+    Prepared<Rule> prepared{treatment_of(job.control), {}, 0, 0.0f};
     int32_t last_group = -1;
     float last_step = 0;
     PP_ROLLED
@@ -182,6 +187,8 @@ struct Prepare {
         const auto& settings = *reinterpret_cast<const typename Rule::Settings*>(group.settings);
         prepared.coefficients = Rule::prepare(settings, group.lr_on_device ? *group.lr_on_device : group.lr, last_step = step);
       }
+      prepared.counter = first_counter(e.seed, step);
+      prepared.scalar = e.scalar ? *e.scalar : 0.0f;
       Prepared<Rule>::of(job, i) = prepared;
     }
     return {};
@@ -202,12 +209,22 @@ struct Update {
     Rule::template apply<Stage>(prepared.coefficients, Values<L, Format>{e, prepared.treatment, i, running});
   }
 
+  // Over the whole tensor, whose seed becomes the counter of its first value.
+  static PP_INLINE Update of(const Job& job, int64_t chunk) {
+    const int64_t entry = entry_of(job, chunk);
+    Update op{job.entries[entry], Prepared<Rule>::of(job, entry)};
+    op.e.seed = op.prepared.counter;
+    if constexpr (Stage > 0) Rule::learn(op.prepared.coefficients, job.per_row[op.e.row], op.prepared.scalar);
+    return op;
+  }
+
   template <class L>
   static PP_INLINE Sums run(const Job& job, int64_t block, Worker worker) {
-    const int64_t chunk = chunk_of(job, block), entry = entry_of(job, chunk);
-    Update op{chunk_in<Format>(job.entries[entry], chunk), Prepared<Rule>::of(job, entry)};
+    const int64_t chunk = chunk_of(job, block);
+    Update op = of(job, chunk);
     if (op.prepared.treatment.skip) return {};
-    if constexpr (Stage > 0) Rule::learn(op.prepared.coefficients, job.per_row[op.e.row]);
+    if (Stage > 0 && op.e.scalar && chunk == op.e.first_chunk && worker.index == 0) *op.e.scalar = op.prepared.scalar;
+    op.e = part_of<Format>(op.e, begin_of(op.e, chunk), kChunk);
     return sweep_chunk<L>(op, int32_t(op.e.size), op.e.aligned, worker);
   }
   static PP_INLINE Sums* out(const Job& job, int64_t block) { return job.per_chunk + chunk_of(job, block); }

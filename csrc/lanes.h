@@ -92,6 +92,8 @@ struct Plain {
   }
   static PP_INLINE F load(const float* from) { return read<F>(from); }
   static PP_INLINE U load(const uint16_t* from) { return read<U>(from); }
+  static PP_INLINE U load(const uint8_t* from) { return read<U>(from); }
+  static PP_INLINE void store(uint8_t* to, U x) { write(to, x); }
   static PP_INLINE void store(float* to, F x) { write(to, x); }
   static PP_INLINE void store(uint16_t* to, U x) { write(to, x); }
   static PP_INLINE F load_half(const uint16_t* from) {
@@ -105,11 +107,25 @@ struct Plain {
   }
   static PP_INLINE F round_to_half(F x) { PP_EACH(F, half_to_float(float_to_half(x[k]))); }
   static PP_INLINE F sqrt(F x) { PP_EACH(F, sqrtf(x[k])); }
+  static PP_INLINE uint32_t largest(U x) {
+    for (int k = 1; k < N; ++k) x[0] = x[k] > x[0] ? x[k] : x[0];
+    return x[0];
+  }
   // Lane by lane: a < b ? yes : no.
   template <class V, class R>
   static PP_INLINE R if_less(V a, V b, R yes, R no) { PP_EACH(R, a[k] < b[k] ? yes[k] : no[k]); }
 };
 #undef PP_EACH
+
+template <class L, class V>
+PP_INLINE V larger(V a, V b) {
+  return L::if_less(a, b, b, a);
+}
+
+template <class L, class V>
+PP_INLINE V smaller(V a, V b) {
+  return L::if_less(a, b, a, b);
+}
 
 }  // namespace
 }  // namespace pp

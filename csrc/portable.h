@@ -9,6 +9,7 @@ using uint32_t = unsigned;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 #define PP_INLINE __forceinline__
+#define PP_INLINE_LAMBDA
 #define PP_ROLLED _Pragma("unroll 1")  // unrolling costs registers, and so threads, and gains nothing
 #else
 #include <math.h>
@@ -17,7 +18,9 @@ using uint64_t = unsigned long long;
 #define PP_ROLLED
 #ifdef __GNUC__
 #define PP_INLINE inline __attribute__((always_inline))
+#define PP_INLINE_LAMBDA __attribute__((always_inline))
 #else
 #define PP_INLINE inline
+#define PP_INLINE_LAMBDA
 #endif
 #endif

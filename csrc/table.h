@@ -11,7 +11,7 @@ constexpr int64_t kChunk = 16384;
 constexpr int kThreads = 256;  // of a CUDA block
 constexpr int kStates = 3, kSettings = 10;  // the most that a rule may have
 
-enum class Dtype : uint8_t { f32, f16, bf16, i16, other };
+enum class Dtype : uint8_t { f32, f16, bf16, i16, u8, other };
 
 // One parameter group. Each rule names the settings in a struct of its own.
 struct Group {
@@ -24,18 +24,22 @@ struct Entry {
   void *weight, *grad;
   void* master;  // float32 behind float16, an int16 remainder behind bfloat16, or null
   float *step, *state[kStates];
+  float* scalar;   // state that is one number for the whole tensor
+  uint8_t* codes;  // if the moments are in 8 bits, and not in `state`
   int64_t size, first_chunk;
   int32_t row, group;  // the row is its place in the caller's order; entries are sorted by format
+  uint32_t seed;       // of its random bits
   bool aligned;        // every pointer is a multiple of 16
+  bool stochastic;     // a bfloat16 weight without a master is rounded at random
 };
 
 // Room for what a rule works out for one tensor and one step.
 struct Workspace {
-  float words[20];
+  float words[24];
 };
 
 // Pass one fills `squares` and `largest`, which is infinite if any value is not finite.
-// A rule's earlier stage sums the weights into `squares` and its update into `update_squares`.
+// A rule's earlier stage fills what its next one needs.
 struct Sums {
   double squares, largest, update_squares;
 };

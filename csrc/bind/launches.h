@@ -30,7 +30,7 @@ struct Launches {
 
   void add_for_each_format(KernelId kernel, const Plan& plan, Job job) {
     for (const Span& span : plan.spans) {
-      kernel.format = span.format, job.first = span.first, job.count = span.count;
+      kernel.format = span.format, kernel.coded = span.coded, job.first = span.first, job.count = span.count;
       add(kernel, span.chunks, job);
     }
   }
@@ -92,6 +92,10 @@ template <class Rule, int Stage, class Weight, class Grad>
 std::string spell(Update<Rule, Stage, Format<Weight, Grad>>) {
   return std::string("Update<") + Rule::name + ", " + std::to_string(Stage) + ", Format<" + Weight::name + ", " + Grad::name + ">>";
 }
+template <class Rule, int Stage, class Format>
+std::string spell(CodedUpdate<Rule, Stage, Format>) {
+  return "Coded" + spell(Update<Rule, Stage, Format>{});
+}
 
 inline std::string name_of(KernelId id) {
   std::string name;
@@ -105,10 +109,13 @@ inline std::set<std::string> shared_kernels() {
   return names;
 }
 
-inline std::set<std::string> kernels_of(int rule) {
-  std::set<std::string> names{name_of({KernelId::prepare, rule})};
+// Those for moments in 8 bits are a set of their own, which comes on top.
+inline std::set<std::string> kernels_of(int rule, bool coded) {
+  std::set<std::string> names;
+  if (!coded) names.insert(name_of({KernelId::prepare, rule}));
   for (int stage = 0; stage < stages_of(rule); ++stage)
-    for_each(Formats{}, [&](int format, auto) { names.insert(name_of({KernelId::update, rule, stage, format})); });
+    for_each(Formats{}, [&](int format, auto) { names.insert(name_of({KernelId::update, rule, stage, format, coded})); });
+  names.erase("");  // the rule has none
   return names;
 }
 

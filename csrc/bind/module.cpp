@@ -98,7 +98,7 @@ NB_MODULE(_native, m) {
 
   m.def("cpu_drivers", cpu_drivers);
   m.def("shared_kernels", shared_kernels);
-  m.def("kernels_of", [](const std::string& rule) { return kernels_of(find_rule(rule).index); });
+  m.def("kernels_of", [](const std::string& rule, bool coded) { return kernels_of(find_rule(rule).index, coded); });
   m.attr("THREADS") = kThreads;
   m.attr("PARCEL_BYTES") = sizeof(Parcel::words);
   // For NVRTC, which must lay these out as this compiler did.

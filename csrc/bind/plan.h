@@ -14,6 +14,7 @@ namespace pp {
 // Neighbouring entries that one launch takes.
 struct Span {
   int format;
+  bool coded;
   int64_t first, count, chunks;
 };
 
@@ -160,8 +161,25 @@ class Plan {
       fits = fits && read_beside(viewer, e.state[slot], row.step_and_state[1 + slot], Dtype::f32, &weight);
       bits |= uintptr_t(e.state[slot]);
     }
+    fits = fits && read_beside(viewer, e.scalar, row.scalar, Dtype::f32, nullptr) && read_codes(viewer, e, row.codes);
     e.aligned = bits % 16 == 0;
+    e.seed = row.seed;
+    e.stochastic = row.stochastic;
     return fits ? format : std::nullopt;
+  }
+
+  bool read_codes(const Viewer& viewer, Entry& e, nb::handle object) const {
+    if (!object) return true;
+    int64_t record = 0;
+    with_item(Rules{}, rule, [&](auto found) {
+      using Rule = decltype(found);
+      if constexpr (Rule::coded_moments > 0) record = sizeof(Codes<Rule::coded_moments>);
+    });
+    const View view = viewer.plain(object);
+    const bool fits = view.type == Dtype::u8 && view.dense() && uintptr_t(view.data()) % 8 == 0;
+    if (!fits || !record || view.size != (e.size + kBlock - 1) / kBlock * record) return false;
+    e.codes = reinterpret_cast<uint8_t*>(view.data());
+    return true;
   }
 
   // Tensors over the same memory must be written one after the other, which torch does.
@@ -183,13 +201,15 @@ class Plan {
       if (readings_[e.row].format) continue;
       rejected.push_back(e.row);
       e.size = 0;
-      e.step = nullptr;
+      e.step = e.scalar = nullptr;
+      e.codes = nullptr;
     }
-    const auto format = [&](const Entry& e) { return readings_[e.row].format.value_or(0); };
+    const auto format = [&](const Entry& e) { return std::pair(readings_[e.row].format.value_or(0), e.codes != nullptr); };
     const auto earlier = [&](const Entry& a, const Entry& b) { return format(a) < format(b); };
     if (!std::is_sorted(entries_.begin(), entries_.end(), earlier)) std::stable_sort(entries_.begin(), entries_.end(), earlier);
     for (Entry& e : entries_) {
-      if (spans.empty() || spans.back().format != format(e)) spans.push_back({format(e), &e - entries_.data(), 0, 0});
+      if (spans.empty() || format(e) != format((&e)[-1]))
+        spans.push_back({format(e).first, format(e).second, &e - entries_.data(), 0, 0});
       const int64_t chunks = (e.size + kChunk - 1) / kChunk;
       e.first_chunk = chunks_;
       chunks_ += chunks;

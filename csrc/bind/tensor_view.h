@@ -77,6 +77,7 @@ class Viewer {
     if (size && !raw.data) return view;
     view.size = size;
     if (raw.dtype == nb::dtype<float>()) view.type = Dtype::f32;
+    if (raw.dtype == nb::dtype<uint8_t>()) view.type = Dtype::u8;
     if (raw.dtype == nb::dtype<int16_t>()) view.type = Dtype::i16;
     if (raw.dtype.bits == 16 && raw.dtype.code == uint8_t(nb::dlpack::dtype_code::Float)) view.type = Dtype::f16;
     if (raw.dtype.bits == 16 && raw.dtype.code == uint8_t(nb::dlpack::dtype_code::Bfloat)) view.type = Dtype::bf16;

@@ -11,11 +11,32 @@ using Lanes = pp::Plain<4>;
 namespace pp {
 namespace {
 
+struct Alone {
+  template <class Phase>
+  PP_INLINE void phase(Phase work) const {
+    work(Worker{0, 1});
+  }
+};
+
+template <class Kernel>
+PP_INLINE Sums run_block(Kernel*, const Job& job, int64_t block) {
+  return Kernel::template run<Lanes>(job, block, Worker{0, 1});
+}
+
+template <class Rule, int Stage, class Format>
+PP_INLINE Sums run_block(CodedUpdate<Rule, Stage, Format>*, const Job& job, int64_t block) {
+  using Kernel = CodedUpdate<Rule, Stage, Format>;
+  typename Kernel::template Tile<256> tile;  // short, so that loads and arithmetic overlap
+  Sums sums{};
+  Kernel::template run<Lanes>(job, block, Alone{}, tile, &sums);
+  return sums;
+}
+
 // A block is one thread's work, so no result depends on which thread took it.
 template <class Kernel>
 void run_blocks(const Job& job, int64_t begin, int64_t end) {
   for (int64_t block = begin; block < end; ++block) {
-    [[maybe_unused]] const Sums sums = Kernel::template run<Lanes>(job, block, Worker{0, 1});
+    [[maybe_unused]] const Sums sums = run_block(static_cast<Kernel*>(nullptr), job, block);
     if constexpr (Kernel::sums) *Kernel::out(job, block) = sums;
   }
 }

@@ -25,6 +25,8 @@ struct Wide {
   static PP_INLINE Words to_half(F x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
   static PP_INLINE U widen(Words h) { return U(_mm512_cvtepu16_epi32(h)); }
   static PP_INLINE Words narrow(U x) { return _mm512_cvtepi32_epi16(__m512i(x)); }
+  static PP_INLINE U load(const uint8_t* from) { return U(_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+  static PP_INLINE void store(uint8_t* to, U x) { write(to, _mm512_cvtepi32_epi8(__m512i(x))); }
 #else
   using Words = __m128i;
   static PP_INLINE F sqrt(F x) { return _mm256_sqrt_ps(x); }
@@ -34,6 +36,11 @@ struct Wide {
   static PP_INLINE Words narrow(U x) {
     const __m256i low = __m256i(x & 0xffffu);
     return _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  }
+  static PP_INLINE U load(const uint8_t* from) { return U(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))); }
+  static PP_INLINE void store(uint8_t* to, U x) {
+    const Words low = narrow(x & 0xffu);
+    write(to, _mm_cvtsi128_si64(_mm_packus_epi16(low, low)));
   }
 #endif
 
@@ -57,6 +64,14 @@ struct Wide {
   static PP_INLINE F load_half(const uint16_t* from) { return from_half(read<Words>(from)); }
   static PP_INLINE void store_half(uint16_t* to, F x) { write(to, to_half(x)); }
   static PP_INLINE F round_to_half(F x) { return from_half(to_half(x)); }
+  static PP_INLINE uint32_t largest(U x) {
+    __m128i parts[width / 4];
+    memcpy(parts, &x, sizeof x);
+    __m128i most = parts[0];
+    for (const __m128i part : parts) most = _mm_max_epu32(most, part);
+    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epu32(most, _mm_shuffle_epi32(most, 0xb1)));
+  }
   template <class V, class R>
   static PP_INLINE R if_less(V a, V b, R yes, R no) { return a < b ? yes : no; }
 };

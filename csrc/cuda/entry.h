@@ -16,18 +16,17 @@ struct Block {
   }
 };
 
-// How many blocks a multiprocessor should hold. Four leave a thread 64 registers, which is too few
-// where it keeps sums, and on Volta.
-constexpr int resident_blocks(bool sums) { return __CUDA_ARCH__ < 750 ? 2 : sums ? 3 : 4; }
+// How many blocks a multiprocessor should hold. On Volta a thread needs more registers.
+constexpr int resident(int blocks) { return __CUDA_ARCH__ < 750 ? 2 : blocks; }
 
 }  // namespace
 }  // namespace pp
 
 using namespace pp;
 
-#define PP_KERNEL(symbol, ...)                                                                       \
-  extern "C" __global__ void __launch_bounds__(kThreads, resident_blocks(OnGrid<__VA_ARGS__>::sums)) \
-      symbol(const __grid_constant__ OnGrid<__VA_ARGS__>::Argument argument) {                       \
-    __shared__ Sums shared[kThreads];                                                                \
-    OnGrid<__VA_ARGS__>::run(argument, Block{blockIdx.x}, shared);                                   \
+#define PP_KERNEL(symbol, ...)                                                                           \
+  extern "C" __global__ void __launch_bounds__(kThreads, resident(OnGrid<__VA_ARGS__>::resident_blocks)) \
+      symbol(const __grid_constant__ OnGrid<__VA_ARGS__>::Argument argument) {                           \
+    __shared__ OnGrid<__VA_ARGS__>::Shared shared;                                                       \
+    OnGrid<__VA_ARGS__>::run(argument, Block{blockIdx.x}, shared);                                       \
   }

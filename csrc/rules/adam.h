@@ -36,7 +36,7 @@ struct Moments {
 
 struct Adam {
   static constexpr const char* name = "Adam";
-  static constexpr int stages = 1;
+  static constexpr int stages = 1, coded_moments = 2;
 
   struct Settings {
     double beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction;
@@ -48,8 +48,7 @@ struct Adam {
   };
 
   static PP_INLINE Coefficients prepare(const Settings& s, double lr, double step) {
-    return {Moments::of(s, step), Decay::of(s.weight_decay, s.decoupled, s.maximize), float(lr),
-            float(s.decoupled ? 1.0 - lr * s.weight_decay : 1.0)};
+    return {Moments::of(s, step), Decay::of(s.weight_decay, s.decoupled, s.maximize), float(lr), Decay::shrink(s, lr)};
   }
 
   template <int Stage, class V>

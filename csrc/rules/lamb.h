@@ -10,7 +10,7 @@ namespace {
 // again, which moves fewer bytes than keeping it would.
 struct Lamb {
   static constexpr const char* name = "Lamb";
-  static constexpr int stages = 2;
+  static constexpr int stages = 2, coded_moments = 2;
 
   struct Settings {
     double beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction, grad_averaging, adapts;
@@ -27,7 +27,7 @@ struct Lamb {
             s.grad_averaging != 0.0, s.adapts != 0.0};
   }
 
-  static PP_INLINE void learn(Coefficients& c, const Sums& norms) {
+  static PP_INLINE void learn(Coefficients& c, const Sums& norms, float&) {
     if (c.adapts && norms.squares > 0 && norms.update_squares > 0)
       c.lr *= float(sqrt(norms.squares / norms.update_squares));
   }
@@ -43,7 +43,7 @@ struct Lamb {
     }
     const auto update = c.moments.template direction<V>(first, second) + weight * c.decay.decoupled;
     if constexpr (Stage == 0)
-      v.add_to_norms(weight, update);
+      v.add_to_squares(weight), v.add_to_update_squares(update);
     else
       v.set_weight(weight - update * c.lr);
   }

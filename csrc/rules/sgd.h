@@ -8,7 +8,7 @@ namespace {
 
 struct Sgd {
   static constexpr const char* name = "Sgd";
-  static constexpr int stages = 1;
+  static constexpr int stages = 1, coded_moments = 1;
   enum Slot { momentum_buffer };
 
   struct Settings {
@@ -22,7 +22,7 @@ struct Sgd {
 
   static PP_INLINE Coefficients prepare(const Settings& s, double lr, double) {
     return {Decay::of(s.weight_decay, s.decoupled, s.maximize), float(s.momentum), float(1.0 - s.dampening), float(lr),
-            float(s.decoupled ? 1.0 - lr * s.weight_decay : 1.0), s.nesterov != 0.0};
+            Decay::shrink(s, lr), s.nesterov != 0.0};
   }
 
   template <int Stage, class V>

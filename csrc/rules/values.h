@@ -1,13 +1,16 @@
 // What a rule sees: L::width neighbouring values of one tensor, all in float32.
 //
 // A rule is a struct with
-//   name, stages                  each stage but the last leaves sums, which `learn` shows to the next one
+//   name, stages                  each stage but the last leaves sums, which `learn(c, sums, scalar)` turns into
+//                                 the next one's coefficients. It may update the tensor's scalar state
+//   coded_moments                 how many of its moments can be kept in 8 bits: none, the first, or the first two
 //   Settings                      doubles, in the order of its settings in _kernels/rules/
 //   Coefficients                  what `prepare(settings, lr, step)` derives, once per tensor and step
 //   apply<Stage>(c, values)       its formula
 #pragma once
 
 #include "formats.h"
+#include "noise.h"
 
 namespace pp {
 namespace {
@@ -35,16 +38,17 @@ struct Values {
   Running<L>& sums;
 
   static PP_INLINE F sqrt(F x) { return L::sqrt(x); }
-  static PP_INLINE F max(F a, F b) { return L::if_less(a, b, b, a); }
+  static PP_INLINE F max(F a, F b) { return larger<L>(a, b); }
+  static PP_INLINE F sign(F x) { return L::if_less(F{}, x, F{} + 1.0f, L::if_less(x, F{}, F{} - 1.0f, x)); }
 
-  // Unscaled and clipped.
-  PP_INLINE F gradient() const {
+  // Unscaled and clipped. A rule that will read it again in a later stage must say so.
+  PP_INLINE F gradient(bool last_time = true) const {
     F g = Format::Grad::template load<L>(e.grad, i) * treatment.unscale * treatment.clip;
     if (treatment.max_value > 0.0f) {
       const F high = F{} + treatment.max_value, low = F{} - treatment.max_value;
       g = L::if_less(high, g, high, max(g, low));
     }
-    if (treatment.write) Format::Grad::template store<L>(e.grad, i, g);
+    if (treatment.write && last_time) Format::Grad::template store<L>(e.grad, i, g);
     return g;
   }
 
@@ -56,6 +60,8 @@ struct Values {
   PP_INLINE void set_weight(F x) const {
     if constexpr (Weight::dtype != Dtype::f32)
       if (e.master) return Weight::template split<L>(e, i, x);
+    if constexpr (Weight::dtype == Dtype::bf16)
+      if (e.stochastic) return Weight::template store_at_random<L>(e.weight, i, x, noise<L>(e.seed + uint32_t(i)));
     Weight::template store<L>(e.weight, i, x);
   }
 
@@ -63,10 +69,9 @@ struct Values {
   PP_INLINE F state(int slot) const { return L::load(e.state[slot] + i); }
   PP_INLINE void set_state(int slot, F x) const { L::store(e.state[slot] + i, x); }
 
-  PP_INLINE void add_to_norms(F weight, F update) const {
-    sums.squares = sums.squares + weight * weight;
-    sums.update_squares = sums.update_squares + update * update;
-  }
+  PP_INLINE void add_to_squares(F x) const { sums.squares = sums.squares + x * x; }
+  PP_INLINE void add_to_update_squares(F x) const { sums.update_squares = sums.update_squares + x * x; }
+  PP_INLINE void add_to_largest(F x) const { sums.largest = larger<L>(sums.largest, magnitude<L>(x)); }
 };
 
 // Weight decay in its two forms, and the sign that `maximize` gives the gradient.
@@ -75,6 +80,11 @@ struct Decay {
 
   static PP_INLINE Decay of(double weight_decay, double is_decoupled, double maximize) {
     return {maximize ? -1.0f : 1.0f, float(is_decoupled ? 0.0 : weight_decay), float(is_decoupled ? weight_decay : 0.0)};
+  }
+  // What decoupled decay multiplies the weight by.
+  template <class Settings>
+  static PP_INLINE float shrink(const Settings& s, double lr) {
+    return float(s.decoupled ? 1.0 - lr * s.weight_decay : 1.0);
   }
   template <class F>
   PP_INLINE F added_to(F gradient, F weight) const {

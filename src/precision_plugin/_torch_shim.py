@@ -227,6 +227,14 @@ def settled_shard(tensor: Any) -> Any:
     return tensor._local_tensor
 
 
+def sharded_like(tensor: Any) -> Callable[[Tensor], Tensor] | None:
+    """For a DTensor, what makes another of its kind from a shard."""
+    if not is_sharded(tensor):
+        return None
+    layout = dict(device_mesh=tensor.device_mesh, placements=tensor.placements, shape=tensor.shape)
+    return functools.partial(type(tensor).from_local, **layout, stride=tensor.stride())
+
+
 class _Foreach:
     """`foreach.mul_` is `torch._foreach_mul_`."""
 
@@ -280,6 +288,18 @@ def running_ddp() -> Any:
 def takes_hooks(optimizer: object) -> bool:
     """False for wrappers that never ran `Optimizer.__init__`."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def run_state_dict_hooks(optimizer: Optimizer, kind: str, *saved: Any) -> Any:
+    """For an optimizer with a `state_dict` of its own. Hooks that get the saved state may replace it."""
+    for hook in getattr(optimizer, f"_optimizer_{kind}_hooks").values():
+        if (changed := hook(optimizer, *saved)) is not None and saved:
+            saved = (changed,)
+    return next(iter(saved), None)
+
+
+def has_state_dict_hook(optimizer: Optimizer, hook: object) -> bool:
+    return hook in optimizer._optimizer_state_dict_post_hooks.values()
 
 
 def step_hook_count(optimizer: Optimizer) -> int:

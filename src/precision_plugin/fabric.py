@@ -48,7 +48,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             if self._engine.policy.half_weights:
                 wrap_methods(self._connector.strategy, COLLECT_WEIGHTS, saved_to_host)
         self._find_device()
-        self._refuse_half_shards(module)
         loops.adopt(self._engine, module)
         return module
 
@@ -104,8 +103,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         if engine.policy.passthrough or optimizer in engine.optimizers:
             return
         if any(is_sharded(p) for p in optimizers.parameters(optimizer)):
-            for root in engine.models:
-                self._refuse_half_shards(root)
             engine.join_ranks(self._device, sharded=True)
         engine.add_optimizer(optimizer)
 

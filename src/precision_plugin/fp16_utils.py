@@ -18,7 +18,7 @@ from precision_plugin._kernels.formats import HALF
 from precision_plugin._kernels.half_weight import stored_dtype, true_copy, write
 from precision_plugin.optim._base import OptimizerWrapper
 
-__all__ = ["FP16_Optimizer", "network_to_half"]
+__all__ = ["FP16Model", "FP16_Optimizer", "network_to_half"]
 
 _SCALE_ARGUMENTS = {"init_scale": "init_scale", "scale_window": "growth_interval"}
 
@@ -28,6 +28,17 @@ def network_to_half(network: nn.Module) -> nn.Module:
     fitting.Fitting(network, make_policy("16-true", shows_half=True)).refresh(network)
     fitting.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
     return network
+
+
+class FP16Model(nn.Module):
+    """`network_to_half` as a module, which holds the network as `network`."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network_to_half(network)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.network(*args, **kwargs)
 
 
 class FP16_Optimizer(OptimizerWrapper):

@@ -16,6 +16,7 @@ To in_halves(From from, Work work) {
   return to;
 }
 
+typedef unsigned char Bytes __attribute__((vector_size(16)));
 typedef unsigned short Words __attribute__((vector_size(32)));
 typedef unsigned Doubles __attribute__((vector_size(64)));
 
@@ -28,3 +29,5 @@ typedef unsigned Doubles __attribute__((vector_size(64)));
 #define _mm512_cvtps_ph(x, mode) in_halves<__m256i, __m256>(x, [](__m256 h) { return _mm256_cvtps_ph(h, mode); })
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector(::Words(x), Doubles)
 #define _mm512_cvtepi32_epi16(x) __m256i(__builtin_convertvector(Doubles(x), ::Words))
+#define _mm512_cvtepu8_epi32(x) __builtin_convertvector(Bytes(x), Doubles)
+#define _mm512_cvtepi32_epi8(x) __m128i(__builtin_convertvector(Doubles(x), Bytes))

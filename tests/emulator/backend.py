@@ -20,7 +20,9 @@ EMULATED = ["cuda", "avx512"] if torch.backends.cpu.get_cpu_capability() == "AVX
 
 
 def all_kernels(extension):
-    return extension.shared_kernels().union(*(extension.kernels_of(rule.name) for rule in RULES))
+    return extension.shared_kernels().union(
+        *(extension.kernels_of(rule.name, coded) for rule in RULES for coded in (False, True))
+    )
 
 
 def build(folder):

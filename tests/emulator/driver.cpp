@@ -35,8 +35,9 @@ Work bind(int64_t blocks, const void* given) {
   static_assert(sizeof(typename Grid::Argument) <= 4096, "too large for a kernel's arguments");
   return [blocks, argument = *static_cast<const typename Grid::Argument*>(given)] {
     for (int64_t index = blocks - 1; index >= 0; --index) {
-      std::vector<Sums> shared(kThreads, Sums{NAN, INFINITY, NAN});  // as good as uninitialised
-      Grid::run(argument, Block{index}, shared.data());
+      typename Grid::Shared shared;
+      memset(&shared, 0xff, sizeof shared);  // NaN, which is as good as uninitialised
+      Grid::run(argument, Block{index}, shared);
     }
   };
 }

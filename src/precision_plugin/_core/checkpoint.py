@@ -12,6 +12,7 @@ from precision_plugin._core.loss_scale import LossId, Scales, ScaleState
 
 VERSION = 1
 KEY = "AmpPrecision"
+NORMS_KEY = "log_norms"  # within our state, and only with `skip_spikes`
 LIGHTNING_KEY = "MixedPrecision"
 OLDER_KEYS = (
     LIGHTNING_KEY,
@@ -36,6 +37,7 @@ class Saved(NamedTuple):
     precision: str | None
     scales: dict[LossId, ScaleState]
     skipped_steps: int
+    norms: tuple[dict[str, list[float]], ...] = ()  # what `skip_spikes` knows of each optimizer
 
 
 def _entry(loss_id: LossId, state: ScaleState) -> dict[str, Any]:
@@ -117,6 +119,13 @@ def _from_apex(index: int, entry: Any, path: str) -> tuple[LossId, ScaleState]:
     return _own({**entry, "scale": state.scale, "growth_tracker": state.growth_tracker}, path)
 
 
+def _norms(entry: Any, path: str) -> dict[str, list[float]]:
+    lists = {name: list(_field(entry, path, name, list)) for name in ("recent", "refused")}
+    if not all(type(value) is float and math.isfinite(value) for own in lists.values() for value in own):
+        raise _damaged(path, "should hold lists of finite numbers")
+    return lists
+
+
 def parse(state: Any, path: str) -> Saved:
     """Read our form, GradScaler's or apex's. Nothing is changed here, so an error leaves all as it was."""
     if isinstance(state, Mapping) and "version" not in state and "scales" not in state:
@@ -134,7 +143,9 @@ def parse(state: Any, path: str) -> Saved:
         raise _damaged(f"{path}['version']", f"is {version}, which was never written")
     entries = enumerate(_field(state, path, "scales", list))
     scales = dict(_own(entry, f"{path}['scales'][{index}]") for index, entry in entries)
-    return Saved(_field(state, path, "precision", str), scales, _field(state, path, "skipped_steps", int))
+    lists = enumerate(_field(state, path, NORMS_KEY, list) if NORMS_KEY in state else [])
+    norms = tuple(_norms(entry, f"{path}[{NORMS_KEY!r}][{index}]") for index, entry in lists)
+    return Saved(_field(state, path, "precision", str), scales, _field(state, path, "skipped_steps", int), norms)
 
 
 def is_broken(state: ScaleState) -> bool:

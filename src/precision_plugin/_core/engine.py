@@ -1,5 +1,6 @@
 """One training run's mixed precision. float32_engine.py describes each call."""
 
+import dataclasses
 import functools
 import math
 import weakref
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import graph, search
+from precision_plugin._core import checkpoint, graph, search
 from precision_plugin._core.diagnosis.review import Diagnosis
 from precision_plugin._core.distributed import Ranks
 from precision_plugin._core.float32_engine import Float32Engine
@@ -26,6 +27,7 @@ from precision_plugin._core.policy import Policy
 from precision_plugin._core.step import optimizers
 from precision_plugin._core.step.history import History
 from precision_plugin._core.step.options import Closure, StepOptions, StepResult
+from precision_plugin._core.step.spikes import Norms, Spikes
 from precision_plugin._core.step.stepper import Stepper
 from precision_plugin._kernels.formats import HALF
 from precision_plugin._kernels.half_weight import close_all
@@ -67,7 +69,8 @@ class MixedEngine(Float32Engine):
         self._ranks = Ranks()
         self._diagnosis = Diagnosis(policy, lambda: self._models.roots)
         self._grads = Grads(policy, self._ranks, self._parameters)
-        self._stepper = Stepper(policy, self._grads, self)
+        self._spikes = Spikes(policy.skip_spikes, self._ranks, lambda: self._models.roots)
+        self._stepper = Stepper(policy, self._grads, self._spikes, self)
         self._history = History(self._scales, self._ranks)
         self._statistics = Statistics()
         self._must_skip: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -234,12 +237,17 @@ class MixedEngine(Float32Engine):
         return dict(zip(scaled, results, strict=True)) if isinstance(scaled, dict) else tuple(results)
 
     def skip_together(self, together: Sequence[Optimizer]) -> None:
-        if any([self._grads.stats(optimizers.parameters(one), self._force_skip(one)).found_inf for one in together]):
-            self._must_skip.update(together)
+        found = [(one, self._grads.stats(optimizers.parameters(one), self._force_skip(one))) for one in together]
+        spiked = [one for one, stats in found if self._spikes.would_skip(one, stats)]
+        if spiked or any([stats.found_inf for _, stats in found]):
+            self._must_skip.update(one for one in together if one not in spiked)  # each of those notes its own spike
 
     def found_inf(self, optimizer: Optimizer) -> bool:
         params = optimizers.parameters(optimizer)
         return self._grads.stats(params).found_inf if self._ranks.sharded else bool(self._grads.overflowed(params))
+
+    def steps_of_batch(self) -> list[GradStats]:
+        return [stats for _, stats in self._history.batch.steps]
 
     def scales(self) -> Scales:
         self._history.read()
@@ -273,8 +281,13 @@ class MixedEngine(Float32Engine):
         self._model_parameters = None
         self._history.conclude(warn=self._ranks.is_first)
 
+    def state_dict(self) -> dict[str, Any]:
+        norms = [dataclasses.asdict(one) for one in self._spikes.norms]
+        return {**super().state_dict(), **({checkpoint.NORMS_KEY: norms} if norms else {})}
+
     def load_state_dict(self, state: Any, path: str) -> None:
         super().load_state_dict(state, path)
+        self._spikes.norms = [Norms(**one) for one in checkpoint.parse(state, path).norms if self.policy.skip_spikes]
         self._history.conclude(warn=False)
         self._history, self._model_parameters = History(self._scales, self._ranks), None
         self._statistics.discard()

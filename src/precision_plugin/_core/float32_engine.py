@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin._core import checkpoint
-from precision_plugin._core.grad_stats import Clip
+from precision_plugin._core.grad_stats import Clip, GradStats
 from precision_plugin._core.loss_scale import MAX_LOSS_IDS, LossId, Scales
 from precision_plugin._core.model.fitting import Models
 from precision_plugin._core.policy import Policy
@@ -101,6 +101,10 @@ class Float32Engine:
 
     def last_step(self, optimizer: Optimizer) -> StepResult:
         return self._last.get(optimizer, StepResult(None))
+
+    def steps_of_batch(self) -> list[GradStats]:
+        """Those that the batch has taken so far."""
+        return []
 
     def scales(self) -> Scales:
         """Up to date, and for reading only."""

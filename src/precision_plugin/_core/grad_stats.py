@@ -29,6 +29,15 @@ class Clip(NamedTuple):
     max_value: float = 0.0
 
 
+class Spike(NamedTuple):
+    norm: float
+    usual: float  # the geometric mean of the recent norms
+    module: str  # whose own parameters gave the most to the norm
+
+    def __str__(self) -> str:
+        return f"a gradient norm of {self.norm:.3g}, where {self.usual:.3g} is usual, most of all from module {self.module!r}"
+
+
 class GradStats:
     """The sums stay on the device, where pass two reads them. `found_inf`, `largest` and `norm` wait for them.
 
@@ -36,7 +45,8 @@ class GradStats:
     still has pass two, or the next forward, to work on.
     """
 
-    def __init__(self, measured: Tensor, unscale: float) -> None:
+    def __init__(self, measured: Tensor, unscale: float, spike: Spike | None = None) -> None:
+        self.spike = spike  # `found_inf` is then set too, since that is what skips a step
         self.measured = self._copy = measured
         self.unscale = unscale
         self._arrived = None

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from precision_plugin.optim._coded_state import parse_state_bits
+
 INIT_SCALE, MIN_SCALE, MAX_SCALE = 65536.0, 2.0**-14, 2.0**24
 OPT_LEVELS = {"O0": "32-true", "O1": "16-mixed", "O2": "16-true", "O3": "16-true"}
 _PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
@@ -91,6 +93,9 @@ class Policy:
     diagnose: bool
     float32_norms: bool = True  # only apex's front end turns this off
     shows_half: bool = False  # a half weight tells its dtype outside autocast too, as under apex
+    state_bits: int = 32
+    stochastic_rounding: bool = False
+    skip_spikes: float | None = None
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -107,7 +112,8 @@ class Policy:
     @cached_property
     def passthrough(self) -> bool:
         """Whether training must be, bit for bit, what it is without us."""
-        return self.precision == "32-true" and self.loss_scale in (None, 1.0) and not self.fuse_optimizers
+        plain = self.precision == "32-true" and self.loss_scale in (None, 1.0)
+        return plain and not self.fuse_optimizers and self.skip_spikes is None
 
 
 def _precision(precision: object, level: str | None, host_precision: object) -> str:
@@ -140,6 +146,7 @@ def make_policy(
     precision: object = None,
     *,
     host_precision: object = None,
+    awaits_host: bool = False,
     opt_level: object = None,
     master_weights: object = None,
     loss_scale: object = None,
@@ -154,6 +161,9 @@ def make_policy(
     keep_float32: Sequence[str] | str | None = None,
     cache_casts: object = False,
     diagnose: object = True,
+    state_bits: object = 32,
+    stochastic_rounding: object = False,
+    skip_spikes: object = None,
     float32_norms: bool = True,
     shows_half: bool = False,
 ) -> Policy:
@@ -172,9 +182,13 @@ def make_policy(
             'such as ["head", "blocks.*.attention", "Embedding"].'
         )
     limit = max_consecutive_skips
-    return Policy(
+    bits, stochastic = parse_state_bits(state_bits), parse_flag("stochastic_rounding", stochastic_rounding)
+    needs_kernels = bits == 8 or stochastic
+    policy = Policy(
         precision=name,
-        master_weights=parse_flag("master_weights", level != "O3" if master_weights is None else master_weights),
+        master_weights=parse_flag(
+            "master_weights", (level != "O3" and not stochastic) if master_weights is None else master_weights
+        ),
         loss_scale=None if loss_scale is None else _loss_scale(loss_scale, low, high),
         init_scale=min(max(parse_scale("init_scale", init_scale), low), high),
         growth_interval=parse_count("growth_interval", growth_interval),
@@ -184,11 +198,25 @@ def make_policy(
         max_consecutive_skips=None if limit is None else parse_count("max_consecutive_skips", limit),
         skip_together=parse_flag("skip_together", skip_together),
         fuse_optimizers=parse_flag(
-            "fuse_optimizers", name != "32-true" if fuse_optimizers is None else fuse_optimizers
+            "fuse_optimizers", (name != "32-true" or needs_kernels) if fuse_optimizers is None else fuse_optimizers
         ),
         keep_float32=tuple(kept),
         cache_casts=parse_flag("cache_casts", cache_casts),
         diagnose=parse_flag("diagnose", diagnose),
         float32_norms=float32_norms,
         shows_half=shows_half,
+        state_bits=bits,
+        stochastic_rounding=stochastic,
+        skip_spikes=None if skip_spikes is None or skip_spikes is False else parse_positive("skip_spikes", skip_spikes),
     )
+    if needs_kernels and not policy.fuse_optimizers:
+        raise ValueError("state_bits=8 and stochastic_rounding=True need our kernels. Drop fuse_optimizers=False.")
+    if stochastic and policy.master_weights:
+        raise ValueError("stochastic_rounding=True takes the place of masters. Drop master_weights=True.")
+    is_settled = (precision, level, host_precision) != (None, None, None) or not awaits_host
+    if stochastic and name != "bf16-true" and is_settled:
+        raise ValueError(
+            f'stochastic_rounding=True rounds bfloat16 weights, but the precision is {name!r}. Use "bf16-true", '
+            "or drop stochastic_rounding."
+        )
+    return policy

@@ -26,6 +26,13 @@ class Group(NamedTuple):
     settings: Any  # the rule's named tuple
     params: Sequence[Tensor]  # those without a gradient are passed over
     keys: tuple[str | None, ...]  # in a parameter's state: its step count, or None, and then its moments
+    scalar: str | None = None  # the key of state that is one number for the whole tensor
+    codes: str | None = None  # the key under which a parameter may have its moments in 8 bits
+    seeds: dict[int, int] = {}  # noqa: RUF012  # by a parameter's id, if random bits are drawn
+    stochastic: bool = False  # bfloat16 weights that have no master are rounded at random
+
+    def codes_of(self, p: Tensor, state: State) -> Tensor | None:
+        return None if self.codes is None else state.get(p, {}).get(self.codes)
 
 
 class Control(NamedTuple):

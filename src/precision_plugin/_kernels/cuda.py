@@ -56,13 +56,14 @@ class Cuda(Compiled):
         _call(driver.cuInit, 0)
         self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, gpu.index))  # torch's too
         self._kernels: dict[str, Any] = {}
-        self._rules: set[Rule] = set()
+        self._rules: set[tuple[str, bool]] = set()
         self._load(extension.shared_kernels())
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> CompiledPlan:
-        if rule not in self._rules:  # in every format at once, since nothing may be loaded while a graph is captured
-            self._load(self._extension.kernels_of(rule.name))
-            self._rules.add(rule)
+        # In every format at once, since nothing may be loaded while a graph is captured.
+        for kernels in {(rule.name, False), (rule.name, rule.coded)} - self._rules:
+            self._load(self._extension.kernels_of(*kernels))
+            self._rules.add(kernels)
         return super().plan(rule, groups, state)
 
     def upload(self, table: Any) -> Tensor:

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from precision_plugin._kernels import codes
 from precision_plugin._kernels.backend import LARGEST, SQUARES, Backend, Control, Group, State
 from precision_plugin._kernels.formats import blank_master, set_master, unrounded
-from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.rules import Rule, with_random_bits
 from precision_plugin._kernels.torch_step import update_each
 
 _CPU = torch.device("cpu")
@@ -34,13 +35,16 @@ def _params(device: torch.device) -> list[Tensor]:
 
 
 def _optimizer(rule: Rule, device: torch.device) -> tuple[list[Group], State]:
-    group = rule.group({**rule.example, "params": _params(device)})
-    step, *moments = group.keys or [None]
+    params = _params(device)
+    params.append(params[3].clone())  # in bfloat16 and without a master, so it is rounded at random
+    params[-1].grad = params[3].grad.clone()  # type: ignore[union-attr]
+    (group,) = with_random_bits([rule.group({**rule.example, "params": params})], stochastic=True)
     state: State = {}
-    for p in group.params:
-        state[p] = {str(key): torch.full_like(p, 0.25, dtype=torch.float32) for key in moments}
-        if step:
-            state[p][step] = p.new_ones((), dtype=torch.float32)
+    for p in params:
+        state[p] = {str(key): torch.full_like(p, 0.25, dtype=torch.float32) for key in group.keys[1:]}
+        if group.codes:
+            state[p] = {group.codes: codes.encode(list(state[p].values()))}
+        state[p].update({key: p.new_ones((), dtype=torch.float32) for key in ("step", group.scalar) if key})
     return [group], state
 
 
@@ -69,6 +73,10 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
     for mine, other in zip(ours[0][0].params, theirs[0][0].params, strict=True):
         if not torch.allclose(unrounded(mine).cpu(), unrounded(other), atol=1e-5):
             raise ArithmeticError(f"the {rule.name} update of {mine.dtype} differs from torch's")
+    if rule.coded:
+        found, expected = (torch.cat([own[codes.KEY].cpu() for own in one[1].values()]) for one in (ours, theirs))
+        if (found != expected).sum() > 0.01 * found.numel():  # a last digit may tip a few
+            raise ArithmeticError(f"the {rule.name} moments in 8 bits differ from torch's")
 
 
 @torch.inference_mode(False)

@@ -17,30 +17,34 @@ def bucket_size(device: torch.device) -> int:
 
 
 class Lists(NamedTuple):
-    """Of parameters that are alike in their dtypes. `masters` and `steps` are empty if they have none."""
+    """Of parameters that are alike in how they are stored. A list is empty if they have no such tensors."""
 
     weights: list[Tensor]
     grads: list[Tensor]
     masters: list[Tensor]
     steps: list[Tensor]
+    scalars: list[Tensor]
     moments: list[list[Tensor]]
 
     @staticmethod
     def of(params: list[Tensor], group: Group, state: State, unwrap: Callable[[Any], Any]) -> "Lists":
         """State that is missing is None. `unwrap` is applied if there are subclasses among the parameters."""
         own: list[Any] = [state.get(p, {}) for p in params] if group.keys else []
-        steps, *moments = [[one.get(key) for one in own] if key else [] for key in group.keys or [None]]
+        keys = group.keys if group.codes_of(params[0], state) is None else group.keys[:1]
+        scalars, steps, *moments = [
+            [one.get(key) for one in own] if key else [] for key in (group.scalar, *(keys or [None]))
+        ]
         has_masters = params[0].dtype in HALF and master_of(params[0]) is not None
         grads: list[Any] = [p.grad for p in params]
         masters: list[Any] = [master_of(p) for p in params] if has_masters else []
-        lists = Lists(params, grads, masters, steps, moments)
+        lists = Lists(params, grads, masters, steps, scalars, moments)
         if {type(p) for p in params} <= layouts.PLAIN:
             return lists
         return lists._each(lambda tensors: [unwrap(t) for t in tensors])
 
     def _each(self, change: Callable[[list[Tensor]], list[Tensor]]) -> "Lists":
-        weights, grads, masters, steps, *moments = (change(own) if own else own for own in (*self[:4], *self.moments))
-        return Lists(weights, grads, masters, steps, moments)
+        weights, grads, masters, steps, scalars = (change(own) if own else own for own in self[:5])
+        return Lists(weights, grads, masters, steps, scalars, [change(own) for own in self.moments])
 
     def take(self, indices: Iterable[int]) -> "Lists":
         return self._each(lambda tensors: [tensors[index] for index in indices])
@@ -49,13 +53,13 @@ class Lists(NamedTuple):
         """Whether a fused optimizer can take them. It checks less than this, and would read out of bounds."""
         dtype, grad_dtype, float32 = self.weights[0].dtype, self.grads[0].dtype, torch.float32
         typed = [(self.weights, dtype), (self.grads, grad_dtype), (self.masters, MASTER_DTYPES.get(dtype))]
-        typed += [(tensors, float32) for tensors in (self.steps, *self.moments)]
+        typed += [(tensors, float32) for tensors in (self.steps, self.scalars, *self.moments)]
         return (
             dtype in (float32, *HALF)
             and grad_dtype in (dtype, float32)
             and all(layouts.all_plain(tensors, device, wanted) for tensors, wanted in typed if tensors)
             and not any([grad.is_neg() for grad in self.grads])
-            and not any([step.ndim for step in self.steps])
+            and not any([one.ndim for one in (*self.steps, *self.scalars)])
             and layouts.all_dense_alike(self.weights, self.grads, *filter(None, [self.masters]), *self.moments)
         )
 
@@ -67,8 +71,8 @@ class Lists(NamedTuple):
 
         counts = [len(cut(weight)) for weight in self.weights]
         steps = [step for step, count in zip(self.steps, counts, strict=False) for _ in range(count)]
-        pieces = self._replace(steps=[])._each(lambda tensors: [piece for t in tensors for piece in cut(t)])
-        return pieces._replace(steps=steps)
+        pieces = self._replace(steps=[], scalars=[])._each(lambda own: [piece for t in own for piece in cut(t)])
+        return pieces._replace(steps=steps, scalars=self.scalars)  # a rule with scalars needs whole tensors
 
     def buckets(self, size: int) -> Iterator["Lists"]:
         """Neighbours that together have at most that many values, or else one tensor."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from precision_plugin._kernels import layouts
+from precision_plugin._kernels import layouts, torch_rounding
 from precision_plugin._kernels.backend import Control, Group, State
 from precision_plugin._kernels.formats import HALF, join, master_of, split
 from precision_plugin._kernels.rules import SGD, Operands, Rule
@@ -62,7 +62,7 @@ class _Treatment:
         lr = group.lr
         if isinstance(lr, Tensor):
             lr = lr.to(self._device, lists.weights[0].dtype).reshape(())
-        return Operands(lists.weights, lists.grads, lists.steps, lists.moments, lr, self.skip)
+        return Operands(lists.weights, lists.grads, lists.steps, lists.moments, lr, self.skip, lists.scalars)
 
 
 def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
@@ -91,7 +91,8 @@ class TorchPlan:
     """Takes the dense float32 and half tensors of one device, in lists."""
 
     def __init__(self, device: torch.device, fused: bool, rule: Rule, groups: list[Group], state: State) -> None:
-        self._device, self._fused, self._rule = device, fused, rule
+        self._device, self._fused, self._rule, self._state = device, fused, rule, state
+        self._singly: list[Group] = []  # of one parameter each, for which random bits are drawn
         self._lists: list[tuple[Group, Lists]] = []
         self._params: list[Tensor] = []
         self.rest: list[Group] = []
@@ -115,6 +116,18 @@ class TorchPlan:
 
     def _take(self, group: Group, params: list[Tensor], state: State) -> list[Tensor]:
         """Return those that do not fit."""
+        rest = []
+        if group.seeds:
+            drawing = {id(p): p for p in params if torch_rounding.draws_bits(group, p, state)}
+            for p in drawing.values():
+                if Lists.of([p], group, state, settled_shard).fit(self._device):
+                    self._singly.append(group._replace(params=[p]))
+                else:
+                    rest.append(p)
+            params = [p for p in params if id(p) not in drawing]
+        return rest + (self._take_together(group, params, state) if params else [])
+
+    def _take_together(self, group: Group, params: list[Tensor], state: State) -> list[Tensor]:
         lists = Lists.of(params, group, state, settled_shard)
         if lists.fit(self._device):
             self._lists.append((group, lists))
@@ -131,6 +144,8 @@ class TorchPlan:
     def update(self, control: Control) -> None:
         treatment, size = _Treatment(control, self._device), bucket_size(self._device)
         increment_version(self._params)
+        for group in self._singly:
+            update_each(self._rule, [group], self._state, control)
         for group, lists in self._lists:
             treatment.count(lists)
             if lists.weights[0].dtype in HALF:
@@ -186,14 +201,18 @@ def update_each(rule: Rule, groups: list[Group], state: State, control: Control)
         (weight,), (stored,), master = lists.weights, lists.grads, next(iter(lists.masters), None)
         if control.write_grads and grad is not stored:
             stored.copy_(grad)
+        treatment.count(lists)
+        increment_version(p)
+        if torch_rounding.draws_bits(group, p, state):
+            o = treatment.operands(group, lists._replace(weights=[grad], grads=[grad]))  # which makes it float32
+            torch_rounding.update(rule, group, p, state, _zeros_if_skipped(o, fused=False)._replace(weights=[weight]))
+            continue
         value = join(weight, master) if p.dtype in HALF else weight
         moments = [[_as_real(moment)] for (moment,) in lists.moments]
         lists = lists._replace(weights=[_as_real(value)], grads=[_as_real(grad)], moments=moments)
-        treatment.count(lists)
         rule.formula(group.settings, _zeros_if_skipped(treatment.operands(group, lists), fused=False))
         if value is not weight:
             split(value, weight, master)
-        increment_version(p)
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -3,11 +3,16 @@
 from typing import Any
 
 from precision_plugin._core.engine import Engine
+from precision_plugin._core.grad_stats import GradStats
 from precision_plugin._lightning import shim
 from precision_plugin._lightning.plugin import unwrap
 
 
-def log(engine: Engine, trainer: Any) -> None:
+def log(engine: Engine, trainer: Any, steps: list[GradStats]) -> None:
+    """`steps` are those of this batch. A spike is logged whenever it comes."""
+    if spikes := {f"amp/spike/{stats.spike.module}": stats.spike.norm for stats in steps if stats.spike}:
+        for logger in trainer.loggers:
+            logger.log_metrics(spikes, step=shim.batches_that_stepped(trainer))
     step = shim.logging_step(trainer)
     if step is None or engine.policy.passthrough:
         return

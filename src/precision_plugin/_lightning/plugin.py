@@ -18,7 +18,6 @@ from precision_plugin._core.policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._lightning import shim
 from precision_plugin._lightning.mailbox import Mailbox
-from precision_plugin._torch_shim import is_sharded
 
 _REFUSED = {
     "xla": 'XLA steps by itself. Drop the plugin and use precision="bf16-true"',
@@ -111,6 +110,9 @@ class PluginBase(shim.Guest):
         keep_float32: Sequence[str] | None = None,
         cache_casts: bool = False,
         diagnose: bool = True,
+        state_bits: int = 32,
+        stochastic_rounding: bool = False,
+        skip_spikes: float | None = None,
     ) -> None:
         """Mixed precision that keeps a float32 module right.
 
@@ -127,18 +129,22 @@ class PluginBase(shim.Guest):
             hysteresis: Overflows in a row before the scale is lowered.
             max_consecutive_skips: Then training stops with a diagnosis. None never stops.
             skip_together: Once an optimizer skips, the later ones in that batch skip too.
-            fuse_optimizers: Run plain Adam, AdamW and SGD on the kernels. On, except for "32-true".
+            fuse_optimizers: Run plain Adam, AdamW, SGD and Adagrad on the kernels. On, except for "32-true".
             keep_float32: Modules to run in float32: dotted names, patterns with *, or class names.
             cache_casts: Cast each weight once per forward, however often it is used. The manual says when that is safe.
             diagnose: Look for the cause when steps keep being skipped.
+            state_bits: 32, or 8 to keep the optimizer's moments in 8 bits.
+            stochastic_rounding: With "bf16-true", keep no masters, and round each update into its weight at random.
+            skip_spikes: Skip a step whose gradient norm lies so many standard deviations above the recent ones.
         """
         self._arguments: dict[str, Any] = dict(
             precision=precision, opt_level=opt_level, master_weights=master_weights, loss_scale=loss_scale,
             init_scale=init_scale, growth_interval=growth_interval, min_scale=min_scale, max_scale=max_scale,
             hysteresis=hysteresis, max_consecutive_skips=max_consecutive_skips, skip_together=skip_together,
             fuse_optimizers=fuse_optimizers, keep_float32=keep_float32, cache_casts=cache_casts, diagnose=diagnose,
+            state_bits=state_bits, stochastic_rounding=stochastic_rounding, skip_spikes=skip_spikes,
         )  # fmt: skip
-        self._own_engine = make_engine(make_policy(**self._arguments), self._steps_end_batches)
+        self._own_engine = make_engine(make_policy(**self._arguments, awaits_host=True), self._steps_end_batches)
         self._mailbox: Mailbox | None = None
         self._device = torch.device("cpu")
 
@@ -228,17 +234,6 @@ class PluginBase(shim.Guest):
             return
         with self._autocast(), autocast_rules.applied(), explained(lambda: self._own_engine.models):
             yield
-
-    def _refuse_half_shards(self, module: torch.nn.Module) -> bool:
-        """Say whether the module is sharded."""
-        sharded = any(is_sharded(p) for p in module.parameters())
-        if sharded and self._engine.policy.half_weights:
-            raise ValueError(
-                f"AmpPrecision({self.precision!r}) does not support sharded parameters, whose float32 shards are "
-                f"masters already. Use {self.precision.replace('true', 'mixed')!r}; for half weights in the forward, "
-                "add fully_shard(..., mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))."
-            )
-        return sharded
 
     def state_dict(self) -> dict[str, Any]:
         return self._engine.state_dict()

@@ -93,7 +93,21 @@ def logging_step(trainer: Any) -> int | None:
     """The step to log this batch at, if it is one that the Trainer logs."""
     if not trainer.loggers or not trainer._logger_connector.should_update_logs:
         return None
+    return batches_that_stepped(trainer)
+
+
+def batches_that_stepped(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def weight_averagers(lightning: Any, trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, lightning.callbacks.WeightAveraging)]
+
+
+def pass_over_step(averagers: list[Any], trainer: Any) -> None:
+    """Have them take this batch's step for one that they have seen. An automatic one is not counted yet."""
+    for callback in averagers:
+        callback._latest_update_step = trainer.global_step + trainer.lightning_module.automatic_optimization
 
 
 def averages_plainly(strategy: Any) -> bool:

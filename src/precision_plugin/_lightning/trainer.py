@@ -29,6 +29,7 @@ from precision_plugin._lightning.observers import (
     user_defines,
 )
 from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
+from precision_plugin._torch_shim import is_sharded
 
 
 def _with_float32_outputs(step: Callable[[], Any]) -> Any:
@@ -68,7 +69,7 @@ class TrainerPlugin(PluginBase):
     def convert_module(self, module: Any) -> nn.Module:
         trainer = module.trainer
         refuse_unsupported(trainer.strategy)
-        sharded = self._refuse_half_shards(module)
+        sharded = any(map(is_sharded, module.parameters()))
         self._device = trainer.strategy.root_device
         self._engine.add_model(module, training=trainer.state.fn == "fit")
         if self._engine.policy.half_weights:
@@ -226,8 +227,11 @@ class TrainerPlugin(PluginBase):
         self._lightning.plugins.Precision.clip_gradients(self, optimizer, *args, **kwargs)
 
     def _end_batch(self, trainer: Any) -> None:
+        steps = self._engine.steps_of_batch()
         self._engine.end_batch()
-        metrics.log(self._engine, trainer)
+        metrics.log(self._engine, trainer, steps)
+        if steps and (averagers := shim.weight_averagers(self._lightning, trainer)) and all(s.found_inf for s in steps):
+            shim.pass_over_step(averagers, trainer)
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
         saved[checkpoint.KEY] = self.state_dict()  # a subclass's own key would hide it from this class

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from precision_plugin import __version__
 from precision_plugin._core import checkpoint
 from precision_plugin._kernels.choice import choice_for
-from precision_plugin._kernels.rules import RULES
+from precision_plugin._kernels.rules import ADAM
+from precision_plugin._tools import memory
 
 _WORTHWHILE = 1.1  # how much faster than float32 a half format must be to be recommended
 
@@ -30,7 +31,7 @@ def _installed(name: str) -> str:
 
 def _backend(device: torch.device) -> str:
     choice = choice_for(device)
-    *_, backend = (choice.checked(rule) for rule in (None, *RULES))
+    *_, backend = (choice.checked(rule) for rule in (None, ADAM))
     if not choice.reason:
         return f"{backend.name}, the fastest that runs here; self-check passed"
     return f"torch, {'without' if backend is choice.reference else 'with'} its fused optimizers: {choice.reason}"
@@ -52,7 +53,7 @@ def _seconds(device: torch.device, dtype: torch.dtype) -> float:
     return statistics.median(times[1:])
 
 
-def _doctor() -> None:
+def _doctor(parameters: float | None) -> None:
     print(f"precision-plugin {__version__}, Python {platform.python_version()}, {platform.machine()}")
     for name in ("torch", "pytorch-lightning", "lightning", "cuda-bindings"):
         print(f"{name}: {_installed(name)}")
@@ -62,6 +63,8 @@ def _doctor() -> None:
     if accelerator is None:
         built = torch.version.cuda or torch.version.hip
         print(f"back end for cuda: none, since {'torch sees no GPU' if built else 'this torch is built without CUDA'}")
+    if parameters is not None:
+        print(f"\n{memory.table(parameters)}")
     print(f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:")
     base, gains = _seconds(device, torch.float32), {}
     print(f"  float32   {base * 1e3:8.2f} ms")
@@ -153,12 +156,15 @@ def _inspect(path: str) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="precision-plugin", description="Mixed precision for PyTorch Lightning.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="show versions and back ends, and find the fastest precision here")
+    doctor = commands.add_parser("doctor", help="show versions and back ends, and find the fastest precision here")
+    doctor.add_argument(
+        "parameters", nargs="?", type=memory.parameter_count, help="a count such as 1.5B, to see each setting's memory"
+    )
     inspect = commands.add_parser("inspect", help="show a checkpoint's precision, scales and non-finite tensors")
     inspect.add_argument("file")
     parsed = parser.parse_args(arguments)
     try:
-        _doctor() if parsed.command == "doctor" else _inspect(parsed.file)
+        _doctor(parsed.parameters) if parsed.command == "doctor" else _inspect(parsed.file)
     except ValueError as error:
         subject = f"cannot inspect {parsed.file!r}: " if parsed.command == "inspect" else ""
         print(f"precision-plugin: {subject}{error}", file=sys.stderr)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precision_plugin._core.grad_stats import Spike
 from precision_plugin._core.grads import values
 from precision_plugin._core.policy import parse_count
-from precision_plugin._lightning.plugin import PluginBase
+from precision_plugin._lightning.plugin import PluginBase, unwrap
 from precision_plugin._tools import report_page
 from precision_plugin._tools.audit import Audit
 from precision_plugin._tools.audit_callback import AuditCallback
@@ -31,6 +32,7 @@ class ReportCallback:
         self._every = parse_count("every_n_steps", every_n_steps)
         self._points: list[Point] = []
         self._layers: dict[str, Layer] = {}
+        self._spikes: list[tuple[int, Spike]] = []  # with the batch
         self._batches = 0
         self._stride = 1
         self._all_steps = self._skipped_before = 0
@@ -62,6 +64,10 @@ class ReportCallback:
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
+        for optimizer in trainer.optimizers:
+            stats = trainer.precision_plugin._engine.last_step(unwrap(optimizer)).stats
+            if stats is not None and stats.spike and all(stats.spike is not known for _, known in self._spikes):
+                self._spikes.append((self._batches, stats.spike))
         if self._batches % self._stride == 0:
             self._points.append(self._point(trainer))
         if len(self._points) >= _MAX_POINTS:
@@ -85,12 +91,17 @@ class ReportCallback:
     def _faults(self, trainer: Any, audit: Audit | None) -> list[str]:
         """Each says what went wrong, and what to change."""
         plugin, faults = trainer.precision_plugin, []
-        policy, skipped = plugin._engine.policy, plugin.skipped_steps - self._skipped_before
+        policy, skipped = plugin._engine.policy, plugin.skipped_steps - self._skipped_before - len(self._spikes)
         if skipped > max(2, self._all_steps / 10):
             faults.append(
                 f"{skipped} of {self._all_steps} steps were skipped, since their gradients were not finite. Look for "
                 "batches with NaN in them where the chart below rises, and read the run's warnings, which name the "
                 "module." + (' Or try "bf16-mixed", which has more range.' if policy.loss_scale else "")
+            )
+        if len(self._spikes) > max(2, self._all_steps / 10):
+            faults.append(
+                f"{len(self._spikes)} of {self._all_steps} steps were skipped as spikes. Look at the batches and the "
+                "modules in the table below, or raise skip_spikes."
             )
         faint = [name for name, layer in self._layers.items() if layer.is_faint()]
         silent = bool(self._layers) and not any(any(layer.counts) for layer in self._layers.values())
@@ -108,7 +119,7 @@ class ReportCallback:
             audit = next((one.result for one in trainer.callbacks if isinstance(one, AuditCallback)), None)
             faults = ([f"Training stopped. {error}"] if error else []) + self._faults(trainer, audit)
             points = [*self._points, self._point(trainer)]
-            page = report_page.render(title, faults, str(audit or ""), points, self._layers)
+            page = report_page.render(title, faults, str(audit or ""), points, self._spikes, self._layers)
             self._path.write_text(page, encoding="utf-8")
 
 

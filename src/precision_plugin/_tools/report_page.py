@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import NamedTuple
 
+from precision_plugin._core.grad_stats import Spike
+
 LOWEST, HIGHEST = -40, 20  # the powers of two that a histogram covers
 _FLUSHED, _NORMAL, _TOP = -25, -14, 16  # where float16 rounds to zero, has all its digits, and ends
 _COLOURS = ("#1f5fa8", "#c2571a", "#2c8a4b", "#8a3fa0", "#7a6a00", "#00808a")
@@ -98,7 +100,23 @@ def _row(name: str, layer: Layer) -> str:
     )
 
 
-def render(title: str, faults: list[str], audit: str, points: list[Point], layers: dict[str, Layer]) -> str:
+def _spike_table(spikes: list[tuple[int, Spike]]) -> str:
+    rows = "".join(
+        f"<tr><td>{escape(spike.module)}</td><td>{batch}</td><td>{spike.norm:.3g}</td><td>{spike.usual:.3g}</td></tr>"
+        for batch, spike in spikes
+    )
+    head = "<tr><th>module that gave most</th><th>batch</th><th>gradient norm</th><th>usual norm</th></tr>"
+    return f"<h2>Spikes that were skipped</h2><table>{head}{rows}</table>" if spikes else ""
+
+
+def render(
+    title: str,
+    faults: list[str],
+    audit: str,
+    points: list[Point],
+    spikes: list[tuple[int, Spike]],
+    layers: dict[str, Layer],
+) -> str:
     checked = (
         "and the audit found no lost accuracy."
         if audit
@@ -123,6 +141,7 @@ def render(title: str, faults: list[str], audit: str, points: list[Point], layer
 <h2>Loss scale</h2><p>{legend}.</p>{_chart(scales, last.batch, True)}
 <h2>Skipped steps</h2><p>{last.skipped} in {last.batch} batches.</p>
 {_chart({"skipped": [(p.batch, p.skipped) for p in points]}, last.batch, False)}
+{_spike_table(spikes)}
 <h2>Gradients against float16's range</h2>
 <p>Each layer's weight gradients, times the loss scale (the lowest, if there are several). In red, float16 gives
 zero or infinity; in yellow, it loses digits. A value that has underflowed cannot be told from a true zero, such

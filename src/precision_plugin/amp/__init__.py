@@ -3,6 +3,7 @@
 docs/apex.md lists the differences from apex.
 """
 
+from precision_plugin.amp import _amp_state as _amp_state
 from precision_plugin.amp._casts import (
     disable_casts,
     float_function,

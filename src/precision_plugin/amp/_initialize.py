@@ -26,7 +26,7 @@ def _policy(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **
     if arguments["loss_scale"] is None:
         arguments["loss_scale"] = "dynamic" if level in ("O1", "O2") and half is torch.float16 else 1.0
     if arguments["master_weights"] is None:
-        arguments["master_weights"] = level != "O3"
+        arguments["master_weights"] = False if arguments.get("stochastic_rounding") else level != "O3"
     norms = arguments.pop("keep_batchnorm_fp32")
     float32_norms = level != "O3" if norms is None else policy.parse_flag("keep_batchnorm_fp32", norms)
     return policy.make_policy(precision, float32_norms=float32_norms, shows_half=True, **arguments)

@@ -1,5 +1,7 @@
 """Adam and AdamW."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -18,6 +20,7 @@ class FusedAdam(FusedOptimizer):
 
     As in apex, `weight_decay` is AdamW's unless `adam_w_mode=False`. That, or torch's spelling
     `decoupled_weight_decay=False`, adds it to the gradient as `torch.optim.Adam` does.
+    With `master_weights`, half parameters get float32 masters. `state_bits=8` keeps m and v in 8 bits.
     `foreach`, `fused` and `capturable` are accepted and change nothing.
     """
 
@@ -41,6 +44,8 @@ class FusedAdam(FusedOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_bits: int = 32,
+        master_weights: bool = False,
     ) -> None:
         betas = checked_betas(betas)
         require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
@@ -52,7 +57,7 @@ class FusedAdam(FusedOptimizer):
             foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused,
             decoupled_weight_decay=modes != {False}, bias_correction=bias_correction,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
 
 
 class FusedAdamW(FusedAdam):
@@ -69,6 +74,6 @@ class FusedAdamW(FusedAdam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: bool,
+        **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)

@@ -10,9 +10,11 @@ from torch.optim.optimizer import ParamsT
 
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.rules import Rule
+from precision_plugin.optim._coded_state import load_in_8_bits, parse_state_bits
 from precision_plugin.optim._float32_state import keep_float32_state
+from precision_plugin.optim._masters import save_and_load_masters
 from precision_plugin.optim._step_counts import save_counts_on_host
-from precision_plugin.optim._update import Update, torch_rule
+from precision_plugin.optim._update import PLAIN_STORAGE, Storage, Update, torch_rule
 
 
 def require_not_negative(**values: float | Tensor) -> None:
@@ -34,14 +36,32 @@ def checked_betas(betas: Any) -> tuple[Any, Any]:
 class FusedOptimizer(Optimizer):
     _rule: ClassVar[Rule]
     _step_supports_amp_scaling = True  # torch's GradScaler then hands over grad_scale and found_inf
+    _storage = PLAIN_STORAGE  # not in the groups, where a checkpoint would decide it
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        set_grad_none: bool,
+        state_bits: int = 32,
+        masters: bool = False,
+    ) -> None:
+        self._storage = Storage(parse_state_bits(state_bits), masters=bool(masters))
         super().__init__(params, {**defaults, "set_grad_none": set_grad_none})
+        if self._storage.state_bits == 8 and (reason := why_not_8_bits(self, self._rule)):
+            raise ValueError(f"state_bits=8 does not work here: {reason}.")
         self._register_hooks()
 
     def _register_hooks(self) -> None:
         keep_float32_state(self)
         self.register_state_dict_post_hook(save_counts_on_host)
+        if self._storage.state_bits == 8:
+            load_in_8_bits(self, self._rule)
+        if self._storage.masters:
+            save_and_load_masters(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_storage": self._storage}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickling = "defaults" not in vars(self)
@@ -54,7 +74,7 @@ class FusedOptimizer(Optimizer):
             group_step = group.pop("step", 0)  # apex counts per group
             for p in group["params"]:
                 own = self.state.get(p, {})
-                if "exp_avg" in own and not isinstance(own.get("step"), Tensor):
+                if "exp_avg" in own and "step" in self._rule.state(group) and not isinstance(own.get("step"), Tensor):
                     count = float(own.get("step", group_step))
                     own["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
 
@@ -70,6 +90,19 @@ class FusedOptimizer(Optimizer):
         if self.param_groups:
             Update(self, self._rule, self.defaults.get("differentiable", False)).run(control)
         return loss
+
+
+def why_not_8_bits(optimizer: Optimizer, rule: Rule | None) -> str | None:
+    if optimizer.defaults.get("differentiable"):
+        return "autograd cannot follow a step through 8-bit moments. Drop differentiable=True"
+    if rule is None or not rule.coded_moments:
+        return (
+            f"{type(optimizer).__name__} cannot keep its state in 8 bits. Use torch.optim.Adam, AdamW or SGD, with no "
+            "subclass or wrapper, or FusedAdam, FusedSGD, FusedLAMB or FusedLion; or pass state_bits=32"
+        )
+    if any(group.get("amsgrad") for group in optimizer.param_groups):
+        return "AMSGrad's running maximum would keep every rounding error. Drop amsgrad=True, or pass state_bits=32"
+    return None
 
 
 def native_rule(optimizer: Optimizer, fuse_torch: bool) -> Rule | None:

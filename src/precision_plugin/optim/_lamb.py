@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._kernels.formats import HALF
 from precision_plugin._kernels.rules import LAMB
 from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
 from precision_plugin.optim._update import refuse_shards
@@ -39,6 +41,8 @@ class FusedLAMB(FusedOptimizer):
         max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
         maximize: bool = False,
+        state_bits: int = 32,
+        master_weights: bool = False,
     ) -> None:
         betas = checked_betas(betas)
         require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm or 0.0)
@@ -49,8 +53,35 @@ class FusedLAMB(FusedOptimizer):
             decoupled_weight_decay=adam_w_mode, grad_averaging=grad_averaging, max_grad_norm=max_grad_norm,
             use_nvlamb=use_nvlamb, maximize=maximize,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        refuse_shards(self, "FusedLAMB")
+        refuse_shards(self, type(self).__name__)
+
+
+class FusedMixedPrecisionLamb(FusedLAMB):
+    """FusedLAMB that keeps float32 masters of half parameters, and saves them in its state.
+
+    `step` is the count that each parameter starts from. All half parameters get masters, whatever
+    `reduced_precision_dtype` says. The keywords are FusedLAMB's.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        step: int = 0,
+        *,
+        reduced_precision_dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        require_not_negative(step=step)
+        if reduced_precision_dtype not in (None, *HALF):
+            raise ValueError(
+                f"reduced_precision_dtype={reduced_precision_dtype!r} is invalid. "
+                "Pass torch.float16, torch.bfloat16 or None."
+            )
+        super().__init__(params, lr, **{"master_weights": True, **options})
+        for p in [p for group in self.param_groups for p in group["params"] if step]:
+            self.state[p]["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")

@@ -1,5 +1,7 @@
 """Runs an optimizer's parameter groups and state, in torch's layout, through the kernels."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -8,10 +10,27 @@ from precision_plugin import _kernels
 from precision_plugin._kernels import half_weight
 from precision_plugin._kernels.backend import Control, Group
 from precision_plugin._kernels.formats import HALF, fitted_master, master_of
-from precision_plugin._kernels.rules import ADAM, SGD, Rule
+from precision_plugin._kernels.rules import ADAGRAD, ADAM, SGD, Rule, with_random_bits
 from precision_plugin._torch_shim import is_sharded, on_stored
+from precision_plugin.optim import _coded_state
+from precision_plugin.optim._masters import give_masters
 
-_TORCH_RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD}
+_TORCH_RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD, torch.optim.Adagrad: ADAGRAD}
+
+
+class Storage(NamedTuple):
+    """How a step stores what it works out."""
+
+    state_bits: int = 32
+    stochastic: bool = False  # bfloat16 weights that have no master are rounded at random
+    masters: bool = False  # half weights that have none get one
+
+    def with_that_of(self, optimizer: Optimizer) -> "Storage":
+        own: Storage = getattr(optimizer, "_storage", self)
+        return Storage(min(self.state_bits, own.state_bits), self.stochastic, own.masters)
+
+
+PLAIN_STORAGE = Storage()
 
 
 def torch_rule(optimizer: Optimizer) -> Rule | None:
@@ -31,11 +50,22 @@ class Update:
     """One step. It notes where the tensors are, so none may be replaced before `run`."""
 
     @on_stored
-    def __init__(self, optimizer: Optimizer, rule: Rule, differentiable: bool = False) -> None:
+    def __init__(
+        self, optimizer: Optimizer, rule: Rule, differentiable: bool = False, storage: Storage = PLAIN_STORAGE
+    ) -> None:
+        storage = storage.with_that_of(optimizer)
+        rule = rule.in_8_bits if storage.state_bits == 8 and rule.coded_moments else rule
         self._optimizer, self._rule, self._differentiable = optimizer, rule, differentiable
         self._groups = [rule.group(options) for options in optimizer.param_groups]
+        if rule.coded or storage.stochastic:
+            self._groups = with_random_bits(self._groups, storage.stochastic)
         for group in self._groups:
             half_weight.close(group.params)
+            if storage.masters:
+                give_masters(list(group.params))
+            if group.codes:
+                _coded_state.save_as_float32(optimizer)
+                _coded_state.refit(group, optimizer.state)
         self._step = _kernels.Step(rule, self._groups, optimizer.state, differentiable)
 
     def total(self) -> Tensor | None:
@@ -56,13 +86,14 @@ class Update:
         misfits = [(group, p) for group in self._step.rest for p in group.params if p.grad is not None]
         self._refuse_sparse([p for _, p in misfits])
         control = self._with_own_clipping(control)
-        new = [(group, p) for group, p in misfits if self._missing(group, p)]
-        if new and (skips := control.skips()) is not None and skips:
+        new = {id(p) for group, p in misfits if self._lacks(group, p, group.keys[1:])}
+        creates = new or any(self._lacks(group, p, group.keys[:1]) for group, p in misfits)
+        if creates and (skips := control.skips()) is not None and skips:
             return
         with torch.set_grad_enabled(self._differentiable):
             mended = [self._mend(group, p) for group, p in misfits]
             if any(mended):
-                groups = self._with_first_steps({id(p) for _, p in new})
+                groups = self._with_first_steps(new)
                 self._step = _kernels.Step(self._rule, groups, self._optimizer.state, self._differentiable)
             self._step.update(control)
 
@@ -82,9 +113,10 @@ class Update:
             total = _kernels.measure([p.grad for group in self._groups for p in group.params])[0]
         return control._replace(measured=total, max_norm=min(control.max_norm or limit, limit))
 
-    def _missing(self, group: Group, p: Tensor) -> bool:
+    def _lacks(self, group: Group, p: Tensor, keys: tuple[str | None, ...]) -> bool:
         state = self._optimizer.state.get(p, {})
-        return any(key and state.get(key) is None for key in group.keys)
+        coded = () if group.codes_of(p, self._optimizer.state) is None else group.keys[1:]
+        return any(key and key not in coded and state.get(key) is None for key in keys)
 
     def _mend(self, group: Group, p: Tensor) -> bool:
         """Create missing state, give the rest the form that the back ends take, and say whether that changed any."""
@@ -95,22 +127,31 @@ class Update:
         changed = fitted_master(p) is not master or p.grad is not grad
         if not group.keys:
             return changed
-        step, *moments = group.keys
-        state = self._optimizer.state[p]
-        fitted = {key: self._fitted_moment(group, p, key, state.get(key)) for key in moments if key}
-        if step:
-            count = 0.0 if state.get(step) is None else state[step]
-            fitted = {step: torch.as_tensor(count, dtype=torch.float32, device=p.device), **fitted}
+        (step, *moments), all_state = group.keys, self._optimizer.state
+        if group.codes and group.codes_of(p, all_state) is None:
+            all_state[p] = _coded_state.encoded(all_state[p], p, group.keys[1:])
+            changed = changed or group.codes in all_state[p]
+        state = all_state[p]
+        fitted = {
+            key: torch.as_tensor(0.0 if state.get(key) is None else state[key], dtype=torch.float32, device=p.device)
+            for key in (step, group.scalar)
+            if key
+        }
+        if group.codes_of(p, all_state) is None:
+            fitted |= {key: self._fitted_moment(group, p, key, state.get(key)) for key in moments if key}
         changed = changed or any(state.get(key) is not value for key, value in fitted.items())
         state.update(fitted)
         return changed
 
-    @staticmethod
-    def _fitted_moment(group: Group, p: Tensor, key: str, moment: Tensor | None) -> Tensor:
+    def _fitted_moment(self, group: Group, p: Tensor, key: str, moment: Tensor | None) -> Tensor:
+        if moment is None and (initial := self._rule.initial) is not None:
+            return _zeros(p).add_(initial(self._optimizer.defaults) * (1 + 1j if p.is_complex() else 1))
         if moment is None:
-            return _zeros(p.grad if p.grad is not None and p.grad.is_sparse and not group.settings.weight_decay else p)
-        if moment.is_sparse:
+            is_sparse = p.grad is not None and p.grad.is_sparse and not (group.settings.weight_decay or group.seeds)
+            return _zeros(p.grad if p.grad is not None and is_sparse else p)
+        if moment.is_sparse and not group.seeds:
             return moment
+        moment = moment.to_dense() if moment.is_sparse else moment
         if moment.shape != p.shape:
             raise ValueError(
                 f"The optimizer's {key} has shape {tuple(moment.shape)}, but its parameter has "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._core.model import autocast_rules, half_weights, hooks
+from precision_plugin._core.model import autocast_rules, half_weights, hooks, shards
 from precision_plugin._core.model.exemptions import UNCAST, Exemptions, check_names, is_norm
 from precision_plugin._core.model.regions import Region, drop_stale_casts, follow_autocast, follow_weight, in_float32
 from precision_plugin._core.model.true_weights import TrueWeight
@@ -82,6 +82,7 @@ def _undo(root: nn.Module, more: list[nn.Module], params: list[Tensor], unless: 
     for module in (*root.modules(), *more):
         hooks.remove(module)
     half_weights.restore(params, unless)
+    shards.restore(root)
     for module in recurrent:
         half_weights.flatten(module)
 

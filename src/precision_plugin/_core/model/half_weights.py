@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin._core.grads import widen
 from precision_plugin._core.graph import is_distributed
-from precision_plugin._core.model import true_weights
+from precision_plugin._core.model import shards, true_weights
 from precision_plugin._core.model.exemptions import Exemptions
 from precision_plugin._core.model.true_weights import ApexWeight, LoadedWeight, TrueWeight
 from precision_plugin._core.policy import Policy
@@ -36,15 +36,15 @@ def _is_ordinary(p: Tensor) -> bool:
     return ordinary and p.layout is torch.strided and not p.is_meta
 
 
-def _make_half(p: Tensor, dtype: torch.dtype, policy: Policy, shares_storage: bool) -> None:
+def _make_half(p: Tensor, dtype: torch.dtype, policy: Policy, master: bool, shares_storage: bool) -> None:
     if p.dtype is not dtype:
         value = half_weight.true_copy(p) if p.dtype in HALF or shares_storage else p.data
         value = value if layouts.all_dense_alike([value]) else value.clone()
         true_weights.set_dtype(p, torch.empty_like(value, dtype=dtype))
-        set_master(p, value.new_empty(0) if policy.master_weights else None)
+        set_master(p, value.new_empty(0) if master else None)
         half_weight.hold(p, value)
         del value
-    elif policy.master_weights and master_of(p) is None:
+    elif master and master_of(p) is None:
         set_master(p, blank_master(p))
     p.__class__ = ApexWeight if policy.shows_half else TrueWeight
     half_weight.close([p])
@@ -66,11 +66,13 @@ class Weights:
     def convert(self, root: nn.Module, exemptions: Exemptions) -> None:
         """DDP would not notice a new dtype, so where it may be at work, only the first call changes any."""
         may_change = not (self._decided and is_distributed())
-        frozen = []
+        frozen, sharded = [], shards.owners(root)
+        shards.convert(root, self._policy, exemptions, self._training)
         with unobserved():
             storages = Counter(p.untyped_storage().data_ptr() for p in root.parameters() if _is_ordinary(p))
             for name, module in root.named_modules():
-                fresh = [p for p in own_parameters(module) if _is_ordinary(p) and id(p) not in self._decided]
+                own = [] if module in sharded else own_parameters(module)
+                fresh = [p for p in own if _is_ordinary(p) and id(p) not in self._decided]
                 dtypes = [p.dtype for p in fresh]
                 for p in fresh:
                     rests = p.dtype in HALF and not (p.requires_grad and self._training)
@@ -105,7 +107,9 @@ class Weights:
         if dtype is torch.float32:
             true_weights.give_back(p, half_weight.true_copy(p))
         else:
-            _make_half(p, dtype, policy, shares_storage)
+            # Stochastic rounding does without masters, but a weight that it never writes must keep its digits.
+            master = policy.master_weights or (policy.stochastic_rounding and not (p.requires_grad and self._training))
+            _make_half(p, dtype, policy, master, shares_storage)
             vars(p)[true_weights.NAME] = name
 
     def _note(self, p: Tensor, buffers: list[Tensor]) -> None:

@@ -59,12 +59,13 @@ class Batch:
     def update(self, scales: Scales, ranks: Ranks, only_overflows: bool = False) -> None:
         """Move each scale once, and forget what moved it.
 
-        A loss that was itself not finite, on any rank, says nothing about its scale.
+        A loss that was itself not finite, on any rank, says nothing about its scale. Nor does a spike.
         """
         ids = sorted((i for i in self.losses if i in self.largest or self.steps), key=repr)
         if not ids or not scales.policy.moving_scale:
             return
-        by_step = max((math.inf if stats.found_inf else stats.largest for _, stats in self.steps), default=0.0)
+        usual = [stats for _, stats in self.steps if stats.spike is None]
+        by_step = max((math.inf if stats.found_inf else stats.largest for stats in usual), default=0.0)
         largest = [max(self.largest.get(i, 0.0), by_step if i == self.left_scaled else 0.0) for i in ids]
         share = ranks.size > 1 and (bool(self.largest) or by_step == math.inf)
         broken = [
@@ -76,7 +77,7 @@ class Batch:
         for loss_id, value, bad_loss in zip(ids, largest, broken, strict=True):
             if value < math.inf and only_overflows:
                 continue
-            if value < math.inf or not bad_loss:
+            if len(usual) == len(self.steps) if value < math.inf else not bad_loss:
                 scales.update(loss_id, value == math.inf, value)
             del self.losses[loss_id]
             self.largest.pop(loss_id, None)

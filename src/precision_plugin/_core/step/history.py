@@ -24,7 +24,7 @@ def _warn_of_many_skips(counts: Counter[str]) -> None:
     if 10 * counts["skips"] > counts["steps"] and sys.exc_info()[0] is None:  # an error says more
         warnings.warn(
             f"precision-plugin skipped {counts['skips']} of {counts['steps']} optimizer steps in this run, because "
-            "their gradients were not finite. Look for losses that are NaN; PrecisionReport shows when it happened.",
+            "their gradients were not finite, or spikes. Look for bad batches; PrecisionReport shows when they came.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -92,6 +92,6 @@ class History:
             self._counts["skips"] += skips
             if self.streak or skips:
                 for ref, stats in batch.steps:
-                    if (optimizer := ref()) is not None:
+                    if (optimizer := ref()) is not None and stats.spike is None:
                         self._streaks[optimizer] = self._streaks.get(optimizer, 0) + 1 if stats.found_inf else 0
                 self.streak = max(self._streaks.values(), default=0)

@@ -6,11 +6,16 @@ from torch.optim import Optimizer
 
 from precision_plugin._core.grad_stats import Clip, GradStats, unless
 from precision_plugin._core.grads import Grads, rescale, with_grads
+from precision_plugin._core.policy import Policy
 from precision_plugin._core.step import optimizers
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._kernels.rules import Rule
-from precision_plugin.optim._update import Update
+from precision_plugin.optim._update import Storage, Update
+
+
+def storage_of(policy: Policy) -> Storage:
+    return Storage(policy.state_bits, policy.stochastic_rounding)
 
 
 class NativeStep:
@@ -21,9 +26,9 @@ class NativeStep:
     """
 
     def __init__(
-        self, optimizer: Optimizer, rule: Rule, clip: Clip, keep_grads: bool, float16: bool, hooked: bool, direct: bool
+        self, optimizer: Optimizer, rule: Rule, policy: Policy, clip: Clip, keep_grads: bool, hooked: bool, direct: bool
     ) -> None:
-        self.direct = direct
+        self.direct, self._storage, float16 = direct, storage_of(policy), policy.precision == "16-true"
         self._optimizer, self._inner = optimizer, optimizers.local_optimizer(optimizer)
         self._rule, self._clip, self._keep_grads = rule, clip, keep_grads
         # Pass two cannot leave true gradients behind in float16, in ZeRO's other shares, or if the rule clips again.
@@ -31,7 +36,7 @@ class NativeStep:
         self._unscales_first = bool(
             hooked or (keep_grads and not self._can_write) or (rule.max_norm and clip.max_value)
         )
-        self._update = Update(self._inner, rule) if direct and not self._unscales_first else None
+        self._update = Update(self._inner, rule, storage=self._storage) if direct and not self._unscales_first else None
 
     def total(self) -> Tensor | None:
         """Pass one's total, if it can be had without checking the gradients again."""
@@ -53,7 +58,7 @@ class NativeStep:
 
     def run(self) -> None:
         control, stats = self._control, self._stats
-        (self._update or Update(self._inner, self._rule)).run(control)
+        (self._update or Update(self._inner, self._rule, storage=self._storage)).run(control)
         if control.write_grads and control.unscale != 1.0 and (self._keep_grads or stats.on_host):
             factor = unless(stats.found_inf_flag, 1.0, control.unscale)  # a skipped pass two has written nothing
             if isinstance(factor, Tensor) or factor != 1.0:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from precision_plugin import _torch_shim
 from precision_plugin._core.step.undo import Undo
+from precision_plugin.optim import Combined
 
 _KNOWN_MODULES = ("torch.optim.", "precision_plugin.")  # their optimizers hold no surprises
 
@@ -27,6 +28,11 @@ def family(optimizer: Any) -> list[Any]:
                 if isinstance(inner, Optimizer) and all(inner is not known for known in found):
                     found.append(inner)
     return found
+
+
+def parts(optimizer: Optimizer) -> list[Optimizer]:
+    """Those that do this rank's updates."""
+    return list(optimizer.optimizers) if type(optimizer) is Combined else [local_optimizer(optimizer)]
 
 
 def local_optimizer(optimizer: Any) -> Any:
@@ -51,9 +57,10 @@ def is_wrapped(optimizer: Optimizer) -> bool:
 
 
 def hide_groups(optimizer: Optimizer, undo: Undo) -> None:
-    """Leave torch's own Adam or SGD nothing to do."""
-    undo.add(functools.partial(setattr, optimizer, "param_groups", optimizer.param_groups))
-    optimizer.param_groups = []
+    """Leave torch's own Adam or SGD, or a Combined, nothing to do."""
+    for part in parts(optimizer):
+        undo.add(functools.partial(setattr, part, "param_groups", part.param_groups))
+        part.param_groups = []
 
 
 def hide_grads(optimizer: Optimizer, undo: Undo) -> None:

@@ -20,11 +20,14 @@ from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.model.half_weights import give_masters
 from precision_plugin._core.model.regions import drop_casts
 from precision_plugin._core.policy import Policy
-from precision_plugin._core.step import optimizers
+from precision_plugin._core.step import optimizers, storage
+from precision_plugin._core.step.combined import CombinedStep
 from precision_plugin._core.step.foreign import ForeignStep, Habits, Overflow
 from precision_plugin._core.step.native import NativeStep
 from precision_plugin._core.step.options import Closure, StepOptions, StepResult
+from precision_plugin._core.step.spikes import Spikes
 from precision_plugin._core.step.undo import Undo
+from precision_plugin.optim import Combined
 from precision_plugin.optim._base import FusedOptimizer, native_rule
 from precision_plugin.optim._float32_state import keep_float32_state, widen_state
 from precision_plugin.optim._step_counts import give_counts_back, save_counts_on_host
@@ -56,7 +59,7 @@ class _Step:
     undo: Undo = field(default_factory=Undo)
     stats: GradStats | None = None
     closure: Closure | None = None  # to hand to the optimizer
-    native: NativeStep | None = None
+    native: NativeStep | CombinedStep | None = None
     loss: Any = None
     skipped: bool = False  # known before the optimizer is called
     completed: bool = False
@@ -64,8 +67,8 @@ class _Step:
 
 
 class Stepper:
-    def __init__(self, policy: Policy, grads: Grads, owner: Owner) -> None:
-        self._policy, self._grads, self._owner = policy, grads, owner
+    def __init__(self, policy: Policy, grads: Grads, spikes: Spikes, owner: Owner) -> None:
+        self._policy, self._grads, self._spikes, self._owner = policy, grads, spikes, owner
         self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
         self._current: _Step | None = None
 
@@ -77,7 +80,9 @@ class Stepper:
         """From now on, guard the optimizer's own `step` and keep its state in float32."""
         if optimizer in self._records:
             return
-        record = self._records[optimizer] = _Record()
+        storage.check(optimizer, self._policy)
+        self._spikes.watch(optimizer)
+        record = self._records[optimizer] = _Record(storage.loading_hooks(optimizer, self._policy))
         members = [member for member in optimizers.family(optimizer) if _torch_shim.takes_hooks(member)]
         for member in members:
             widen_state(member)
@@ -198,7 +203,8 @@ class Stepper:
 
     def _measure(self, step: _Step, planned: Callable[[], Any] | None = None) -> GradStats:
         params, force_skip = optimizers.parameters(step.optimizer), self._owner._force_skip(step.optimizer)
-        return self._grads.stats(params, force_skip, step.options.same_grads, planned)
+        stats = self._grads.stats(params, force_skip, step.options.same_grads, planned)
+        return self._spikes.checked(step.optimizer, stats, step.options.same_grads)
 
     def _give_masters(self, optimizer: Optimizer) -> None:
         if self._policy.half_weights and self._policy.master_weights:
@@ -224,15 +230,16 @@ class Stepper:
     def _measure_first(self, step: _Step, inner: Optimizer, must_call: bool) -> None:
         optimizer, options = step.optimizer, step.options
         hooked = _torch_shim.step_hook_count(inner) > 2
-        native = None
-        if (rule := native_rule(inner, self._policy.fuse_optimizers)) is not None:
-            # Calling `step` costs more than a small update, so it is left out if nobody would miss it.
-            direct = not (must_call or hooked or optimizers.is_wrapped(optimizer) or _torch_shim.profiling())
-            float16 = self._policy.precision == "16-true"
-            native = NativeStep(optimizer, rule, options.clip(), options.keep_grads, float16, hooked, direct)
+        # Calling `step` costs more than a small update, so it is left out if nobody would miss it.
+        direct = not (must_call or hooked or optimizers.is_wrapped(optimizer) or _torch_shim.profiling())
+        native: NativeStep | CombinedStep | None = None
+        if type(optimizer) is Combined:
+            native = CombinedStep(optimizer, self._policy, options.clip(), direct, step.undo)
+        elif (rule := native_rule(inner, self._policy.fuse_optimizers)) is not None:
+            native = NativeStep(optimizer, rule, self._policy, options.clip(), options.keep_grads, hooked, direct)
         step.stats = stats = self._measure(step, native.total if native else None)
         # The kernels skip by themselves, so the host need not wait to hear of it.
-        step.skipped = (native is None or hooked) and stats.found_inf
+        step.skipped = (hooked or not isinstance(native, NativeStep)) and stats.found_inf
         if native is not None and not step.skipped:
             native.accept(stats, self._grads)
             step.native = native
@@ -267,7 +274,7 @@ def _call(closure: Closure | None) -> Any:
     return closure() if torch.is_grad_enabled() else torch.enable_grad()(closure)()
 
 
-def _stand_in(step: _Step, native: NativeStep, inner: Optimizer) -> Any:
+def _stand_in(step: _Step, native: NativeStep | CombinedStep, inner: Optimizer) -> Any:
     """The update runs as the optimizer's closure, so that whoever watches sees a normal step."""
     native.run()
     optimizers.hide_groups(inner, step.undo)

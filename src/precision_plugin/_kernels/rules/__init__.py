@@ -1,10 +1,15 @@
 """The update rules. Each is one entry here, and one formula in csrc/rules/."""
 
+from precision_plugin._kernels.rules.adagrad import ADAGRAD
 from precision_plugin._kernels.rules.adam import ADAM
 from precision_plugin._kernels.rules.lamb import LAMB
-from precision_plugin._kernels.rules.rule import Operands, Options, Rule
+from precision_plugin._kernels.rules.lion import LION
+from precision_plugin._kernels.rules.novograd import NOVOGRAD
+from precision_plugin._kernels.rules.rule import Operands, Options, Rule, with_random_bits
 from precision_plugin._kernels.rules.sgd import SGD
 
-RULES = (ADAM, SGD, LAMB)
+RULES = (ADAM, SGD, LAMB, LION, ADAGRAD, NOVOGRAD)
 
-__all__ = ["ADAM", "LAMB", "RULES", "SGD", "Operands", "Options", "Rule"]
+__all__ = [
+    "ADAGRAD", "ADAM", "LAMB", "LION", "NOVOGRAD", "RULES", "SGD", "Operands", "Options", "Rule", "with_random_bits",
+]  # fmt: skip

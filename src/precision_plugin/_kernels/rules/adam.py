@@ -37,9 +37,11 @@ def _state(group: Options) -> tuple[str, ...]:
     return ("step", "exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group.get("amsgrad") else []))
 
 
-def _correction(beta: float, steps: Tensor) -> Tensor:
-    """1 - beta**steps, in a form that keeps its digits in float32."""
-    return -torch.expm1(steps * (math.log(beta) if beta else -math.inf))
+def corrections(s: Any, o: Operands) -> tuple[Tensor, Tensor]:
+    """For each tensor, 1 - beta1**t and the root of 1 - beta2**t, in a form that keeps their digits in float32."""
+    steps = torch.stack(o.steps).view(-1).to(o.weights[0].dtype).clamp(min=1.0 if s.bias_correction else math.inf)
+    first, second = (-torch.expm1(steps * (math.log(beta) if beta else -math.inf)) for beta in (s.beta1, s.beta2))
+    return first, second.sqrt()
 
 
 def _spare(tensors: list[Tensor]) -> list[Tensor]:
@@ -56,8 +58,7 @@ def direction(s: Any, o: Operands, gain1: float) -> list[Tensor]:
     foreach.addcmul_(second, grads, grads, value=1 - s.beta2)
     if peak:
         foreach.maximum_(peak[0], _spare(second))
-    steps = torch.stack(o.steps).view(-1).to(first[0].dtype).clamp(min=1.0 if s.bias_correction else math.inf)
-    correction1, correction2 = _correction(s.beta1, steps), _correction(s.beta2, steps).sqrt()
+    correction1, correction2 = corrections(s, o)
     result = _spare(foreach.sqrt(peak[0] if peak else second))
     foreach.add_(result, (s.eps * correction2).unbind())
     foreach.reciprocal_(result)
@@ -89,4 +90,5 @@ ADAM = Rule(
     _formula,
     example=dict(lr=0.1, betas=(0.9, 0.5), eps=1e-3, weight_decay=0.1, decoupled_weight_decay=True),
     fused=_fused,
+    coded_moments=2,
 )

@@ -49,4 +49,5 @@ LAMB = Rule(
     example={**adam.ADAM.example, "grad_averaging": True},
     max_norm=lambda group: group["max_grad_norm"] or 0.0,
     needs_whole_tensors=True,
+    coded_moments=2,
 )

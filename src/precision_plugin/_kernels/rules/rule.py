@@ -1,12 +1,14 @@
 """What an update rule consists of."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from precision_plugin._kernels import codes
 from precision_plugin._kernels.backend import Group
 from precision_plugin._torch_shim import foreach
 
@@ -22,6 +24,7 @@ class Operands(NamedTuple):
     moments: list[list[Tensor]]  # one list for each key of the state
     lr: float | Tensor
     skip: Tensor | None  # a flag on the device
+    scalars: Sequence[Tensor] = ()  # see `Group.scalar`
 
     def unless_skipped(self, value: float | Tensor, otherwise: float) -> float | Tensor:
         """A coefficient that makes its operation do nothing in a skipped step."""
@@ -66,9 +69,28 @@ class Rule:
     max_norm: Callable[[Options], float] | None = None  # if the rule clips all groups together by itself
     needs_whole_tensors: bool = False
     takes_sparse: bool = False
+    initial: Callable[[Options], float] | None = None  # what fills new moments, from the optimizer's defaults
+    scalar: str | None = None  # see `Group.scalar`
+    coded_moments: int = 0  # as in its struct
+    coded: bool = False  # see `in_8_bits`
+
+    @cached_property
+    def in_8_bits(self) -> "Rule":
+        """The same for moments that may be in 8 bits. It has kernels, and so a self-check, of its own."""
+        return replace(self, coded=True)
 
     def group(self, options: Options) -> Group:
         lr = options["lr"]
         # A rate on the device is read there, so that a captured graph can follow a schedule.
         on_device = isinstance(lr, Tensor) and (not lr.is_cpu or lr.requires_grad)
-        return Group(lr if on_device else float(lr), self.settings(options), options["params"], self.state(options))
+        keys = self.state(options)
+        coded = codes.KEY if self.coded and len(keys) == 1 + self.coded_moments else None
+        return Group(
+            lr if on_device else float(lr), self.settings(options), options["params"], keys, self.scalar, coded
+        )
+
+
+def with_random_bits(groups: list[Group], stochastic: bool) -> list[Group]:
+    """They follow from a parameter's place in the optimizer and from its step, which must therefore be counted."""
+    seeds = {id(p): place for place, p in enumerate([p for group in groups for p in group.params])}
+    return [group._replace(keys=("step", *group.keys[1:]), seeds=seeds, stochastic=stochastic) for group in groups]

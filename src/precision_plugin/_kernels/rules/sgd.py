@@ -56,4 +56,5 @@ SGD = Rule(
     fused=_fused,
     first_step=lambda settings: settings._replace(dampening=0.0),  # from zeros, that makes b = g
     takes_sparse=True,
+    coded_moments=1,
 )

@@ -1,0 +1,58 @@
+"""For a fused optimizer with `master_weights`: its half parameters get masters, which its saved state then holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin._kernels.formats import HALF, blank_master, master_of, set_master, split
+from precision_plugin._kernels.half_weight import StoredParameter, true_copy
+
+_KEY = "master_param"  # as in apex
+
+
+def _is_plain_half(p: Tensor) -> bool:
+    """Under the plugin, a weight's digits are saved with its model."""
+    return not isinstance(p, StoredParameter) and p.dtype in HALF
+
+
+def give_masters(params: list[Tensor]) -> None:
+    for p in params:
+        if p.grad is not None and p.dtype in HALF and master_of(p) is None:
+            set_master(p, blank_master(p))
+
+
+def _keyed(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, Any]]:
+    for group, other in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        yield from zip(group["params"], other["params"], strict=False)
+
+
+def save_and_load_masters(optimizer: Optimizer) -> None:
+    loading: dict[Tensor, Tensor] = {}
+
+    def save(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        for p, key in _keyed(optimizer, saved):
+            if _is_plain_half(p) and master_of(p) is not None:
+                saved["state"][key] = {**saved["state"].get(key, {}), _KEY: true_copy(p)}
+
+    def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        loading.clear()
+        saved["state"] = dict(saved["state"])  # `saved` is torch's shallow copy
+        for p, key in _keyed(optimizer, saved):
+            if _KEY in saved["state"].get(key, {}):
+                own = saved["state"][key] = dict(saved["state"][key])
+                loading[p] = own.pop(_KEY)
+
+    def after(optimizer: Optimizer) -> None:
+        """The weights are left to the model's own state, which may be loaded before this or after."""
+        while loading:
+            p, value = loading.popitem()
+            if _is_plain_half(p) and value.shape == p.shape:
+                set_master(p, blank_master(p))
+                split(value.to(p.device), torch.empty_like(p), master_of(p))
+
+    optimizer.register_state_dict_post_hook(save)
+    optimizer.register_load_state_dict_pre_hook(before, prepend=True)
+    optimizer.register_load_state_dict_post_hook(after)

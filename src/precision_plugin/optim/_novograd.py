@@ -1,0 +1,63 @@
+"""NovoGrad."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from precision_plugin._kernels.rules import NOVOGRAD
+from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
+from precision_plugin.optim._update import refuse_shards
+
+
+class FusedNovoGrad(FusedOptimizer):
+    """NovoGrad as apex defines it (Ginsburg et al., arXiv:1905.11286), with one second moment per tensor.
+
+        v = beta2 * v + (1 - beta2) * norm(g)**2      (at the first step v = norm(g)**2, unless `init_zero`)
+        d = sqrt(v / (1 - beta2**t)) + eps
+        m = beta1 * m + (1 - beta1) * g
+        p = p - lr * (m / (1 - beta1**t) / d + weight_decay * p)
+
+    With `reg_inside_moment`, as in the paper, m takes g / d + weight_decay * p, and p moves by m alone.
+    Without `grad_averaging`, m takes all of g. With `norm_type=0` or infinity, sqrt(v) is the running
+    mean of the largest magnitude.
+    """
+
+    _rule = NOVOGRAD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        reg_inside_moment: bool = False,
+        grad_averaging: bool = True,
+        norm_type: float = 2,
+        init_zero: bool = False,
+        set_grad_none: bool = True,
+        maximize: bool = False,
+        state_bits: int = 32,
+        master_weights: bool = False,
+    ) -> None:
+        betas = checked_betas(betas)
+        require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
+        if amsgrad:
+            raise ValueError("NovoGrad has no AMSGrad variant. Drop amsgrad=True, or use FusedAdamW.")
+        if norm_type not in (0, 2, math.inf):
+            raise ValueError(f"norm_type={norm_type!r} is invalid. Pass 2, or 0 for the largest magnitude.")
+        defaults = dict(
+            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bias_correction=bias_correction,
+            reg_inside_moment=reg_inside_moment, grad_averaging=grad_averaging, norm_type=norm_type,
+            init_zero=init_zero, maximize=maximize,
+        )  # fmt: skip
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        refuse_shards(self, "FusedNovoGrad")
