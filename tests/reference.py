@@ -28,6 +28,54 @@ class Lamb(torch.optim.Optimizer):
         return loss
 
 
+class Formula(torch.optim.Optimizer):
+    """`move(group, state, weight, gradient)` returns the new weight."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for p in [p for p in group["params"] if p.grad is not None and p.numel()]:
+                p.copy_(self.move(group, self.state[p], p, -p.grad if group.get("maximize") else p.grad))
+        return loss
+
+
+class Lion(Formula):
+    def __init__(self, params, lr, weight_decay=0.0, maximize=False):
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, maximize=maximize))
+
+    def move(self, group, state, p, g):
+        direction = (0.9 * state.get("m", 0) + 0.1 * g).sign()
+        state["m"] = 0.99 * state.get("m", 0) + 0.01 * g
+        return p - group["lr"] * (direction + group["weight_decay"] * p)
+
+
+class AdagradW(Formula):
+    def __init__(self, params, lr, weight_decay=0.0):
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay))
+
+    def move(self, group, state, p, g):
+        state["h"] = state.get("h", 0) + g * g
+        return p - group["lr"] * (g / (state["h"].sqrt() + 1e-10) + group["weight_decay"] * p)
+
+
+class NovoGrad(Formula):
+    def __init__(self, params, lr, **options):
+        flags = dict(bias_correction=True, grad_averaging=True, reg_inside_moment=False, init_zero=False)
+        super().__init__(params, {"lr": lr, "weight_decay": 0.0, "norm_type": 2, **flags, **options})
+
+    def move(self, group, state, p, g):
+        t = state["t"] = state.get("t", 0) + 1
+        norm = g.norm() if group["norm_type"] == 2 else g.abs().max()
+        old = state.get("n", 0 if group["init_zero"] else norm)
+        n = (0.999 * old**2 + 0.001 * norm**2).sqrt() if group["norm_type"] == 2 else 0.999 * old + 0.001 * norm
+        first, second = (1 - 0.9**t, (1 - 0.999**t) ** 0.5) if group["bias_correction"] else (1, 1)
+        divisor, decay, inside = n / second + 1e-8, group["weight_decay"] * p, group["reg_inside_moment"]
+        m = 0.9 * state.get("m", 0) + (0.1 if group["grad_averaging"] else 1) * (g / divisor + decay if inside else g)
+        state.update(n=n, m=m)
+        return p - group["lr"] * (m / first if inside else m / first / divisor + decay)
+
+
 class Larc:
     """As programs carry it: a wrapper that is no Optimizer."""
 

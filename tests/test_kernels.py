@@ -9,7 +9,7 @@ import torch
 from harness import assert_identical
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import Lamb
+from reference import AdagradW, Lamb, Lion, NovoGrad
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
@@ -19,7 +19,7 @@ from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.cpu import Cpu
 from precision_plugin._kernels.formats import blank_master, join, master_of, set_master, split
 from precision_plugin._kernels.rules import ADAM, RULES, SGD
-from precision_plugin.optim import FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
+from precision_plugin.optim import FusedAdagrad, FusedAdam, FusedAdamW, FusedLAMB, FusedLion, FusedNovoGrad, FusedSGD
 from precision_plugin.optim._update import Update
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -29,6 +29,10 @@ TWINS = {
     "adamw": (FusedAdamW, torch.optim.AdamW),
     "sgd": (FusedSGD, torch.optim.SGD),
     "lamb": (FusedLAMB, Lamb),
+    "lion": (FusedLion, Lion),
+    "adagrad": (FusedAdagrad, torch.optim.Adagrad),
+    "adagradw": (lambda p, **o: FusedAdagrad(p, adagrad_w_mode=True, **o), AdagradW),
+    "novograd": (FusedNovoGrad, NovoGrad),
 }
 flag, decay = st.booleans(), st.sampled_from([0.0, 0.1])
 adam_options = st.fixed_dictionaries(dict(amsgrad=flag, maximize=flag, weight_decay=decay, eps=st.just(1e-4)))
@@ -43,6 +47,15 @@ OPTIONS = {
     "lamb": st.fixed_dictionaries(
         dict(weight_decay=decay, use_nvlamb=flag, bias_correction=flag, grad_averaging=flag)
         | dict(max_grad_norm=st.sampled_from([0.0, 1.0]), adam_w_mode=flag)
+    ),
+    "lion": st.fixed_dictionaries(dict(maximize=flag, weight_decay=decay)),
+    "adagrad": st.fixed_dictionaries(
+        dict(maximize=flag, weight_decay=decay, lr_decay=decay, initial_accumulator_value=decay, eps=st.just(1e-4))
+    ),
+    "adagradw": st.fixed_dictionaries(dict(weight_decay=decay)),
+    "novograd": st.fixed_dictionaries(
+        dict(maximize=flag, weight_decay=decay, bias_correction=flag, grad_averaging=flag, reg_inside_moment=flag)
+        | dict(init_zero=flag, norm_type=st.sampled_from([2, 0]))
     ),
 }
 layouts = st.sampled_from(["plain", "plain", "unaligned", "permuted", "strided"])
@@ -68,7 +81,7 @@ def with_master(values, dtype, layout="plain"):
     return p
 
 
-@settings(max_examples=120)
+@settings(max_examples=160)
 @given(data=st.data(), name=st.sampled_from(list(TWINS)), specs=st.lists(tensors, min_size=1, max_size=5))
 def test_drawn_steps_match_float64(device, data, name, specs):
     torch.manual_seed(len(specs))
@@ -102,7 +115,9 @@ def test_drawn_steps_match_float64(device, data, name, specs):
         torch.testing.assert_close(join(p, master_of(p)).double(), twin.detach(), rtol=1e-5, atol=3e-5)
 
 
-@pytest.mark.parametrize(("name", "options"), [("adamw", {}), ("sgd", {"momentum": 0.9}), ("lamb", {})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("adamw", {}), ("sgd", {"momentum": 0.9}), ("lamb", {}), ("adagrad", {}), ("novograd", {})]
+)
 def test_1000_steps_stay_as_close_to_float64_as_torch_does(device, name, options):
     start = torch.randn(203, device=device)
     params = [Parameter(start.clone()), Parameter(start.clone()), Parameter(start.double())]
@@ -298,8 +313,8 @@ def test_row_80_the_back_end_starts_whatever_torchs_defaults_are(device, name, s
 
 
 def test_a_rule_that_the_extension_lacks_is_an_error():
-    with pytest.raises(ValueError, match="'Lion' is unknown"):
-        Cpu(choice.extension(), "portable").plan(dataclasses.replace(ADAM, name="Lion"), [], {})
+    with pytest.raises(ValueError, match="'Sophia' is unknown"):
+        Cpu(choice.extension(), "portable").plan(dataclasses.replace(ADAM, name="Sophia"), [], {})
 
 
 @pytest.mark.parametrize("layout", ["same", "transposed", "partly", "strided"])
@@ -323,7 +338,7 @@ def test_gradients_that_share_memory_are_unscaled_once(device, layout):
 def test_a_skip_changes_nothing_and_gradients_are_written_only_if_asked(device, name, write_grads, max_value):
     cases = [(dtype, "plain") for dtype in DTYPES] + [(torch.float32, "strided"), (torch.float64, "plain")]
     params = [with_master(torch.randn(50, device=device), dtype, layout) for dtype, layout in cases]
-    options = dict(momentum=0.9) if name == "sgd" else dict(max_grad_norm=0) if name == "lamb" else dict(amsgrad=True)
+    options = dict(sgd=dict(momentum=0.9), lamb=dict(max_grad_norm=0), adam=dict(amsgrad=True)).get(name, {})
     optimizer = TWINS[name][0](params, lr=0.1, weight_decay=0.1, **options)
     grads = [torch.randn_like(p) for p in params]
 

@@ -35,7 +35,7 @@ class Spike(NamedTuple):
     module: str  # whose own parameters gave the most to the norm
 
     def __str__(self) -> str:
-        return f"a gradient norm of {self.norm:.3g}, where {self.usual:.3g} is usual, most of all from module {self.module!r}"
+        return f"a gradient norm of {self.norm:.3g}, where {self.usual:.3g} is usual, led by module {self.module!r}"
 
 
 class GradStats:

@@ -70,8 +70,9 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
     plan.update(control._replace(measured=total * math.inf))  # which is skipped
     plan.update(control)
     update_each(rule, *theirs, control._replace(measured=total.cpu()))
+    tolerance = 0.02 if rule.coded and rule.needs_whole_tensors else 1e-5  # a kernel's second stage reads the codes
     for mine, other in zip(ours[0][0].params, theirs[0][0].params, strict=True):
-        if not torch.allclose(unrounded(mine).cpu(), unrounded(other), atol=1e-5):
+        if not torch.allclose(unrounded(mine).cpu(), unrounded(other), atol=tolerance):
             raise ArithmeticError(f"the {rule.name} update of {mine.dtype} differs from torch's")
     if rule.coded:
         found, expected = (torch.cat([own[codes.KEY].cpu() for own in one[1].values()]) for one in (ours, theirs))

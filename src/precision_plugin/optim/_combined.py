@@ -40,7 +40,7 @@ class _State(MutableMapping[Tensor, Any]):
         return any(p in part.state for part in self._parts)
 
     def get(self, p: Tensor, default: Any = None) -> Any:
-        return self[p] if p in self else default
+        return self._of(p).get(p, default)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (p for part in self._parts for p in part.state)
@@ -62,7 +62,7 @@ class Combined(Optimizer):
             raise TypeError(f"Combined takes one or more optimizers, but got {given}. Write Combined(muon, adamw).")
         if any(isinstance(part, torch.optim.LBFGS) for part in optimizers):
             raise ValueError("Combined runs the closure once, but LBFGS needs it several times. Use LBFGS alone.")
-        self.optimizers = [
+        self.optimizers: list[Optimizer] = [
             inner for part in optimizers for inner in (part.optimizers if isinstance(part, Combined) else [part])
         ]
         self._refuse_shared([])
@@ -135,7 +135,7 @@ class Combined(Optimizer):
             saved, first = part.state_dict(), sum(len(group["params"]) for group in groups)
             state.update({first + key: own for key, own in saved["state"].items()})
             groups += [{**group, "params": [first + key for key in group["params"]]} for group in saved["param_groups"]]
-        return run_state_dict_hooks(self, "state_dict_post", {"state": state, "param_groups": groups})
+        return dict(run_state_dict_hooks(self, "state_dict_post", {"state": state, "param_groups": groups}))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))

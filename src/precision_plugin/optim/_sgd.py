@@ -37,6 +37,7 @@ class FusedSGD(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         state_bits: int = 32,
+        master_weights: bool = False,
     ) -> None:
         require_not_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
         if nesterov and (momentum <= 0 or dampening != 0):
@@ -46,4 +47,4 @@ class FusedSGD(FusedOptimizer):
             maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused,
             wd_after_momentum=wd_after_momentum,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none, state_bits)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)

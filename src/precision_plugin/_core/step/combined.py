@@ -39,7 +39,7 @@ class CombinedStep:
                 self._undo.add(shown.run)
                 first = _torch_shim.register_first_post_hook(part, lambda *_, shown=shown: shown.run())
                 self._undo.add(first.remove)
-                part.step(functools.partial(self._stand_in, part, rule, shown))  # type: ignore[call-overload]
+                part.step(functools.partial(self._stand_in, part, rule, shown))  # type: ignore[arg-type]
             else:
                 foreign = ForeignStep(part, Habits(), None, [], can_abort=True)
                 self._undo.add(foreign.leave)

@@ -19,7 +19,7 @@ def check(optimizer: Optimizer, policy: Policy) -> None:
     for part, rule in rules if policy.stochastic_rounding else ():
         if rule is None and any(stored_dtype(p) is torch.bfloat16 for p in optimizers.parameters(part)):
             raise ValueError(
-                f"stochastic_rounding=True happens inside our kernels, which cannot stand in for {type(part).__name__}. "
+                f"stochastic_rounding=True happens in our kernels, which cannot stand in for {type(part).__name__}. "
                 "Drop stochastic_rounding, so that the weights get masters. Or use torch.optim.Adam, AdamW, SGD or "
                 "Adagrad, with no subclass or wrapper, or a fused class of precision_plugin.optim."
             )
