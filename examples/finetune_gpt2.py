@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from precision_plugin.optim import Combined
+
 
 def read(path: str) -> str:
     try:
@@ -26,7 +28,13 @@ class LanguageModel(LightningModule):
     loaded_in = torch.float32
 
     def __init__(
-        self, text: str, name: str = "distilbert/distilgpt2", length: int = 128, batch_size: int = 4, lr: float = 5e-5
+        self,
+        text: str,
+        name: str = "distilbert/distilgpt2",
+        length: int = 128,
+        batch_size: int = 4,
+        lr: float = 5e-5,
+        muon: bool = False,
     ) -> None:
         """A causal language model and its training text.
 
@@ -35,7 +43,8 @@ class LanguageModel(LightningModule):
             name: A model on the Hugging Face hub, or a folder that holds one.
             length: Tokens per sequence.
             batch_size: Sequences per batch.
-            lr: AdamW's learning rate.
+            lr: The learning rate.
+            muon: Train the matrices of the blocks with Muon, and only the rest with AdamW.
         """
         super().__init__()
         self.save_hyperparameters()
@@ -55,7 +64,14 @@ class LanguageModel(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.hparams.lr)
+        trained = [p for p in self.parameters() if p.requires_grad]
+        if not self.hparams.muon:
+            return torch.optim.AdamW(trained, self.hparams.lr)
+        tables = {module.weight for module in self.modules() if isinstance(module, torch.nn.Embedding)}
+        matrices = [p for p in trained if p.ndim == 2 and p not in tables]
+        rest = [p for p in trained if p.ndim != 2 or p in tables]
+        muon = torch.optim.Muon(matrices, self.hparams.lr, adjust_lr_fn="match_rms_adamw")
+        return Combined(muon, torch.optim.AdamW([{"params": rest}], self.hparams.lr))
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(self.sequences, self.hparams.batch_size, shuffle=True)

@@ -349,3 +349,19 @@ def test_a_weight_written_within_a_forward_is_cast_again(cache_casts):
     model.inner = nn.Linear(3, 1, bias=False)
     amp.initialize(model.to(DEVICE), opt_level="O1", cache_casts=cache_casts)
     assert model(torch.ones(1, 3, device=DEVICE)).item() == 6 and torch.is_autocast_cache_enabled()
+
+
+def test_programs_read_the_scales_from_amp_state():
+    model, optimizer = set_up("O1", num_losses=2)
+    train("O1", model, optimizer, data(), overflows=[2])
+    assert [scaler.loss_scale() for scaler in amp._amp_state.loss_scalers] == [512, 1024]
+
+
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_the_state_dict_is_float32_and_loads_into_a_plain_model(level):
+    model, optimizer = set_up(level, normed_mlp)
+    train(level, model, optimizer, data())
+    assert {value.dtype for value in model.state_dict().values()} == {torch.float32, torch.int64}
+    (plain := made(normed_mlp)).load_state_dict(model.state_dict())
+    x = data()[0][1]
+    torch.testing.assert_close(plain(x), model(x).float(), atol=0.01, rtol=0)

@@ -409,3 +409,17 @@ def test_an_overridden_backward_gets_a_float32_loss(host, precision):
 
     run, oracle = host.compare(precision, backward=backward, loss=lambda self, batch: self(batch[1])[0, 0])
     assert run.module.seen == oracle.module.seen == [torch.float32] * 6
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("plugin", [EXACT, "16-true"], ids=["exact", "16-true"])
+def test_weight_averaging_does_not_count_a_skipped_step(host, plugin, accumulate):
+    def fit(plugin, module, data):
+        averaging = host.pl.callbacks.WeightAveraging()
+        run = host.fit(plugin, module, data, callbacks=[averaging], accumulate_grad_batches=accumulate)
+        return run, int(averaging._average_model.n_averaged)
+
+    run, count = fit(plugin, host.module(overflows=[0, 1, 4, 5]), 10)
+    oracle, expected = fit(None, host.module(), batches(10, [0, 1, 4, 5]))
+    assert count == expected
+    run.assert_like(oracle)

@@ -29,6 +29,20 @@ def test_doctor_says_why_a_device_gets_torch_operations(capsys, monkeypatch, new
     assert "cpu: torch, with its fused optimizers: PRECISION_PLUGIN_BACKEND=torch is set" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("count", ["1.5B", "1500m", "1,500,000,000", "1.5e9", " 1.5 billion"])
+def test_doctor_gives_the_memory_of_each_setting(capsys, count):
+    assert main(["doctor", count]) == 0
+    rows = [line.split()[-2] for line in capsys.readouterr().out.splitlines() if "bytes each" in line]
+    assert rows == ["24.0", "24.0", "21.0", "18.0", "15.2", "12.2", "9.2"]
+
+
+@pytest.mark.parametrize("count", ["0", "many", "7GB", "1,5B", "nan"])
+def test_doctor_says_how_to_write_a_count(capsys, count):
+    with pytest.raises(SystemExit):
+        main(["doctor", count])
+    assert "Write it as 124M" in capsys.readouterr().err
+
+
 def test_inspect(capsys):
     assert main(["inspect", str(FIXTURE)]) == 0
     assert capsys.readouterr().out.splitlines() == [

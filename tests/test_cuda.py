@@ -61,7 +61,11 @@ def emulator_folder(tmp_path_factory):
 @pytest.mark.build
 @pytest.mark.xdist_group("emulator")
 @pytest.mark.parametrize(
-    ("major", "tests"), [(13, ["test_kernels.py", "emulator/launches.py"]), (12, ["emulator/launches.py::test_a_fit"])]
+    ("major", "tests"),
+    [
+        (13, ["test_kernels.py", "test_coded_kernels.py", "emulator/launches.py"]),
+        (12, ["emulator/launches.py::test_a_fit"]),
+    ],
 )
 def test_the_real_launch_code_passes_on_an_emulated_grid_under_address_sanitizer(emulator_folder, major, tests):
     """Where the processor stops at AVX2, the 16-lane path of AVX-512 is emulated too."""

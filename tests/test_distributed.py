@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from harness import Host, adamw, batches
+from harness import Host, adamw, batches, wide_mlp
 from launching import WORKERS, launch
+from test_memory_settings import BOTH
 
 SCENARIOS = re.findall(r"\w+", re.search(r"SCENARIOS = \[(.*?)\]", (WORKERS / "ranks.py").read_text(), re.S)[1])
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.xdist_group("ranks")
 def two_ranks(tmp_path_factory):
     folder, host = tmp_path_factory.mktemp("ranks"), Host()
     host.fit("16-true", host.module(optimizer=adamw, overflows=[1]), 3).trainer.save_checkpoint(folder / "one.ckpt")
+    host.fit(BOTH, host.module(wide_mlp, adamw), 3).trainer.save_checkpoint(folder / "one-small.ckpt")
     code, log = launch("sharded_alone.py", folder, "write")
     assert code == 0, log
     return folder, launch("ranks.py", folder)[1]
@@ -34,6 +36,13 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(one_host, two_ranks, name, pre
     )
     run.assert_like(one_host.fit(None, one_host.module(optimizer=adamw), batches(3, [1]) + batches(3)), 0.05)
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
+
+
+@pytest.mark.parametrize("name", ["ddp", "zero", "fsdp"])
+@pytest.mark.parametrize("plugin", [BOTH, None], ids=["in 6 bytes", "no plugin"])
+def test_a_checkpoint_of_two_ranks_in_6_bytes_resumes_on_one(one_host, two_ranks, name, plugin):
+    run = one_host.fit(plugin, one_host.module(wide_mlp, adamw), 3, two_ranks[0] / f"{name}-small.ckpt", max_epochs=2)
+    run.assert_like(one_host.fit(None, one_host.module(wide_mlp, adamw), 3, max_epochs=2), 0.2)
 
 
 def test_a_sharded_checkpoint_of_two_ranks_resumes_on_one(two_ranks):

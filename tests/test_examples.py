@@ -126,13 +126,15 @@ def test_the_gans_learn_and_draw(run, name, module):
 
 
 @pytest.mark.download
-def test_gpt2_learns_a_text_file(run):
+@pytest.mark.parametrize("muon", [False, True])
+def test_gpt2_learns_a_text_file(run, muon):
     from finetune_gpt2 import main
 
     arguments = (main, CONFIGS / "gpt2.yaml", "--model.text=text.txt", "--model.length=4", "--model.lr=1e-3")
     with pytest.raises(SystemExit, match=r"Cannot read text\.txt"):
         run(*arguments)
     Path("text.txt").write_text(" purple monkey dish water" * 3)
+    arguments += (f"--model.muon={muon}",)
     first, last = re.search(
         r"loss from (\S+) to (\S+), precision bf16-true", run(*arguments, "--model.batch_size=1")
     ).groups()

@@ -6,7 +6,7 @@ from harness import DEVICE, adamw, assert_identical, assert_same_update, mlp, ms
 from loops import data, made
 from torch import nn
 
-from precision_plugin.fp16_utils import FP16_Optimizer, network_to_half
+from precision_plugin.fp16_utils import FP16_Optimizer, FP16Model, network_to_half
 
 
 def dcgan():
@@ -104,3 +104,11 @@ def test_bad_arguments_and_state():
     with pytest.raises(ValueError, match="scale_factor must stay 2"):
         FP16_Optimizer(sgd(mlp().parameters()), dynamic_loss_args={"scale_factor": 4})
     assert optimizer.loss_scale == 128
+
+
+def test_fp16_model_takes_several_float32_inputs():
+    network = nn.GRUCell(3, 3)
+    inputs = torch.randn(2, 5, 3).unbind()
+    expected, model = network(*inputs), FP16Model(network)
+    assert model.network is network and network.weight_ih.dtype is torch.float16
+    torch.testing.assert_close(model(*inputs).float(), expected, atol=0.01, rtol=0)

@@ -18,11 +18,13 @@ from harness import (
     stored_dtypes,
     weights,
 )
+from lightning_fabric import Fabric
 from test_automatic import TORCH_OPTIMIZERS
 from torch import nn
 
 from precision_plugin._kernels.formats import master_of
 from precision_plugin._torch_shim import as_stored
+from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 pytestmark = pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
 HALF = {"16-true": torch.float16, "bf16-true": torch.bfloat16}
@@ -141,7 +143,7 @@ def test_a_busy_model(one_host, precision, recurrent, mixed):
     assert_identical(run.weights["net.frozen.weight"], run.start["net.frozen.weight"])
 
 
-@pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.Adagrad(params, lr=0.1, eps=0.1)])
+@pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.RMSprop(params, lr=0.01, eps=0.1)])
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @needs_torchscript
 def test_scripted_layers_and_sparse_gradients(host, precision, make):
@@ -177,7 +179,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.Adagrad(params, lr=0.1, eps=0.1)])
+@pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.RMSprop(params, lr=0.01, eps=0.1)])
 def test_masters_never_go_stale(host, precision, change, make):
     def on_train_batch_start(self, batch, index):
         if index == 2:
@@ -298,3 +300,11 @@ def test_lazy_layers_and_an_optimizer_that_raises(host, precision):
     lazy = host.module(lambda: nn.LazyLinear(4), on_train_batch_end=note_dtypes)
     host.trainer(precision).fit(lazy, torch.utils.data.DataLoader(batches(3), batch_size=None))
     assert lazy.seen[-1]["weight"] is HALF[precision] and math.isfinite(lazy.net.weight.detach().sum())
+
+
+def test_init_module_builds_float32_weights(host, precision):
+    fabric = Fabric(accelerator="cpu", plugins=FabricPlugin(precision))
+    for context in (host.trainer(precision).init_module, fabric.init_module):
+        with context():
+            weight = nn.Linear(8, 8).weight
+        assert weight.dtype is torch.float32 and not torch.equal(weight, weight.half().float())

@@ -181,7 +181,7 @@ def test_fabric_takes_both_arguments():
 def test_the_precision_may_come_from_the_trainer(host):
     plugin = host.AmpPrecision(state_bits=8, stochastic_rounding=True)
     assert is_coded(host.fit(plugin, host.module(wide_mlp, adamw), precision="bf16-true").trainer.optimizers[0])
-    with pytest.raises(ValueError, match='precision is \'16-mixed\'. Use "bf16-true"'):
+    with pytest.raises(ValueError, match="precision is '16-mixed'. Use \"bf16-true\""):
         host.fit(host.AmpPrecision(stochastic_rounding=True), precision="16-mixed")
 
 

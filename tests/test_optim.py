@@ -1,6 +1,7 @@
 """The fused optimizers as users hold them, without the plugin."""
 
 import copy
+import functools
 import io
 import math
 import pickle
@@ -9,10 +10,11 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE, assert_identical
-from reference import Lamb, Larc
+from harness import DEVICE, assert_identical, batches
+from reference import Lamb, Larc, Lion, NovoGrad
 from torch.nn import Parameter
 
+from precision_plugin import optim
 from precision_plugin._kernels import choice
 from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin.optim import LARC, FusedAdam, FusedAdamW, FusedLAMB, FusedSGD
@@ -284,3 +286,66 @@ def test_state_that_the_user_deletes_or_replaces_is_followed(device):
             optimizer.state[params[2]]["momentum_buffer"] = torch.ones(5, device=device)
         results.append(params)
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (functools.partial(optim.FusedAdam, master_weights=True), torch.optim.Adam),
+        (functools.partial(optim.FusedMixedPrecisionLamb, reduced_precision_dtype=torch.float16), Lamb),
+    ],
+    ids=["adam", "lamb"],
+)
+def test_an_optimizer_with_masters_keeps_small_updates_across_a_resume(dtype, ours, theirs):
+    p = torch.nn.Parameter(torch.randn(100).to(dtype))
+    start, twin = p.detach().float(), torch.nn.Parameter(p.detach().float())
+    optimizer, oracle = ours([p], lr=1e-4), theirs([twin], lr=1e-4)
+    for step in range(100):
+        p.grad, twin.grad = torch.ones_like(p), torch.ones_like(twin)
+        optimizer.step()
+        oracle.step()
+        if step % 10 == 3:
+            saved, p = copy.deepcopy(optimizer.state_dict()), torch.nn.Parameter(p.detach().clone())
+            (optimizer := ours([p], lr=1e-4)).load_state_dict(saved)
+    assert (start - twin).min() > 0.005
+    torch.testing.assert_close(optimizer.state_dict()["state"][0]["master_param"], twin.detach())
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true", "bf16-true"])
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (optim.FusedLion, Lion),
+        (optim.FusedNovoGrad, NovoGrad),
+        (optim.FusedMixedPrecisionLamb, Lamb),
+        *((functools.partial(one, eps=0.01), functools.partial(torch.optim.Adagrad, eps=0.01))
+          for one in (optim.FusedAdagrad, torch.optim.Adagrad)),
+    ],
+    ids=["lion", "novograd", "lamb", "adagrad", "torch's adagrad"],
+)  # fmt: skip
+def test_each_rule_trains_skips_and_resumes_under_the_plugin(one_host, precision, ours, theirs):
+    def fit(plugin, make, data, path=None, **options):
+        module = one_host.module(optimizer=functools.partial(make, lr=0.01), overflows=[0, 2])
+        return one_host.fit(plugin, module, data, path, gradient_clip_val=0.1, **options)
+
+    whole = fit(precision, ours, 5, max_epochs=2)
+    whole.assert_like(fit(None, theirs, batches(5, [0, 2]), max_epochs=2), 0.25 if ours is optim.FusedLion else None)
+    fit(precision, ours, 5).trainer.save_checkpoint("a.ckpt")
+    assert_identical(fit(precision, ours, 5, "a.ckpt", max_epochs=2).weights, whole.weights)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (optim.FusedLion, dict(betas=(0.9, 1)), "betas.*at least 0 and below 1"),
+        (optim.FusedLion, dict(state_bits=4), "state_bits=4.*8 or 32"),
+        (optim.FusedAdagrad, dict(lr_decay=-1), "lr_decay.*0 or more"),
+        (optim.FusedNovoGrad, dict(norm_type=1), "norm_type=1.*Pass 2, or 0"),
+        (optim.FusedNovoGrad, dict(amsgrad=True), "Drop amsgrad"),
+        (optim.FusedMixedPrecisionLamb, dict(reduced_precision_dtype="half"), "reduced_precision_dtype.*torch.float16"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_its_range(make, options, message):
+    with pytest.raises(ValueError, match=message):
+        make([torch.nn.Parameter(torch.ones(3))], **options)

@@ -37,11 +37,15 @@ from harness import (
     sgd,
     tolerance,
     weights,
+    wide_mlp,
 )
+from test_combined import sgd_and_rmsprop
 from test_diagnosis import Apply, masked
 from test_lost_steps import Early
 from test_manual import pair
+from test_memory_settings import BOTH, CODED, is_coded
 
+from precision_plugin._core.step import optimizers
 from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
@@ -302,14 +306,76 @@ def narrow():
 
 def fsdp2():
     for plugin, make, accumulate in itertools.product(
-        [EXACT, "16-mixed", "bf16-mixed"], [sgd, adamw, torch.optim.Adagrad], [1, 2]
+        [EXACT, "16-mixed", "bf16-mixed"],
+        [sgd, adamw, functools.partial(torch.optim.Adagrad, eps=1e-3), torch.optim.Adadelta],
+        [1, 2],
     ):
         automatic(plugin, fsdp, accumulate, net=narrow, optimizer=make, configure_model=shard)
     automatic(EXACT, fsdp, net=narrow, optimizer=lambda params: Early(params, "ahead"), configure_model=shard)
     with kernels_only():
         fit("16-mixed", host.module(narrow, adamw, configure_model=shard), own_batches(2), fsdp())
-    with pytest.raises(ValueError, match="Use 'bf16-mixed'"):
-        fit("bf16-true", host.module(configure_model=shard), own_batches(2), fsdp())
+
+
+def fsdp2_half_weights():
+    for plugin, make, accumulate in itertools.product(["16-true", "bf16-true"], [sgd, adamw], [1, 2]):
+        automatic(plugin, fsdp, accumulate, net=narrow, optimizer=make, configure_model=shard)
+        module, seen = host.module(configure_model=shard), set()
+        module.net[0].register_forward_hook(lambda layer, *_, seen=seen: seen.add(layer.weight.dtype))
+        run = fit(plugin, module, own_batches(2), fsdp())
+        assert seen == {torch.float16 if plugin == "16-true" else torch.bfloat16}
+        assert {p.dtype for p in run.module.parameters()} == {torch.float32}
+
+
+SMALL = {
+    "ddp": (ddp, dict(net=wide_mlp, optimizer=adamw)),
+    "zero": (ddp, dict(net=wide_mlp, optimizer=zero)),
+    "fsdp": (fsdp, dict(net=wide_mlp, optimizer=adamw, configure_model=shard)),
+    "sharded": (lambda: fsdp(True), dict(net=wide_mlp, optimizer=adamw, configure_model=shard)),
+}
+
+
+def eight_bits_and_stochastic_rounding():
+    """`one-small.ckpt` comes from one rank, and the tests resume the others on one."""
+
+    def on_train_end(self):
+        self.seen += [is_coded(optimizers.local_optimizer(self.trainer.optimizers[0]))]
+        self.trainer.save_checkpoint(f"{name}-small.ckpt")
+
+    clip = dict(gradient_clip_val=0.1)
+    for (name, (strategy, methods)), (plugin, within) in itertools.product(SMALL.items(), [(CODED, 0.06), (BOTH, 0.2)]):
+        oracle = fit(None, host.module(**methods), own_batches(8, [2, 6]), strategy(), **clip)
+        run = fit(plugin, host.module(loss=troubled, **methods), own_batches(8), strategy(), **clip)
+        found = whole(run.module.state_dict())
+        assert_same_update(found, whole(oracle.module.state_dict()), oracle.start, within)
+        assert_ranks_agree(found)
+        first = fit(plugin, host.module(on_train_end=on_train_end, **methods), 3, strategy())
+        assert first.module.seen == [True] or (name, RANK) == ("zero", 1)  # which holds only small tensors
+        resumed, uninterrupted = (
+            whole(fit(plugin, host.module(**methods), 3, strategy(), path, max_epochs=2).module.state_dict())
+            for path in (f"{name}-small.ckpt", None)
+        )
+        assert_identical(resumed, uninterrupted)
+        if name != "sharded":
+            moved = fit(plugin, host.module(**methods), 3, strategy(), "one-small.ckpt", max_epochs=2)
+            assert_same_update(whole(moved.module.state_dict()), uninterrupted, oracle.start, 0.3)
+
+
+def combined():
+    for plugin in ("16-mixed", "bf16-true"):
+        automatic(plugin, ddp, optimizer=sgd_and_rmsprop)
+    automatic("16-mixed", fsdp, optimizer=sgd_and_rmsprop, configure_model=shard)
+
+
+def a_spike_on_one_rank_is_skipped_on_both():
+    def loss(self, batch):
+        return mse(self(batch[1]), batch[2]) * (1000 if (RANK, batch[0]) == (1, 24) else 1)
+
+    for strategy, methods in ((ddp, {}), (ddp, dict(optimizer=zero)), (fsdp, dict(configure_model=shard))):
+        run = fit(
+            dict(precision="bf16-mixed", skip_spikes=6), host.module(loss=loss, **methods), own_batches(27), strategy()
+        )
+        check(run, fit(None, host.module(**methods), own_batches(27, [24]), strategy()), 1, {})
+        assert_ranks_agree(run.plugin.state_dict()["log_norms"])
 
 
 def fsdp2_an_inf_in_one_shard():
@@ -393,6 +459,7 @@ SCENARIOS = [
     ddp_automatic, ddp_unused_parameters, ddp_a_hook_that_spoils_one_ranks_gradient, ddp_manual,
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,
+    fsdp2_half_weights, eight_bits_and_stochastic_rounding, combined, a_spike_on_one_rank_is_skipped_on_both,
     checkpoints, amp_under_ddp, fabric_under_ddp,
 ]  # fmt: skip
 

@@ -21,6 +21,7 @@ from precision_plugin._core.grads import Grads, with_grads
 from precision_plugin._core.loss_scale import LossId, Scales
 from precision_plugin._core.model import autocast_rules, gradient_sums
 from precision_plugin._core.model.dtype_errors import explained
+from precision_plugin._core.model.half_weights import drop_masters
 from precision_plugin._core.model.regions import autocast_disabled, drop_casts
 from precision_plugin._core.model.statistics import Statistics
 from precision_plugin._core.policy import Policy
@@ -106,6 +107,8 @@ class MixedEngine(Float32Engine):
         guarded: Sequence[Optimizer] = (),
     ) -> Iterator[Tensor]:
         self._stepper.reset()
+        for optimizer in self.optimizers if self.policy.stochastic_rounding else ():
+            drop_masters(optimizers.parameters(optimizer))  # before the gradients need the room
         scale, batch, grads = self._scale_for([loss], loss_id, inputs), self._history.batch, self._grads
         params = self._reached_by(loss, inputs) if unscale else self._parameters()
         if not unscale:

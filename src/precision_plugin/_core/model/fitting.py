@@ -1,6 +1,7 @@
 """Fits models to a policy, follows them as they grow, and gives them back as they were."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,14 @@ from precision_plugin._core.model.exemptions import UNCAST, Exemptions, check_na
 from precision_plugin._core.model.regions import Region, drop_stale_casts, follow_autocast, follow_weight, in_float32
 from precision_plugin._core.model.true_weights import TrueWeight
 from precision_plugin._core.policy import Policy
+from precision_plugin._kernels.formats import HALF
 from precision_plugin._torch_shim import contents, own_parameters
+
+
+def _widen_statistics(module: nn.Module, saved: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, buffer in module.named_buffers(prefix[:-1], recurse=False):
+        if buffer.dtype in HALF and name in saved:
+            saved[name] = saved[name].float()
 
 
 def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[RemovableHandle]:
@@ -29,6 +37,8 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
         added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
     elif isinstance(module, nn.LSTM):
         added.append(module.register_forward_pre_hook(follow_autocast, with_kwargs=True))
+    if hasattr(module, "running_var") and not policy.float32_norms:
+        added.append(module.register_state_dict_post_hook(_widen_statistics))
     if own and policy.cache_casts and not policy.half_weights:
         added.append(module.register_forward_pre_hook(drop_stale_casts))
     return added

@@ -107,9 +107,7 @@ class Weights:
         if dtype is torch.float32:
             true_weights.give_back(p, half_weight.true_copy(p))
         else:
-            # Stochastic rounding does without masters, but a weight that it never writes must keep its digits.
-            master = policy.master_weights or (policy.stochastic_rounding and not (p.requires_grad and self._training))
-            _make_half(p, dtype, policy, master, shares_storage)
+            _make_half(p, dtype, policy, policy.master_weights or policy.stochastic_rounding, shares_storage)
             vars(p)[true_weights.NAME] = name
 
     def _note(self, p: Tensor, buffers: list[Tensor]) -> None:
@@ -159,6 +157,14 @@ def give_masters(params: list[Tensor]) -> None:
         for p in params:
             if p.dtype in HALF and master_of(p) is None and not isinstance(p, TrueWeight):
                 set_master(p, blank_master(p))
+
+
+def drop_masters(params: list[Tensor]) -> None:
+    """Under stochastic rounding a weight keeps its digits until it trains, which a frozen one never does."""
+    with as_stored():
+        for p in params:
+            if master_of(p) is not None and p.requires_grad and isinstance(p, TrueWeight):
+                set_master(p, None)
 
 
 def exposed_master(p: Tensor) -> Tensor:
