@@ -1,5 +1,6 @@
 """What people write by hand with torch alone, as plugins, so that it runs in the same Trainer."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,22 +25,44 @@ def lamb(params: list[Tensor], grads: list[Tensor], firsts: list[Tensor], second
         p.sub_(update.mul_(1e-3 * p.norm() / update.norm()))
 
 
-compiled_lamb = torch.compile(lamb)
+def lion(params: list[Tensor], grads: list[Tensor], firsts: list[Tensor], count: Tensor) -> None:
+    updates = torch._foreach_lerp(firsts, grads, 0.1)
+    torch._foreach_sign_(updates)
+    torch._foreach_add_(params, updates, alpha=-1e-4)
+    torch._foreach_lerp_(firsts, grads, 0.01)
 
 
-class ForeachLamb(Optimizer):
-    """torch has no LAMB. This one leaves the clipping to its caller."""
+def novograd(
+    params: list[Tensor], grads: list[Tensor], firsts: list[Tensor], squares: list[Tensor], count: Tensor
+) -> None:
+    count += 1
+    for p, grad, first, square in zip(params, grads, firsts, squares, strict=True):
+        square.lerp_(grad.norm().square(), 0.001)
+        divisor = ((square / (1 - 0.999**count)).sqrt() + 1e-8) * (1 - 0.9**count)
+        p.addcdiv_(first.lerp_(grad, 0.1), divisor, value=-1e-3)
 
-    def __init__(self, params: Iterable[Tensor], **_: bool) -> None:
+
+class ByHand(Optimizer):
+    """For a rule that torch lacks. It leaves the clipping to its caller."""
+
+    def __init__(
+        self, rule: Callable[..., None], state: list[Callable[[Tensor], Tensor]], params: Iterable[Tensor], **_: bool
+    ) -> None:
         super().__init__(params, {})
-        self.params, self.count, self.rule = self.param_groups[0]["params"], torch.zeros(()), lamb
+        self.params, self.count = self.param_groups[0]["params"], torch.zeros(())
+        self.rule, self.compiled_rule, self.makers = rule, torch.compile(rule), state
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
         if not self.state:
-            self.state.update({p: {"m": torch.zeros_like(p), "v": torch.zeros_like(p)} for p in self.params})
-        moments = ([self.state[p][key] for p in self.params] for key in "mv")
+            self.state.update({p: {key: make(p) for key, make in enumerate(self.makers)} for p in self.params})
+        moments = ([self.state[p][key] for p in self.params] for key in range(len(self.makers)))
         self.rule(self.params, [p.grad for p in self.params], *moments, self.count)
+
+
+LAMB = functools.partial(ByHand, lamb, [torch.zeros_like, torch.zeros_like])
+LION = functools.partial(ByHand, lion, [torch.zeros_like])
+NOVOGRAD = functools.partial(ByHand, novograd, [torch.zeros_like, lambda p: p.new_ones(())])
 
 
 class HandWritten(Precision):
@@ -104,8 +127,10 @@ class Compiled(HandWritten):
             return
         factor = (MAX_NORM / (norm + 1e-6)).clamp(max=1.0) / self.scale
         self.clip(grads, factor) if self.half else torch._foreach_mul_(grads, factor)
-        if isinstance(self.optimizer, ForeachLamb):
-            self.optimizer.rule = compiled_lamb
+        if isinstance(self.optimizer, ByHand):
+            self.optimizer.rule = self.optimizer.compiled_rule
             self.optimizer.step()
+            if self.half:
+                torch._foreach_copy_(self.params, self.masters)
         else:
             self.update() if self.optimizer.state else self.optimizer.step()

@@ -19,7 +19,13 @@ from torch import Tensor, nn
 from precision_plugin import AmpPrecision
 
 LAYERS, WIDTH = 64, 1024
-PLUGINS = {"float32": None, "bf16-true": {"precision": "bf16-true"}, "16-true": {"precision": "16-true"}}
+PLUGINS = {
+    "float32": None,
+    "bf16-true": {"precision": "bf16-true"},
+    "16-true": {"precision": "16-true"},
+    "bf16-true, 8 bits": {"precision": "bf16-true", "state_bits": 8},
+    "bf16-true, 8 bits, stochastic": {"precision": "bf16-true", "state_bits": 8, "stochastic_rounding": True},
+}
 
 
 class Phases(pl.LightningModule):
@@ -73,8 +79,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "last.ckpt")
             first, resumed = (in_own_process(name, "AdamW", path, resume) for resume in (False, True))
-            unfused = in_own_process(name, "RAdam", path, False)
-        peaks = [*first.values(), resumed["set-up"], unfused["steps"]]
+            unfused = [] if "8 bits" in name else [in_own_process(name, "RAdam", path, False)["steps"]]
+        peaks = [*first.values(), resumed["set-up"], *unfused]
         rows.append([name, *(f"{peak:.1f}" for peak in peaks)])
     measuring.print_table(["bytes per parameter", *first, "resuming", "RAdam's steps"], rows)
 

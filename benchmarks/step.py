@@ -27,10 +27,11 @@ import torch
 from matplotlib import pyplot
 from measuring import DEVICE, GPU, Moment
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW
+from torch.optim import SGD, Adagrad, AdamW
 
 from precision_plugin import AmpPrecision
-from precision_plugin.optim import FusedLAMB
+from precision_plugin._torch_shim import as_stored
+from precision_plugin.optim import FusedLAMB, FusedLion, FusedMixedPrecisionLamb, FusedNovoGrad
 
 WARM_UP = 3
 
@@ -42,18 +43,31 @@ class Case(NamedTuple):
     precision: str = "16-mixed"
     only: tuple[str, ...] | None = None
     repeats: int = 1  # of the rounds
+    ours: Callable[..., torch.optim.Optimizer] | None = None  # for a rule that torch lacks
 
 
 # A shared machine's bandwidth drifts, so the closest contenders run next to each other.
 ON_TORCH = "ours, torch back end"
 EVERYONE = ("ours, with a hook", "ours", "torch fused", ON_TORCH, "torch.compile", "torch foreach", "lightning")
 PAIR = ["ours", "torch fused"]
+RULE = ("torch fused", "ours", "torch.compile", "torch foreach")
 CASES = {
     "gpt2": Case(shapes.gpt2()),
     "small": Case([(1024,)] * 1000, repeats=3),
     "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
-    "bert-lamb": Case(shapes.bert_base(), peers.ForeachLamb, 44),
+    "bert-lamb": Case(shapes.bert_base(), peers.LAMB, 44, ours=functools.partial(FusedLAMB, max_grad_norm=None)),
     "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
+    "gpt2-lion": Case(shapes.gpt2(), peers.LION, 24, only=RULE, ours=FusedLion),
+    "gpt2-adagrad": Case(shapes.gpt2(), Adagrad, 24, only=RULE),
+    "gpt2-novograd": Case(shapes.gpt2(), peers.NOVOGRAD, 24, only=RULE, ours=FusedNovoGrad),
+    "gpt2-bf16-lamb": Case(
+        shapes.gpt2(),
+        peers.LAMB,
+        40,
+        "bf16-true",
+        RULE,
+        ours=functools.partial(FusedMixedPrecisionLamb, max_grad_norm=None),
+    ),
     "resnet50": Case(shapes.resnet50(), only=(*PAIR, ON_TORCH)),
     "bert": Case(shapes.bert_base(), only=(*PAIR, ON_TORCH)),
     "gpt2-1.5b": Case(shapes.gpt2(1600, 48), only=(*PAIR, "lightning")),
@@ -71,7 +85,8 @@ class Gradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, ...]:
-        return tuple(p.detach() * scale for p in ctx.params)
+        with as_stored():  # as a product's backward reads a half weight
+            return tuple(p.detach() * scale for p in ctx.params)
 
 
 class Module(pl.LightningModule):
@@ -120,9 +135,9 @@ def timed(plugin: Any) -> Any:
 
 
 def set_up(case: Case, name: str) -> tuple[Module, Any]:
-    half, lamb = case.precision == "bf16-true", case.optimizer is peers.ForeachLamb
+    half = case.precision == "bf16-true"
     if name.startswith("ours"):
-        make = functools.partial(FusedLAMB, max_grad_norm=None) if lamb else case.optimizer
+        make = case.ours or case.optimizer
         return (Watching if "hook" in name else Module)(case, make, torch.float32), timed(AmpPrecision(case.precision))
     if name == "lightning":
         plugin = pl.plugins.MixedPrecision(case.precision.replace("true", "mixed"), DEVICE)
@@ -239,7 +254,7 @@ def main() -> None:
             continue
         case = CASES[title]
         names = case.only or EVERYONE
-        left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.optimizer is peers.ForeachLamb)
+        left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.ours is not None)
         result = run(case, [name for name in names if name not in left_out], case.repeats * arguments.rounds)
         print_result(title, result)
         results[title] = {"floor": result.floor, **result.times}

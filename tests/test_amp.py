@@ -363,5 +363,6 @@ def test_the_state_dict_is_float32_and_loads_into_a_plain_model(level):
     train(level, model, optimizer, data())
     assert {value.dtype for value in model.state_dict().values()} == {torch.float32, torch.int64}
     (plain := made(normed_mlp)).load_state_dict(model.state_dict())
+    assert b"precision_plugin" not in pickle.dumps(model)
     x = data()[0][1]
     torch.testing.assert_close(plain(x), model(x).float(), atol=0.01, rtol=0)

@@ -8,8 +8,9 @@ import itertools
 
 import pytest
 import torch
-from harness import DEVICE, HALF_PRECISIONS, adamw, assert_identical, batches, sgd, wide_mlp
+from harness import DEVICE, HALF_PRECISIONS, adamw, assert_identical, batches, mse, sgd, weights, wide_mlp
 from lightning_fabric import Fabric
+from loops import data, made
 from reference import Lookahead
 from torch import nn
 
@@ -165,23 +166,32 @@ def test_frozen_weights_keep_their_digits_under_stochastic_rounding(one_host):
     assert_identical(run.weights["net.2.weight"], run.start["net.2.weight"])
 
 
-def test_fabric_takes_both_arguments():
-    launcher = Fabric(accelerator=DEVICE, devices=1, plugins=fabric.AmpPrecision(**BOTH))
-    model = wide_mlp()
-    model, optimizer = launcher.setup(model, adamw(model.parameters()))
-    (_, x, y), losses = launcher.to_device(batches(1)[0]), []
-    for _ in range(20):
-        optimizer.zero_grad()
-        launcher.backward(loss := (model(x) - y).square().mean())
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] / 4 and is_coded(optimizer)
+def test_fabric_takes_both_arguments_and_resumes_bit_for_bit():
+    def train(steps, resume=False, optimizer=adamw):
+        launcher = Fabric(accelerator=DEVICE, devices=1, plugins=fabric.AmpPrecision(**BOTH))
+        model = made(wide_mlp)
+        model, optimizer = launcher.setup(model, optimizer(model.parameters()))
+        if resume:
+            launcher.load("a.ckpt", dict(model=model, optimizer=optimizer))
+            assert is_coded(optimizer)
+        for _, x, y in data(1) * steps:
+            optimizer.zero_grad()
+            launcher.backward(loss := mse(model(x), y))
+            optimizer.step()
+        launcher.save("a.ckpt", dict(model=model, optimizer=optimizer))
+        return loss.item(), weights(model)
+
+    whole, first = train(20), train(2)
+    assert whole[0] < first[0] / 4
+    assert_identical(train(18, resume=True), whole)
+    with pytest.raises(ValueError, match="RMSprop cannot"):
+        train(0, optimizer=torch.optim.RMSprop)
 
 
 def test_the_precision_may_come_from_the_trainer(host):
     plugin = host.AmpPrecision(state_bits=8, stochastic_rounding=True)
     assert is_coded(host.fit(plugin, host.module(wide_mlp, adamw), precision="bf16-true").trainer.optimizers[0])
-    with pytest.raises(ValueError, match="precision is '16-mixed'. Use \"bf16-true\""):
+    with pytest.raises(ValueError, match=r"precision is '16-mixed'.*Use .bf16-true"):
         host.fit(host.AmpPrecision(stochastic_rounding=True), precision="16-mixed")
 
 

@@ -194,9 +194,9 @@ def allow_foreach(kind: type[Tensor]) -> None:
 
 
 def copy_tables(module: nn.Module, without: set[int]) -> None:
-    """Give a shallow copy its own tables of children and of forward hooks, less the hooks with these ids."""
+    """Give a shallow copy its own tables of children and of hooks, less the hooks with these ids."""
     for name, table in list(vars(module).items()):
-        if name == "_modules" or (name.startswith("_forward_") and "hooks" in name):
+        if name == "_modules" or (name.startswith(("_forward_", "_state_dict_")) and "hooks" in name):
             vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
 
 

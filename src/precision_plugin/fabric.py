@@ -16,7 +16,13 @@ from precision_plugin._core.model.regions import cast
 from precision_plugin._core.step import optimizers
 from precision_plugin._core.step.options import StepOptions
 from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._lightning.shim import COLLECT_WEIGHTS, fabric_allows_backward, lift_refusal, wrap_methods
+from precision_plugin._lightning.shim import (
+    COLLECT_WEIGHTS,
+    fabric_allows_backward,
+    lift_refusal,
+    shards_later,
+    wrap_methods,
+)
 from precision_plugin._torch_shim import is_sharded
 
 __all__ = ["AmpPrecision"]
@@ -43,13 +49,24 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         self._connector = connector
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        if self._connector is not None:
-            refuse_unsupported(self._connector.strategy)
-            if self._engine.policy.half_weights:
-                wrap_methods(self._connector.strategy, COLLECT_WEIGHTS, saved_to_host)
         self._find_device()
+        if self._connector is not None:
+            refuse_unsupported(strategy := self._connector.strategy)
+            wrap_methods(strategy, ["setup_optimizer"], self._with_optimizer)
+            if self._engine.policy.half_weights:
+                wrap_methods(strategy, COLLECT_WEIGHTS, saved_to_host)
+                if shards_later(strategy):
+                    wrap_methods(strategy, ["setup_module"], lambda set_up: self._adopted(set_up()))
+                    return module
+        return self._adopted(module)
+
+    def _adopted(self, module: nn.Module) -> nn.Module:
         loops.adopt(self._engine, module)
         return module
+
+    def _with_optimizer(self, set_up: Callable[[], Optimizer]) -> Optimizer:
+        self._meet(optimizer := set_up())
+        return optimizer
 
     def _find_device(self) -> None:
         if self._connector is not None:
@@ -98,7 +115,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         return super().step_together(*optimizers)
 
     def _meet(self, optimizer: Optimizer) -> None:
-        """Fabric shows us an optimizer only when it steps."""
+        """At its set-up, or else when it first steps."""
         engine = self._engine
         if engine.policy.passthrough or optimizer in engine.optimizers:
             return

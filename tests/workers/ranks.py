@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from lightning_fabric import Fabric
+from lightning_fabric.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -452,6 +453,30 @@ def fabric_under_ddp():
         assert (plugin.get_scale(), plugin.skipped_steps) == (512, 1)
 
 
+def fabric_under_fsdp2():
+    def parallelize(model, mesh):
+        for part in (model[0], model[2], model):
+            fully_shard(part, mesh=mesh["data_parallel"])
+        return model
+
+    def run(plugin, batches):
+        strategy = ModelParallelStrategy(parallelize, 2, 1, timeout=TIMEOUT)
+        fabric = Fabric(accelerator="cpu", devices=2, strategy=strategy, plugins=plugin)
+        fabric.launch()
+        model = fabric.setup(loops.made(wide_mlp))
+        optimizer = fabric.setup_optimizers(adamw(model.parameters()))
+        for number, x, y in batches:
+            optimizer.zero_grad()
+            fabric.backward(overflow(mse(model(x), y), (RANK, number) == (1, 2)))
+            optimizer.step()
+        assert is_coded(optimizer) == (plugin is not None)
+        return {name: value.float() for name, value in whole(model.state_dict()).items()}
+
+    oracle, start = run(None, own_batches(5, [2])), weights(loops.made(wide_mlp))
+    for settings, within in (({**CODED, "precision": "16-true"}, 0.03), (CODED, 0.06), (BOTH, 0.2)):
+        assert_same_update(run(FabricPlugin(**settings, init_scale=1024), own_batches(5)), oracle, start, within)
+
+
 SCENARIOS = [
     ddp_ranks_that_start_from_different_weights, ddp_the_first_search_costs_no_step,
     row_62_pruning_under_ddp, ddp_goes_on_averaging_after_user_code_has_written_the_weights,
@@ -460,7 +485,7 @@ SCENARIOS = [
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,
     fsdp2_half_weights, eight_bits_and_stochastic_rounding, combined, a_spike_on_one_rank_is_skipped_on_both,
-    checkpoints, amp_under_ddp, fabric_under_ddp,
+    checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2,
 ]  # fmt: skip
 
 if __name__ == "__main__":

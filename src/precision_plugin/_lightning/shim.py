@@ -110,6 +110,11 @@ def pass_over_step(averagers: list[Any], trainer: Any) -> None:
         callback._latest_update_step = trainer.global_step + trainer.lightning_module.automatic_optimization
 
 
+def shards_later(strategy: Any) -> bool:
+    """Fabric's `ModelParallelStrategy` shards a module only after the precision plugin has converted it."""
+    return hasattr(strategy, "_parallelize_fn")
+
+
 def averages_plainly(strategy: Any) -> bool:
     """A communication hook may leave the ranks with different gradients."""
     return getattr(strategy, "_ddp_comm_hook", None) is None

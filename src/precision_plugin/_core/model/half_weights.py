@@ -67,7 +67,8 @@ class Weights:
         """DDP would not notice a new dtype, so where it may be at work, only the first call changes any."""
         may_change = not (self._decided and is_distributed())
         frozen, sharded = [], shards.owners(root)
-        shards.convert(root, self._policy, exemptions, self._training)
+        if may_change:
+            shards.convert(root, self._policy, exemptions, self._training)
         with unobserved():
             storages = Counter(p.untyped_storage().data_ptr() for p in root.parameters() if _is_ordinary(p))
             for name, module in root.named_modules():
