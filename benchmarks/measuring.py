@@ -72,14 +72,19 @@ def _status(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def resident() -> int:
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS")
+
+
 def reset_peak() -> int:
     """Return the bytes in use now. On a CPU this is the resident size, and needs Linux."""
     if GPU:
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.memory_allocated()
-    ctypes.CDLL(None).malloc_trim(0)
+    size = resident()
     Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
+    return size
 
 
 def peak() -> int:
@@ -94,9 +99,13 @@ def hardware() -> str:
     return f"{processor}, {backend_for(torch.device('cpu')).name}, torch {torch.__version__}"
 
 
+def print_row(row: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+        print_row(row)
     print(flush=True)
 
 

@@ -139,7 +139,8 @@ class Stepper:
             if step.native is not None and step.native.direct:
                 step.native.run()
             elif not step.skipped:
-                return optimizer.step(**arguments, **({} if step.closure is None else {"closure": step.closure}))
+                with storage.around_step(optimizer, self._policy):
+                    return optimizer.step(**arguments, **({} if step.closure is None else {"closure": step.closure}))
         except Overflow:
             pass
         _torch_shim.mark_stepped(optimizer)

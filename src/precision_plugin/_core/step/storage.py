@@ -1,12 +1,16 @@
 """Prepares an optimizer for `state_bits=8` and `stochastic_rounding=True`, or says why it cannot have them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._core.policy import Policy
 from precision_plugin._core.step import optimizers
-from precision_plugin._kernels.half_weight import stored_dtype
+from precision_plugin._kernels.half_weight import close, refresh, stored_dtype
+from precision_plugin._torch_shim import as_stored
 from precision_plugin.optim._base import native_rule, why_not_8_bits
 from precision_plugin.optim._coded_state import load_in_8_bits
 
@@ -34,3 +38,15 @@ def loading_hooks(optimizer: Optimizer, policy: Policy) -> list[RemovableHandle]
         # ZeRO hands its inner optimizer the loaded moments, and keeps them too, which would keep them in float32.
         hooks.append(optimizer.register_load_state_dict_post_hook(lambda outer: outer.state.clear()))
     return hooks
+
+
+@contextmanager
+def around_step(optimizer: Optimizer, policy: Policy) -> Iterator[None]:
+    """ZeRO ends its step with a broadcast of all weights. Those that have no master need no float32 copy for it."""
+    if not policy.stochastic_rounding or optimizers.local_optimizer(optimizer) is optimizer:
+        yield
+        return
+    close(params := optimizers.parameters(optimizer))
+    with as_stored():
+        yield
+    refresh(params)
