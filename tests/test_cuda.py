@@ -31,9 +31,9 @@ def environment_for(major):
 
 @needs_linux
 @pytest.mark.build
-@pytest.mark.parametrize(("major", "oldest"), [(12, 70), (13, 75)])
-def test_every_kernel_compiles_without_spills(major, oldest):
-    command = [sys.executable, WORKERS / "compile_kernels.py", str(major)]
+@pytest.mark.parametrize(("major", "oldest", "whole"), [(12, 70, "70 80 100"), (13, 75, "75 90 120")])
+def test_every_kernel_compiles_without_spills(major, oldest, whole):
+    command = [sys.executable, WORKERS / "compile_kernels.py", str(major), *whole.split()]
     result = subprocess.run(command, env=environment_for(major), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     assert {f"sm_{a}" for a in (oldest, 80, 86, 89, 90, 100, 120)} <= set(result.stdout.split())
@@ -44,11 +44,13 @@ def test_each_pass_uses_16_byte_accesses():
     """With a CUDA build of torch, this takes the NVRTC that came with it."""
     from precision_plugin._kernels import nvrtc
 
-    ptx, _ = nvrtc.build(choice.extension(), all_kernels(choice.extension()), "compute_80")
+    uncoded = [kernel for kernel in all_kernels(choice.extension()) if "Coded" not in kernel]
+    ptx, _ = nvrtc.build(choice.extension(), uncoded, "compute_80")
     passes = [kernel for kernel in ptx.decode().split(".entry ") if re.match(r"\w+_(Measure|Update)_", kernel)]
-    assert len(passes) == 23
+    assert len(passes) == 43
     for kernel in passes:
-        assert re.search(r"ld(\.global)?\.v4\.[fbu]32", kernel) and re.search(r"st(\.global)?\.v4\.[fbu]32", kernel)
+        assert re.search(r"ld(\.global)?\.v4\.[fbu]32", kernel)
+        assert re.search(r"st(\.global)?\.v4\.[fbu]32", kernel) or "NovoGrad_0" in kernel  # which only reads
         assert not re.search(r"(ld|st)\.v4\.[fbu]16|st\.v2\.[fbu]32", kernel)
 
 

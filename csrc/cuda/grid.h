@@ -24,13 +24,19 @@ PP_INLINE void add_up(Block block, Sums* sums, Sums* out) {
 template <class Kernel>
 using GridLanes = Plain<16 / Kernel::narrowest, true>;  // each access moves 16 bytes
 
+// How many blocks a multiprocessor should hold. Four leave a thread 64 registers, which are too few for some.
+template <class Kernel>
+constexpr int kResident = Kernel::sums ? 3 : 4;
+template <class Format>
+constexpr int kResident<Update<Adagrad, 0, Format>> = 3;
+
 template <class Kernel>
 struct OnGrid {
   using Argument = Job;
   struct Shared {
     Sums sums[kThreads];
   };
-  static constexpr int resident_blocks = Kernel::sums ? 3 : 4;  // four leave a thread 64 registers
+  static constexpr int resident_blocks = kResident<Kernel>;
 
   template <class Block>
   static PP_INLINE void run(const Job& job, Block block, Shared& shared) {

@@ -477,6 +477,12 @@ def fabric_under_fsdp2():
         assert_same_update(run(FabricPlugin(**settings, init_scale=1024), own_batches(5)), oracle, start, within)
 
 
+def the_audit_under_ddp():
+    audited = fit("bf16-true", host.module(), own_batches(3), callbacks=[callback := host.ours.PrecisionAudit()])
+    assert callback.result.keep_float32 == [] and 0 < callback.result.gradient_error < 0.05
+    assert_identical(audited.weights, fit("bf16-true", host.module(), own_batches(3)).weights)
+
+
 SCENARIOS = [
     ddp_ranks_that_start_from_different_weights, ddp_the_first_search_costs_no_step,
     row_62_pruning_under_ddp, ddp_goes_on_averaging_after_user_code_has_written_the_weights,
@@ -485,7 +491,7 @@ SCENARIOS = [
     ddp_a_toggled_gan_with_a_penalty, ddp_stops_on_all_ranks_with_the_diagnosis,
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,
     fsdp2_half_weights, eight_bits_and_stochastic_rounding, combined, a_spike_on_one_rank_is_skipped_on_both,
-    checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2,
+    checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2, the_audit_under_ddp,
 ]  # fmt: skip
 
 if __name__ == "__main__":
