@@ -16,7 +16,7 @@ using uint64_t = unsigned long long;
 #include <stdint.h>
 #include <string.h>
 #define PP_ROLLED
-#ifdef __GNUC__
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)  // a checking build would take minutes
 #define PP_INLINE inline __attribute__((always_inline))
 #define PP_INLINE_LAMBDA __attribute__((always_inline))
 #else

@@ -28,7 +28,8 @@ def test_the_first_snippet_trains(built, tmp_path, source, compiler):
         pytest.skip("not a git checkout")
     venv.create(tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    environment = OLD_OPTIONS if compiler else {**OLD_OPTIONS, "CXX": "/no/compiler", "CC": "/no/compiler"}
+    quick = {"SKBUILD_CMAKE_BUILD_TYPE": "None"}  # the wheel has been optimised, and it came from the sdist
+    environment = OLD_OPTIONS | (quick if compiler else {"CXX": "/no/compiler", "CC": "/no/compiler"})
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", built[source]],
         check=True,
