@@ -476,3 +476,24 @@ def test_compiled_code_reads_and_writes_true_weights(one_host, precision, backen
     runs[0].assert_like(runs[1], 0.1)
     assert torch.float32 not in runs[0].module.types.values()
     torch.testing.assert_close(runs[0].module.seen, runs[1].module.seen, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+def test_a_graph_that_the_user_has_traced_reads_true_weights(one_host, precision):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 4)
+
+        def forward(self, x):
+            return self.layer(x), self.layer.weight * 1
+
+    def training_step(self, batch, index):
+        output, weight = self.net(batch[1])
+        self.seen.append(weight.detach().cpu())
+        return mse(output, batch[2])
+
+    run = one_host.fit(
+        precision, one_host.module(lambda: torch.fx.symbolic_trace(Reader()), training_step=training_step), 1
+    )
+    assert_identical(run.module.seen, [run.start["net.layer.weight"]])

@@ -149,12 +149,20 @@ _COMPILER = ("torch._inductor", "torch._functorch._aot", "torch._subclasses", "t
 _MODEL = ("torch.nn.modules", "torch.utils.checkpoint", "torch.optim", "torch.autograd.graph")
 
 
+def _module_of(frame: Any) -> str:
+    return "" if frame is None else str(frame.f_globals.get("__name__"))
+
+
 def called_by_compiler() -> bool:
     """Whether torch.compile, or code that it has made, is asking. It leaves `__torch_function__` on in places."""
     frame: Any = sys._getframe(1)
     while frame is not None:
-        name = frame.f_globals.get("__name__") or ""
-        if name.startswith(_COMPILER + _MODEL):
+        if frame.f_code.co_filename.startswith("<eval_with_key>"):  # a graph, which may also be the user's own
+            frame = frame.f_back
+            while _module_of(frame).startswith(("torch.nn.modules.module", "torch.fx.")):
+                frame = frame.f_back
+            return _module_of(frame).startswith(("torch._dynamo", "torch._functorch", "torch._inductor"))
+        if (name := _module_of(frame)).startswith(_COMPILER + _MODEL):
             return name.startswith(_COMPILER)
         frame = frame.f_back
     return False
