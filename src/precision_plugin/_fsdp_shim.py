@@ -19,33 +19,35 @@ class Unit:
         self.owners: list[nn.Module] = [owner for info in infos for owner in (info.module, *info.shared_modules)]
 
     @property
-    def dtypes(self) -> Any:
-        """Its `MixedPrecisionPolicy`."""
-        return self.key.mp_policy
+    def dtypes(self) -> list[Any]:
+        """Each parameter's `MixedPrecisionPolicy`."""
+        return [one.mp_policy for one in self.key.fsdp_params]
 
-    def gathering_in(self, dtype: torch.dtype) -> Any:
-        """Its policy with that dtype, and with gradients summed in float32, unless the user has set one."""
-        if self.dtypes.param_dtype is not None:
+    def gathering_in(self, dtype: torch.dtype) -> list[Any]:
+        """The policies with that dtype, and with gradients summed in float32, unless the user has set one."""
+        if any(own.param_dtype is not None for own in self.dtypes):
             return self.dtypes
-        return dataclasses.replace(
-            self.dtypes, param_dtype=dtype, reduce_dtype=self.dtypes.reduce_dtype or torch.float32
-        )
+        return [
+            dataclasses.replace(own, param_dtype=dtype, reduce_dtype=own.reduce_dtype or torch.float32)
+            for own in self.dtypes
+        ]
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def change(self, dtypes: Any, stored: dict[int, torch.dtype]) -> None:
-        """Set its policy, and the dtype of the shards at these places. Parameters keep their identity."""
+    def change(self, dtypes: list[Any], stored: dict[int, torch.dtype]) -> None:
+        """Set the policies, and the dtype of the shards at these places. Parameters keep their identity."""
         self._module.reshard()
-        self.key.mp_policy = dtypes
+        self.key.mp_policy = dtypes[0]  # where torch 2.11 and 2.13 look
         for place, one in enumerate(self.key.fsdp_params):
             if place in stored:
                 p = getattr(one._module_info.module, one._module_info.param_name)
                 grad, p.grad, new = p.grad, None, p.detach().to(stored[place])
                 p.data, p._local_tensor, p._spec = new, new._local_tensor, new._spec
-                p.grad_dtype = None
+                if p.grad_dtype is not p.dtype:  # once set, it no longer follows the dtype
+                    p.grad_dtype = None
                 p.grad = None if grad is None else grad.to(p.dtype)
                 one.reset_sharded_param()
-            one.mp_policy, one.all_gather_outputs = dtypes, []
+            one.mp_policy, one.all_gather_outputs = dtypes[place], []
             vars(one).pop("_unsharded_param", None)
         self.key._init_mp_dtypes()
 
@@ -55,5 +57,5 @@ def units(root: nn.Module) -> list[Unit]:
     for module in filter(is_fully_sharded, root.modules()):
         state = module._get_fsdp_state()  # type: ignore[operator]
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        found.update({id(group): Unit(module, group) for group in groups if group is not None})
+        found.update({id(group): Unit(module, group) for group in groups if group is not None and group.fsdp_params})
     return list(found.values())
