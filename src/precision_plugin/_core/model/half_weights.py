@@ -36,7 +36,8 @@ def _is_ordinary(p: Tensor) -> bool:
     return ordinary and p.layout is torch.strided and not p.is_meta
 
 
-def _make_half(p: Tensor, dtype: torch.dtype, policy: Policy, master: bool, shares_storage: bool) -> None:
+def _make_half(p: Tensor, dtype: torch.dtype, policy: Policy, shares_storage: bool) -> None:
+    master = policy.master_weights or policy.stochastic_rounding  # see `drop_masters`
     if p.dtype is not dtype:
         value = half_weight.true_copy(p) if p.dtype in HALF or shares_storage else p.data
         value = value if layouts.all_dense_alike([value]) else value.clone()
@@ -108,7 +109,7 @@ class Weights:
         if dtype is torch.float32:
             true_weights.give_back(p, half_weight.true_copy(p))
         else:
-            _make_half(p, dtype, policy, policy.master_weights or policy.stochastic_rounding, shares_storage)
+            _make_half(p, dtype, policy, shares_storage)
             vars(p)[true_weights.NAME] = name
 
     def _note(self, p: Tensor, buffers: list[Tensor]) -> None:

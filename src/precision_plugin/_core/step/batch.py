@@ -77,7 +77,8 @@ class Batch:
         for loss_id, value, bad_loss in zip(ids, largest, broken, strict=True):
             if value < math.inf and only_overflows:
                 continue
-            if len(usual) == len(self.steps) if value < math.inf else not bad_loss:
+            says_nothing = len(usual) < len(self.steps) if value < math.inf else bad_loss
+            if not says_nothing:
                 scales.update(loss_id, value == math.inf, value)
             del self.losses[loss_id]
             self.largest.pop(loss_id, None)
