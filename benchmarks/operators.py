@@ -1,6 +1,7 @@
 """Counts the operators that work in float32 but fail under autocast, without the plugin and with it.
 
     python benchmarks/operators.py
+    PRECISION_PLUGIN_TEST_DEVICE=cuda python tests/on_device.py benchmarks/operators.py    # on the simulated device
 
 It takes the samples of torch's OpInfo database, and runs each forward and backward, and in place: as it is, with one
 tensor at a time in half precision, with all of them, and with -1e9 for each float constant.
@@ -13,6 +14,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from lightning_fabric import Fabric
+from measuring import DEVICE
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -60,15 +63,24 @@ def variations(leaves: list[Any], dtype: torch.dtype) -> Iterator[tuple[str, lis
         yield "large constant", large, halved(large, floats)
 
 
-def gaps(forward: Forward, dtype: torch.dtype, samples: int, device: str = "cpu") -> dict[str, tuple[str, str]]:
+def arguments(op: Any, count: int) -> list[tuple[list[Any], Any]]:
+    """None for the few operators whose samples need what the simulated device lacks, such as compressed tensors."""
+    try:
+        samples = list(itertools.islice(op.sample_inputs(DEVICE, torch.float32), count))
+    except (NotImplementedError, RuntimeError) as error:
+        print(f"no samples of {op.name}: {str(error)[:80]}")
+        return []
+    return [tree_flatten(((sample.input, *sample.args), sample.kwargs)) for sample in samples]
+
+
+def gaps(forward: Forward, dtype: torch.dtype, samples: int) -> dict[str, tuple[str, str]]:
     """The first failure of each operator, and its kind."""
     found: dict[str, tuple[str, str]] = {}
     plain = torch.enable_grad
     for op in op_db:
-        if torch.float32 not in op.supported_dtypes(device):
+        if torch.float32 not in op.supported_dtypes(DEVICE):
             continue
-        for sample in itertools.islice(op.sample_inputs(device, torch.float32), samples):
-            leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        for leaves, layout in arguments(op, samples):
             for name, function in ((op.name, op.op), (f"{op.name}_", op.inplace_variant)):
                 if function is None or name in found:
                     continue
@@ -84,8 +96,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     for precision, dtype in PRECISIONS.items():
         plugin, model = AmpPrecision(precision), torch.nn.Linear(1, 1)
-        before = gaps(lambda dtype=dtype: torch.autocast("cpu", dtype), dtype, 20)
-        plugin.convert_module(model)
+        before = gaps(lambda dtype=dtype: torch.autocast(DEVICE, dtype), dtype, 20)
+        Fabric(DEVICE, devices=1, plugins=plugin).setup(model)
         after = gaps(plugin.forward_context, dtype, 20)
         print(f"{precision}: {len(before)} operators fail under autocast, and {len(after)} under the plugin")
         for name, (kind, message) in after.items():

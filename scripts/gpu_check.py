@@ -22,7 +22,8 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build/gpu-site"
 GRACE = 20  # seconds for an interrupted pytest to write its report
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", "-m", "not build and not download and not huge"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", "-m", "not download and not huge"]
+ON_DEVICE = [sys.executable, "tests/on_device.py"]
 PARALLEL = ["-p", "xdist", "-n", str(min(12, os.cpu_count() or 1)), "--dist", "loadgroup"]
 # cuda-bindings asks the driver for functions that it may not have, which is no error of ours.
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
@@ -31,7 +32,7 @@ Command = list[str]
 Environment = dict[str, str]
 
 
-def _nothing(environment: Environment) -> str | None:
+def _nothing() -> str | None:
     return None
 
 
@@ -40,13 +41,13 @@ class Stage(NamedTuple):
     seconds: int
     command: Command
     environment: Environment = {}  # noqa: RUF012
-    obstacle: Callable[[Environment], str | None] = _nothing  # why it cannot run on this machine
+    obstacle: Callable[[], str | None] = _nothing  # why it cannot run on this machine
 
 
-def _sanitizer_obstacle(environment: Environment) -> str | None:
+def _sanitizer_obstacle() -> str | None:
     if not shutil.which(SANITIZER[0]):
         return "compute-sanitizer is not on PATH"
-    trial = f"import torch; torch.ones(1, device={environment['PRECISION_PLUGIN_TEST_DEVICE']!r}).sum().item()"
+    trial = "import torch; torch.ones(1, device='cuda').sum().item()"
     try:
         result = subprocess.run([*SANITIZER, sys.executable, "-c", trial], capture_output=True, text=True, timeout=60)
     except subprocess.TimeoutExpired:
@@ -55,28 +56,37 @@ def _sanitizer_obstacle(environment: Environment) -> str | None:
     return f"compute-sanitizer refuses torch alone: {' '.join(lines[:2])}" if result.returncode or lines[1:] else None
 
 
-def stages(folder: Path) -> dict[str, Stage]:
+def stages(folder: Path, simulated: bool = False) -> dict[str, Stage]:
+    """The most useful first: the first three take five minutes at most."""
+
     def tests(*names: str) -> Command:
         return [f"tests/test_{name}.py" for name in names]
 
-    # The other tests use the CPU whatever the device is, and the examples need jsonargparse.
-    left_out = ["kernels", "cuda", "distributed", *([] if importlib.util.find_spec("jsonargparse") else ["examples"])]
+    kernels, chosen = tests("kernels", "coded_kernels"), "(cuda or gpu or both) and not download"
+    examples = [] if importlib.util.find_spec("jsonargparse") else tests("examples")
     benchmark = ["benchmarks/step.py", "gpt2", "gpt2-bf16", "small", "resnet50-sgd", "bert-lamb", "--no-compile"]
     return {
-        "quick": Stage(
-            "both back ends: self-check, a short fit in each precision, one timing",
-            120,
-            [sys.executable, "tests/workers/quick.py"],
+        "main": Stage("the digit classifier trains and resumes", 100, [*PYTEST, *tests("main_job")]),
+        "self-check": Stage(
+            "each rule on each back end against torch's formula",
+            140,
+            [*PYTEST, *kernels, "-k", "the_self_check_passes"],
         ),
-        "kernels": Stage(
-            "both back ends against float64; streams, graphs and waits",
+        "step": Stage(
+            "AdamW's time beside torch's fused AdamW and a copy",
+            60,
+            [*ON_DEVICE, "benchmarks/bandwidth.py", *(["64"] if simulated else [])],
+        ),
+        "chosen": Stage(
+            "what the default suite runs on cuda: bytes, waits, launches, streams and graphs",
             300,
-            [*PYTEST, *PARALLEL, *tests("kernels", "cuda"), "-k", "cuda"],
+            [*PYTEST, *PARALLEL, "-m", chosen],
         ),
+        "kernels": Stage("each back end against float64", 300, [*PYTEST, *PARALLEL, *kernels]),
         "suite": Stage(
             "the other tests, on the CUDA kernels",
             440,
-            [*PYTEST, *PARALLEL, *(f"--ignore={path}" for path in tests(*left_out))],
+            [*PYTEST, *PARALLEL, *(f"--ignore={path}" for path in kernels + examples)],
         ),
         "torch": Stage(
             "the tests of training, on the torch back end",
@@ -93,19 +103,19 @@ def stages(folder: Path) -> dict[str, Stage]:
         "sanitizer": Stage(
             "the kernels' tests under compute-sanitizer",
             380,
-            [*SANITIZER, "--kernel-name", "kns=precision_plugin", *PYTEST, *tests("kernels"), "-k", _SANITIZED],
+            [*SANITIZER, "--kernel-name", "kns=precision_plugin", *PYTEST, *kernels, "-k", _SANITIZED],
             {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
             _sanitizer_obstacle,
         ),
         "benchmark": Stage(
-            "the step's time on both back ends, beside torch's",
+            "whole steps in a Trainer on both back ends, beside torch's",
             440,
-            [sys.executable, *benchmark, "--rounds", "2", "--plot", str(folder / "step.png")],
+            [*ON_DEVICE, *benchmark, "--rounds", "2", "--plot", str(folder / "step.png")],
         ),
     }
 
 
-_SANITIZED = "cuda and not torch and not 1000 and not row_80"
+_SANITIZED = "cuda and not 1000 and not hard_cases and not defaults"
 
 
 def run(command: Command, environment: Environment, log: Path, seconds: float) -> int | None:
@@ -154,7 +164,7 @@ def build(log: Path) -> bool:
 def check(name: str, stage: Stage, environment: Environment, folder: Path, seconds: float) -> str:
     print(f"== {name}: {stage.about}", flush=True)
     log, started = folder / f"{name}.log", time.monotonic()
-    if obstacle := stage.obstacle(environment):
+    if obstacle := stage.obstacle():
         log.write_text(obstacle + "\n")
         return f"NOT RUN: {obstacle}"
     status = run(stage.command, environment | stage.environment, log, seconds)
@@ -171,18 +181,18 @@ def main() -> int:
     )  # fmt: skip
     parser.add_argument("folder", nargs="?", default="runs/gpu", metavar="FOLDER", help="default: runs/gpu")
     parser.add_argument("stages", nargs="*", metavar="STAGE")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses the stages")
+    parser.add_argument("--simulated", action="store_true", help="rehearse on the simulated device")
     parser.add_argument("--installed", action="store_true", help="check the installed package, and build none")
     parser.add_argument("--seconds", type=float, help="the limit of each stage, in place of its own")
     arguments = parser.parse_intermixed_args()
     if arguments.folder in stages(Path()):
         arguments.folder, arguments.stages = parser.get_default("folder"), [arguments.folder, *arguments.stages]
     folder = Path(arguments.folder).resolve()
-    known = stages(folder)
+    known = stages(folder, arguments.simulated)
     if unknown := [name for name in arguments.stages if name not in known]:
         parser.error(f"there is no stage {unknown[0]!r}; choose from {', '.join(known)}")
     probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]
-    if arguments.device == "cuda" and (found := subprocess.run(probe, capture_output=True, text=True)).returncode:
+    if not arguments.simulated and (found := subprocess.run(probe, capture_output=True, text=True)).returncode:
         print(f"torch cannot use a GPU here: {found.stderr.strip().splitlines()[-1]}", file=sys.stderr)
         return 1
 
@@ -195,12 +205,13 @@ def main() -> int:
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",
-        "PRECISION_PLUGIN_TEST_DEVICE": arguments.device,
+        "PRECISION_PLUGIN_TEST_DEVICE": "cuda",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the suite takes any warning for an error, another plugin's too
     }
     outcomes = {}
     for name in arguments.stages or known:
         outcomes[name] = check(name, known[name], environment, folder, arguments.seconds or known[name].seconds)
+        outcomes[name] += ", on the simulated device" if arguments.simulated else ""
         print(f"== {name}: {outcomes[name]}", flush=True)
     if len(outcomes) > 1:
         print("", *(f"{name:<10} {outcome}" for name, outcome in outcomes.items()), sep="\n")

@@ -3,24 +3,53 @@ import logging
 import os
 import warnings
 
+import devices
 import pytest
+import simulated_cuda
 import torch
-from emulator.backend import EMULATED, emulator
 from harness import Host
 from hypothesis import HealthCheck, settings
+from sanitized import extension as sanitized
 
 from precision_plugin._kernels import choice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-EMULATOR = os.environ.get("PRECISION_PLUGIN_TEST_EMULATOR")
 torch.backends.cudnn.allow_tf32 = False
+if devices.DEVICE == "cuda" and not devices.has_cuda():
+    raise pytest.UsageError("There is no GPU here, and the simulated device needs a CPU build of torch on Linux.")
+
+SANITIZED = os.environ.get(sanitized.VARIABLE)
+KERNELS = {"cpu": ["avx512", "avx2", "portable"], "cuda": ["cuda"]}
+BACK_ENDS = ["sanitized"] if SANITIZED else [*KERNELS[devices.DEVICE], "torch", "torch unfused"]
+
+
+def pytest_report_header():
+    return f"device: {torch.cuda.get_device_name() if devices.DEVICE == 'cuda' else 'cpu'}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """pyproject.toml describes the marks that tie a test to a device."""
+    foreign = {"cuda", "gpu", "simulated"} if devices.DEVICE == "cpu" else {"cpu", "build"}
+    foreign |= {"gpu" if devices.SIMULATED else "simulated"}
+    fits = {item: foreign.isdisjoint(mark.name for mark in item.iter_markers()) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not fits[item]])
+    items[:] = [item for item in items if fits[item]]
 
 
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=devices.SIMULATED)
+def races():
+    """How often work on one stream did not wait for another's. A test that wants some sets the count back."""
+    count = simulated_cuda.variable("races")
+    count.value = 0
+    yield count
+    assert count.value == 0, "the streams raced; the captured stderr says where"
 
 
 def _host(namespace):
@@ -49,32 +78,21 @@ def new_back_end():
     choice.choice_for.cache_clear()
 
 
-@pytest.fixture
-def gpu():
-    return emulator(EMULATOR)
-
-
-BACK_ENDS = ["avx512", "avx2", "portable", "torch", "torch unfused", "cuda", "torch on cuda"]
-
-
-@pytest.fixture(params=EMULATED if EMULATOR else BACK_ENDS)
+@pytest.fixture(params=BACK_ENDS)
 def device(request, monkeypatch, new_back_end):
-    """Selects each back end in turn, and gives its device."""
-    name = request.param.split()[0]
-    device = torch.device("cuda:0" if "cuda" in request.param and not EMULATOR else "cpu")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    monkeypatch.setenv(choice.VARIABLE, "" if name == "cuda" or EMULATOR else name)
-    if EMULATOR:
-        monkeypatch.setitem(choice.NATIVE, "cpu", lambda *_: emulator(EMULATOR).backend(name))
+    """Selects each of the device's back ends in turn, and gives the device."""
+    name, device = request.param.split()[0], torch.empty(0, device=devices.DEVICE).device
+    monkeypatch.setenv(choice.VARIABLE, "" if name in ("cuda", "sanitized") else name)
+    if SANITIZED:
+        monkeypatch.setitem(choice.NATIVE, "cpu", lambda *_: sanitized.back_end(SANITIZED))
     elif name.startswith("avx") and name not in choice.extension().cpu_drivers():
         pytest.skip(f"this processor lacks {name}")
     if "unfused" in request.param:
         del choice.choice_for(device)._candidates[0]
     backend = choice.backend_for(device)
-    assert EMULATOR or backend.name.removeprefix("native-") == name
+    assert backend is sanitized.back_end(SANITIZED) if SANITIZED else backend.name.removeprefix("native-") == name
     yield device
-    assert "failure" in request.node.name or choice.backend_for(device).name == backend.name
+    assert choice.backend_for(device).name == backend.name
 
 
 def pytest_unconfigure():

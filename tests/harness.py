@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from devices import DEVICE
 from torch import nn
 
-DEVICE = os.environ.get("PRECISION_PLUGIN_TEST_DEVICE", "cpu")
 HALF_PRECISIONS = ["16-mixed", "bf16-mixed", "16-true", "bf16-true"]
 # Float32 arithmetic under a scale of powers of two: any error in the bookkeeping shows in full.
 EXACT = dict(precision="32-true", loss_scale="dynamic", fuse_optimizers=True)
@@ -175,3 +175,11 @@ def each_back_end():
         os.environ[choice.VARIABLE] = name.replace("native", "")
         choice.choice_for.cache_clear()
         yield name
+
+
+def all_kernels():
+    from precision_plugin._kernels import choice, rules
+
+    extension = choice.extension()
+    of_rules = (extension.kernels_of(rule.name, coded) for rule in rules.RULES for coded in (False, True))
+    return extension.shared_kernels().union(*of_rules)

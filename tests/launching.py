@@ -7,12 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+from devices import ON_CPU
+
 WORKERS = Path(__file__).parent / "workers"
 
 
-def launch(script, folder, *arguments):
+def launch(script, folder, *arguments, device=ON_CPU):
     loopback = dict(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
-    environment = {**os.environ, **loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, **loopback, **device, "OMP_NUM_THREADS": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(WORKERS.parent), os.environ.get("PYTHONPATH")]))
     log = folder / f"{script}.log"
     with log.open("w") as output:

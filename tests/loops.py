@@ -3,7 +3,8 @@
 import contextlib
 
 import torch
-from harness import DEVICE, batches, mlp, overflow, sgd, weights
+from devices import DEVICE
+from harness import batches, mlp, overflow, sgd, weights
 from torch import nn
 
 from precision_plugin import amp

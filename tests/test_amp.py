@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import DEVICE, adamw, assert_identical, assert_same_update, mlp, mse, normed_mlp, overflow, sgd, weights
+from devices import DEVICE
+from harness import adamw, assert_identical, assert_same_update, mlp, mse, normed_mlp, overflow, sgd, weights
 from loops import LEVELS, WITHIN, backward, critic, data, initialize, made, scales, train_critic
 from reference import Larc
 from test_diagnosis import masked, planted
@@ -35,6 +36,7 @@ def set_up(level, net=mlp, make=sgd, **options):
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.both
 def test_a_critic_with_three_losses(level):
     assert_same_update(train_critic(level), train_critic(None), weights(made(critic)), WITHIN[level])
 
@@ -85,6 +87,7 @@ def test_larc_around_sgd_with_two_losses(level, wrapper, wrap_first):
 
 
 @pytest.mark.parametrize("levels", [("O1", "O1"), ("O2", "O2"), ("O2", "O1"), ("O1", "O2")])
+@pytest.mark.both
 def test_a_gan_that_grows_and_initializes_again(levels):
     def run(levels):
         nets = made(lambda: nn.ModuleList([mlp(), nn.Sequential(nn.Linear(4, 1))]))
@@ -133,6 +136,7 @@ def test_o0_and_disabled_are_bit_identical_to_no_amp(options):
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("make", [adamw, torch.optim.RMSprop])
+@pytest.mark.both
 def test_save_and_resume_are_bit_identical(level, make):
     model, optimizer = set_up(level, normed_mlp, make, growth_interval=3)
     train(level, model, optimizer, data(9)[:4], overflows=[1])

@@ -5,7 +5,8 @@ import random
 import numpy
 import pytest
 import torch
-from harness import DEVICE, HALF_PRECISIONS, assert_identical, batches, mlp, mse, normed_mlp, weights
+from devices import DEVICE
+from harness import HALF_PRECISIONS, assert_identical, batches, mlp, mse, normed_mlp, weights
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -7,8 +7,8 @@ import types
 
 import pytest
 import torch
+from devices import DEVICE
 from harness import (
-    DEVICE,
     EXACT,
     HALF_PRECISIONS,
     adamw,
@@ -46,6 +46,7 @@ def test_row_1_the_advertised_line_trains_in_float16(host):
 
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.both
 def test_autocast_covers_the_four_steps_and_nothing_else(host, precision):
     seen = {}
 
@@ -164,6 +165,7 @@ def test_row_4_a_batch_that_returns_none_keeps_its_window(host, plugin):
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("clip", CLIPS, ids=str)
+@pytest.mark.both
 def test_row_5_one_infinite_gradient_skips_the_step(host, precision, clip):
     def on_after_backward(self):
         if self.trainer.precision != "32-true" and self.global_step == 2:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import DEVICE, HALF_PRECISIONS, adamw, assert_identical, assert_same_update, batches, normed_mlp
+from devices import DEVICE
+from harness import HALF_PRECISIONS, adamw, assert_identical, assert_same_update, batches, normed_mlp
 
 PRECISIONS = [*HALF_PRECISIONS, "32-true"]
 KINDS = [*PRECISIONS, "no plugin", "stock mixed", "stock half"]
@@ -42,6 +43,7 @@ def at_512(host):
 
 
 @pytest.mark.parametrize("first", KINDS)
+@pytest.mark.both
 def test_every_pair_resumes_with_moments_and_schedule(host, first):
     def on_train_start(self):
         self.seen = [{k: v.clone() for k, v in s.items()} for s in self.trainer.optimizers[0].state.values()]
@@ -103,6 +105,7 @@ def test_a_killed_process_resumes_bit_for_bit(precision):
     assert_identical(torch.load("resumed.pt"), torch.load("whole.pt"))
 
 
+@pytest.mark.cpu
 def test_files_hold_unrounded_weights_and_open_without_this_package(one_host):
     def on_train_epoch_end(self):
         self.trainer.save_checkpoint("full.ckpt")

@@ -1,4 +1,4 @@
-"""Moments in 8 bits and stochastic rounding, on every back end. test_cuda.py runs this file on the emulated grid."""
+"""Moments in 8 bits and stochastic rounding, on every back end."""
 
 import functools
 import math

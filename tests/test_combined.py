@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
+from devices import DEVICE
 from harness import (
-    DEVICE,
     EXACT,
     HALF_PRECISIONS,
     adamw,

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import DEVICE, EXACT, assert_identical, batches, mse, normed_mlp, overflow
+from devices import DEVICE
+from harness import EXACT, assert_identical, batches, mse, normed_mlp, overflow
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -8,7 +8,7 @@ from launching import WORKERS, launch
 from test_memory_settings import BOTH
 
 SCENARIOS = re.findall(r"\w+", re.search(r"SCENARIOS = \[(.*?)\]", (WORKERS / "ranks.py").read_text(), re.S)[1])
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")

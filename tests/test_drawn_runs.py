@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from harness import DEVICE, EXACT, batches, mse, overflow, weights
+from devices import DEVICE
+from harness import EXACT, batches, mse, overflow, weights
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning_fabric import Fabric

@@ -2,8 +2,8 @@ import importlib
 
 import pytest
 import torch
+from devices import DEVICE
 from harness import (
-    DEVICE,
     HALF_PRECISIONS,
     adamw,
     assert_identical,
@@ -67,6 +67,7 @@ def state_of(parts):
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("stepped_before", [False, True])
+@pytest.mark.both
 def test_a_resume_is_bit_identical(set_up, precision, stepped_before):
     whole, resumed = set_up(precision, adamw), set_up(precision, adamw)
     train(*whole, data()[:3])
@@ -87,6 +88,7 @@ def test_a_resume_without_the_plugins_state_keeps_the_moments_digits(set_up):
     assert_identical(second[3].state_dict()["state"], first[3].state_dict()["state"])
 
 
+@pytest.mark.both
 def test_grad_and_step_together(set_up):
     fabric, plugin, model, optimizer = set_up("16-mixed")
     for number, x, _ in data(3):

@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from harness import DEVICE, HALF_PRECISIONS, adamw, assert_identical, batches, mlp, mse, stored_dtypes, weights
+from devices import DEVICE
+from harness import HALF_PRECISIONS, adamw, assert_identical, batches, mlp, mse, stored_dtypes, weights
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -29,9 +30,9 @@ TIES = {
 
 @half
 @pytest.mark.parametrize("tie", [*TIES, "buffer"])
+@pytest.mark.cpu
 def test_row_56_weights_that_share_memory_stay_tied(one_host, precision, tie):
-    if DEVICE != "cpu":
-        pytest.skip("moving the model unties them")
+    """On the CPU, since moving the model unties them."""
 
     def net():
         model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 4))
@@ -113,6 +114,7 @@ def gentle(params):
 
 @every
 @pytest.mark.parametrize("loaded", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.both
 def test_row_59_a_model_loaded_in_16_bits_gets_float32s_digits_and_resumes_with_them(one_host, precision, loaded):
     whole = one_host.fit(precision, one_host.module(normed(loaded), gentle), max_epochs=2)
     whole.assert_like(one_host.fit(None, one_host.module(normed(loaded, torch.float32), gentle), max_epochs=2))

@@ -3,7 +3,8 @@
 import loops
 import pytest
 import torch
-from harness import DEVICE, assert_identical, assert_same_update, mse, normed_mlp, weights
+from devices import DEVICE
+from harness import assert_identical, assert_same_update, mse, normed_mlp, weights
 from lightning_fabric import Fabric
 from test_manual import simple, true_grad
 from torch import nn

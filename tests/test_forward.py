@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torchmetrics
-from harness import DEVICE, HALF_PRECISIONS, batches, mlp, mse, needs_torchscript
+from devices import DEVICE
+from harness import HALF_PRECISIONS, batches, mlp, mse, needs_torchscript
 from torch import nn
 from torch.nn import functional
 from torch.utils import checkpoint
@@ -188,13 +189,14 @@ def test_row_72_an_encoder_with_a_padding_mask_in_validation(one_host, precision
         return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
 
     def validation_step(self, batch, index):
-        padding = torch.arange(4, device=DEVICE) > torch.arange(4, device=DEVICE)[:, None]
+        padding = (torch.arange(4) > torch.arange(4)[:, None]).to(self.device)
         self.seen.append(self.net(batch[1].view(4, 4, 8), src_key_padding_mask=padding)[~padding].float())
 
     modules = [one_host.module(net, validation_step=validation_step) for _ in range(2)]
     for module, plugin in zip(modules, (precision, None), strict=True):
-        one_host.trainer(plugin).validate(module, loader(), verbose=False)
-    torch.testing.assert_close(modules[0].seen, modules[1].seen, atol=0.06, rtol=0)
+        device = DEVICE if plugin else "cpu"  # float32 takes nested tensors, which the simulated device lacks
+        one_host.trainer(plugin, accelerator=device).validate(module, loader(), verbose=False)
+    torch.testing.assert_close(modules[0].seen, modules[1].seen, atol=0.06, rtol=0, check_device=False)
 
 
 @needs_torchscript

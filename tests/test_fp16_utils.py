@@ -2,7 +2,8 @@ import copy
 
 import pytest
 import torch
-from harness import DEVICE, adamw, assert_identical, assert_same_update, mlp, mse, overflow, sgd, weights
+from devices import DEVICE
+from harness import adamw, assert_identical, assert_same_update, mlp, mse, overflow, sgd, weights
 from loops import data, made
 from torch import nn
 
@@ -23,6 +24,7 @@ def dcgan():
     return nn.ModuleList([generator, critic])
 
 
+@pytest.mark.both
 def test_a_dcgan_with_two_backwards_and_a_scheduler():
     def run(half):
         nets = made(dcgan)

@@ -1,4 +1,4 @@
-"""scripts/gpu-check's own logic, rehearsed on the CPU."""
+"""scripts/gpu-check's own logic, rehearsed on the simulated device."""
 
 import os
 import runpy
@@ -8,10 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+import simulated_cuda
 
 ROOT = Path(__file__).parents[1]
-pytestmark = [pytest.mark.build, pytest.mark.skipif(sys.platform != "linux", reason="the script is for Linux")]
+pytestmark = [
+    pytest.mark.build,
+    pytest.mark.skipif(not simulated_cuda.can_start(), reason="needs the simulated device"),
+]
 
 
 def gpu_check(*arguments, root=ROOT, **environment):
@@ -22,7 +25,7 @@ def gpu_check(*arguments, root=ROOT, **environment):
 
 
 def rehearse(*arguments, **options):
-    return gpu_check(*arguments, "--device", "cpu", "--installed", **options)
+    return gpu_check(*arguments, "--simulated", "--installed", **options)
 
 
 @pytest.fixture
@@ -36,18 +39,19 @@ def copy(tmp_path):
     return tmp_path / "copy"
 
 
-def test_the_first_stage_and_the_ranks_cover_both_back_ends():
-    status, output = rehearse("quick", "ranks")
-    assert status == 0, output
-    quick, ranks = Path("out/quick.log").read_text(), Path("out/ranks.log").read_text()
-    assert [quick.count(text) for text in ("self-check passed", "trains as float32", "AdamW takes")] == [2, 10, 2]
-    assert all(f"{name}, 16-mixed, {end}" in ranks for name in ("DDP", "FSDP2") for end in ("native-", "torch"))
+def test_the_first_stages_and_the_ranks_cover_both_back_ends():
+    status, output = rehearse("main", "step", "ranks")
+    assert status == 0 and output.count("on the simulated device") == 6, output
+    step, ranks = Path("out/step.log").read_text(), Path("out/ranks.log").read_text()
+    assert all(f"{name}: AdamW takes" in step for name in ("native-cuda", "ours, torch", "torch's fused"))
+    assert all(f"{name}, 16-mixed, {end}" in ranks for name in ("DDP", "FSDP2") for end in ("native-cuda", "torch"))
 
 
 def test_each_stage_fits_8_minutes_and_names_files_that_exist():
     script = runpy.run_path(str(ROOT / "scripts/gpu_check.py"))
     stages = script["stages"](Path())
-    assert next(iter(stages.values())).seconds <= 120
+    assert list(stages)[:3] == ["main", "self-check", "step"]
+    assert sum(stage.seconds for stage in list(stages.values())[:3]) <= 300
     assert max(stage.seconds for stage in stages.values()) + script["GRACE"] < 480
     files = [word.split("=")[-1] for stage in stages.values() for word in stage.command if word.endswith(".py")]
     assert files and [name for name in files if not (ROOT / name).exists()] == []
@@ -62,9 +66,9 @@ def test_a_time_out_keeps_pytests_report(copy):
 
 def test_a_failed_build_prints_its_cause(copy):
     (copy / "csrc/portable.h").write_text("#include <no_such_header.h>\n")
-    status, output = gpu_check("quick", "--device", "cpu", root=copy)
+    status, output = gpu_check("main", "--simulated", root=copy)
     assert status == 1 and "build: FAILED" in output and "no_such_header.h" in output, output
-    assert "== quick" not in output
+    assert "== main" not in output
 
 
 @pytest.mark.parametrize(
@@ -83,7 +87,6 @@ def test_a_sanitizer_that_refuses_the_device_has_not_run(tmp_path, tool, status,
 
 
 def test_a_wrong_stage_and_a_missing_gpu_are_named():
-    assert "choose from quick, kernels" in gpu_check("quik")[1]
-    if not torch.cuda.is_available():
-        status, output = gpu_check("quick")
-        assert status == 1 and "torch cannot use a GPU here" in output
+    assert "choose from main, self-check" in gpu_check("mian")[1]
+    status, output = gpu_check("main")
+    assert status == 1 and "torch cannot use a GPU here" in output

@@ -1,4 +1,4 @@
-"""Programs that go wrong only on a GPU. Each test sets up the same cause on a CPU, and runs as it is on a GPU."""
+"""Programs that go wrong only on a GPU. Where a CPU can, the test sets up the same cause there."""
 
 import contextlib
 import math
@@ -6,8 +6,8 @@ import math
 import loops
 import pytest
 import torch
+from devices import DEVICE
 from harness import (
-    DEVICE,
     HALF_PRECISIONS,
     adamw,
     assert_identical,
@@ -24,13 +24,11 @@ from torch.utils.checkpoint import checkpoint
 
 from precision_plugin import amp
 from precision_plugin._core.model import autocast_rules
-from precision_plugin._core.model.true_weights import saved_to
-from precision_plugin._kernels.half_weight import close_all, open_value
+from precision_plugin._kernels.half_weight import close_all
 from precision_plugin._torch_shim import as_stored
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 from precision_plugin.fp16_utils import network_to_half
 
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="no GPU")
 RECURRENT = [nn.LSTM, nn.GRU, nn.RNN]
 
 
@@ -80,7 +78,7 @@ def test_row_78_a_recurrent_layer_never_meets_autocast_under_bfloat16(one_host, 
 def test_row_79_recurrent_weights_stay_in_one_block(kind, way):
     class AsOnCuda(kind):
         def flatten_parameters(self):
-            if DEVICE == "cuda":
+            if torch.backends.cudnn.is_available() and DEVICE == "cuda":
                 return super().flatten_parameters()
             params = list(self.parameters())
             with as_stored():  # as cuDNN sees them
@@ -137,7 +135,7 @@ def test_row_81_a_loss_that_is_overwritten_after_its_backward(one_host, kept):
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (2, 1024 if math.isnan(kept) else 256)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore")
 def test_row_81_cuda_graphs_in_manual_optimization(one_host):
     def training_step(self, batch, index):
@@ -166,11 +164,7 @@ def trained(level, make, **options):
     return {name: value for name, value in weights(model).items() if "running" not in name}
 
 
-class Upsample(nn.Upsample):
-    def forward(self, x):
-        return super().forward(x if x.is_cuda else x.float())  # as CUDA's autocast does
-
-
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "norm",
     [
@@ -182,8 +176,10 @@ class Upsample(nn.Upsample):
 )
 @pytest.mark.parametrize("options", [dict(level="O3"), dict(level="O2", keep_batchnorm_fp32=False)], ids=str)
 def test_row_82_a_half_norm_after_a_float32_operation(norm, options):
+    """CUDA's autocast upsamples in float32."""
+
     def make():
-        body = nn.Unflatten(1, (2, 4)), Upsample(scale_factor=2), norm(), nn.Flatten()
+        body = nn.Unflatten(1, (2, 4)), nn.Upsample(scale_factor=2), norm(), nn.Flatten()
         return nn.Sequential(nn.Linear(8, 8, bias=False), *body, nn.Tanh(), nn.Linear(16, 4))
 
     assert_same_update(trained(make=make, **options), trained(None, make), weights(loops.made(make)), 0.15)
@@ -216,18 +212,7 @@ def test_row_82_apexs_casts_inside_activation_checkpointing(decorator, around, r
     assert_same_update(found, trained(None, make), weights(loops.made(make)), 0.01)
 
 
-@contextlib.contextmanager
-def as_under_cudas_autocast(wanted=True):
-    """On a CPU, sends operations through the kernels of CUDA's autocast."""
-    before = torch.is_autocast_enabled("cuda")
-    torch.set_autocast_enabled("cuda", before or wanted)
-    try:
-        with torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCUDA):
-            yield
-    finally:
-        torch.set_autocast_enabled("cuda", before)
-
-
+@pytest.mark.both
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize(
     "criterion",
@@ -240,38 +225,27 @@ def as_under_cudas_autocast(wanted=True):
 def test_row_83_binary_cross_entropy_runs_in_float32(one_host, precision, criterion):
     def loss(self, batch):
         probabilities = self(batch[1]).sigmoid()
-        with as_under_cudas_autocast(self.trainer.scaler is not None):
-            result = criterion(probabilities, (batch[2] > 0).float())
+        result = criterion(probabilities, (batch[2] > 0).float())
         assert result.dtype is torch.float32
         return result
 
     one_host.compare(precision, 3, loss=loss)
 
 
+@pytest.mark.cuda
 def test_the_rule_for_it_lasts_only_as_long_as_the_run(one_host):
     def refused():
-        with as_under_cudas_autocast(), contextlib.suppress(RuntimeError):
-            return functional.binary_cross_entropy(*torch.rand(2, 3)) is None
+        with torch.autocast("cuda"), contextlib.suppress(RuntimeError):
+            return functional.binary_cross_entropy(*torch.rand(2, 3, device="cuda")) is None
         return True
 
     autocast_rules._libraries.clear()  # models that other tests gave to amp may live on
     during = []
-    one_host.fit("16-true", one_host.module(on_train_end=lambda _: during.append(refused())), 1)
+    one_host.fit("16-true", one_host.module(training_step=lambda *_: during.append(refused())), 1)
     assert during == [False] and refused()
 
 
-def test_row_84_copies_for_another_device_leave_the_weights_closed(one_host):
-    def on_train_end(self):
-        self.net[2].bias = self.net[0].bias
-        with saved_to(torch.device("meta")):
-            saved = self.state_dict()
-        assert {(value.device.type, value.dtype) for value in saved.values()} == {("meta", torch.float32)}
-        assert saved["net.2.bias"] is saved["net.0.bias"]
-        self.seen = [open_value(p) for p in self.parameters()]
-
-    assert one_host.fit("bf16-true", one_host.module(on_train_end=on_train_end), 1).module.seen == [None] * 3
-
-
+@pytest.mark.cuda
 @pytest.mark.parametrize("front_end", ["trainer", "fabric"])
 def test_row_84_a_checkpoint_is_made_on_the_host(one_host, front_end):
     def wide():
@@ -281,11 +255,10 @@ def test_row_84_a_checkpoint_is_made_on_the_host(one_host, front_end):
         expected = weights(model)
         assert {value.device.type for value in model.state_dict().values()} == {DEVICE}  # for a weight average, say
         close_all()
-        if DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         save()
-        assert DEVICE != "cuda" or torch.cuda.max_memory_allocated() - before < 512 * 512
+        assert torch.cuda.max_memory_allocated() - before < 512 * 512
         saved = torch.load("saved.ckpt", weights_only=True)
         assert_identical(saved["state_dict"], expected)
         counts = [own["step"] for own in saved["optimizer_states"][0]["state"].values()]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ OLD_OPTIONS = {**os.environ, "SKBUILD_CMAKE_DEFINE": "PP_CUDA=OFF", "CUDAARCHS":
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, env=OLD_OPTIONS)
+    names = zipfile.ZipFile(next(folder.glob("*.whl"))).namelist()
+    assert [name for name in names if not name.startswith("precision_plugin") or "simulated" in name] == []
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
 
 

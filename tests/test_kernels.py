@@ -1,4 +1,4 @@
-"""Every back end against torch in float64. test_cuda.py runs this file on the emulated grid too."""
+"""Every back end against torch in float64."""
 
 import contextlib
 import dataclasses

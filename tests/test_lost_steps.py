@@ -11,6 +11,7 @@ import warnings
 
 import pytest
 import torch
+from devices import DEVICE
 from harness import EXACT, HALF_PRECISIONS, adamw, assert_identical, batches, mlp, mse, sgd, weights
 from test_automatic import norm
 from test_manual import CLIPS, simple
@@ -47,9 +48,11 @@ def test_rows_33_and_34_a_hook_cannot_erase_an_overflow(one_host, hook, eraser, 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
 @pytest.mark.parametrize("eraser", ["zero in place", "nan_to_num", "replaced"])
-def test_nor_in_manual_optimization(one_host, hook, eraser):
-    run, _ = one_host.compare("16-mixed", skipped=[2], manual=True, training_step=simple(), **{hook: ERASERS[eraser]})
-    assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, 512)
+@pytest.mark.parametrize(("precision", "scale"), [("16-mixed", 512), ("bf16-true", 1)])
+@pytest.mark.both
+def test_nor_in_manual_optimization(one_host, hook, eraser, precision, scale):
+    run, _ = one_host.compare(precision, skipped=[2], manual=True, training_step=simple(), **{hook: ERASERS[eraser]})
+    assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, scale)
 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
@@ -113,7 +116,7 @@ class Summed(nn.Module):
 def test_row_36_gradients_that_share_memory(one_host, monkeypatch, new_back_end, plugin, hook, back_end):
     monkeypatch.setenv("PRECISION_PLUGIN_BACKEND", back_end)
     run, oracle = one_host.compare(plugin, 3, net=Summed, **{hook: lambda *_: None})
-    assert oracle.module.net.a.grad.data_ptr() == oracle.module.net.b.grad.data_ptr() or not oracle.module.net.a.is_cpu
+    assert oracle.module.net.a.grad.data_ptr() == oracle.module.net.b.grad.data_ptr() or DEVICE != "cpu"
     assert norm(run.module.parameters()) == pytest.approx(norm(oracle.module.parameters()), rel=0.01)
 
 

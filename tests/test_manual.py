@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+from devices import DEVICE
 from harness import (
-    DEVICE,
     EXACT,
     HALF_PRECISIONS,
     assert_identical,
@@ -217,6 +217,7 @@ def test_grad_in_validation_finds_a_scale_by_itself(host):
 @pytest.mark.parametrize("plugin", PLUGINS, ids=str)
 @pytest.mark.parametrize("toggle", [True, False])
 @pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.both
 def test_a_gan_with_five_critic_steps_and_stale_gradients(host, plugin, toggle, to_none):
     """Also row 9: each forward after a step uses the new weights."""
 

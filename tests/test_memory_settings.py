@@ -8,7 +8,8 @@ import itertools
 
 import pytest
 import torch
-from harness import DEVICE, HALF_PRECISIONS, adamw, assert_identical, batches, mse, sgd, weights, wide_mlp
+from devices import DEVICE
+from harness import HALF_PRECISIONS, adamw, assert_identical, batches, mse, sgd, weights, wide_mlp
 from lightning_fabric import Fabric
 from loops import data, made
 from reference import Lookahead
@@ -51,12 +52,14 @@ def test_bytes_per_parameter(one_host, plugin, low, high):
 
 @pytest.mark.parametrize("precision", [*HALF_PRECISIONS, "32-true"])
 @pytest.mark.parametrize("optimizer", [adamw, sgd])
+@pytest.mark.both
 def test_8_bits_train_like_float32_in_every_precision(one_host, precision, optimizer):
     plugin, clip = dict(precision=precision, state_bits=8), dict(gradient_clip_val=0.1)
     run, _ = one_host.compare(plugin, 8, [0, 3], 0.05, clip, net=wide_mlp, optimizer=optimizer)
     assert is_coded(run.trainer.optimizers[0]) and run.plugin.skipped_steps == 2
 
 
+@pytest.mark.both
 def test_a_rate_too_small_for_bfloat16_trains_with_stochastic_rounding(one_host):
     def progress(plugin):
         module = one_host.module(wide_mlp, lambda params: torch.optim.AdamW(params, 1e-5))
@@ -99,6 +102,7 @@ def test_a_resume_is_bit_exact(one_host, plugin, optimizer):
     [*itertools.product([CODED], [None, "32-true", *HALF_PRECISIONS]), (None, CODED), ("16-true", CODED)],
     ids=str,
 )
+@pytest.mark.both
 def test_a_checkpoint_resumes_with_other_settings(one_host, first, second):
     saved(one_host, first)
     for own in torch.load("a.ckpt", weights_only=True)["optimizer_states"][0]["state"].values():
@@ -166,6 +170,7 @@ def test_frozen_weights_keep_their_digits_under_stochastic_rounding(one_host):
     assert_identical(run.weights["net.2.weight"], run.start["net.2.weight"])
 
 
+@pytest.mark.both
 def test_fabric_takes_both_arguments_and_resumes_bit_for_bit():
     def train(steps, resume=False, optimizer=adamw):
         launcher = Fabric(accelerator=DEVICE, devices=1, plugins=fabric.AmpPrecision(**BOTH))

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE, assert_identical, batches
+from devices import DEVICE
+from harness import assert_identical, batches
 from reference import Lamb, Larc, Lion, NovoGrad
 from torch.nn import Parameter
 

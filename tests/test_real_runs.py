@@ -7,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE, adamw, assert_identical, batches, mlp, mse, normed_mlp, overflow
+from devices import DEVICE, ON_CPU
+from harness import adamw, assert_identical, batches, mlp, mse, normed_mlp, overflow
 from launching import WORKERS
 from test_diagnosis import masked, planted
 from test_manual import simple
@@ -106,6 +107,7 @@ def test_the_tuner_leaves_no_trace(host, precision):
 def test_weight_averaging(host, precision, kind):
     options = {
         "StochasticWeightAveraging": dict(swa_lrs=0.05, swa_epoch_start=2),
+        "WeightAveraging": dict(use_buffers=DEVICE == "cpu"),  # on cuda, torch's mean fails for an integer buffer
         "EMAWeightAveraging": dict(decay=0.7),
     }
 
@@ -247,6 +249,7 @@ def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
     assert marks[1][0] - marks[0][0] < 500 and marks[1][1] - marks[0][1] < 2000
 
 
+@pytest.mark.cpu
 def test_another_device_runs_on_the_torch_back_end():
     """By choice: the warning after a failed attempt at the kernels would be an error there."""
     command = [
@@ -259,6 +262,5 @@ def test_another_device_runs_on_the_torch_back_end():
         "no:cacheprovider",
         WORKERS / "other_device.py",
     ]
-    environment = {**os.environ, "PRECISION_PLUGIN_TEST_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | ON_CPU, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:]

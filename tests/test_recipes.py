@@ -4,7 +4,8 @@ import functools
 
 import pytest
 import torch
-from harness import DEVICE, adamw, assert_identical, assert_same_update, batches, mse, overflow, sgd, weights, wide_mlp
+from devices import DEVICE
+from harness import adamw, assert_identical, assert_same_update, batches, mse, overflow, sgd, weights, wide_mlp
 from lightning_fabric import Fabric
 from loops import backward, data, initialize, made
 from test_combined import apart, sgd_and_rmsprop

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from harness import DEVICE, assert_identical, batches, mse, tolerance, weights
+from devices import DEVICE
+from harness import assert_identical, batches, mse, tolerance, weights
 from released import FOLDER, PRECISIONS, Module
 
 from precision_plugin import AmpPrecision, PrecisionReport

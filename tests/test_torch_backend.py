@@ -106,15 +106,15 @@ def test_it_trains_leaves_true_gradients_and_resumes_bit_for_bit(one_host, preci
 
 @pytest.mark.parametrize("name", ["adamw", "lamb"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.cpu
 def test_tensors_larger_than_a_bucket(monkeypatch, name, dtype):
     results = []
     for back_end in ("torch", ""):
         monkeypatch.setenv(choice.VARIABLE, back_end)
         choice.choice_for.cache_clear()
         torch.manual_seed(0)
-        params = [
-            with_master(torch.randn(shape), dtype) for shape in ((7,), (1100, 1001), (300_000,), (300_000,), (9,))
-        ]
+        shapes = (7,), (1100, 1001), (300_000,), (300_000,), (9,)
+        params = [with_master(torch.randn(shape), dtype) for shape in shapes]
         optimizer = (FusedAdamW if name == "adamw" else FusedLAMB)(params, lr=0.1)
         for _ in range(2):
             for p in params:

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 import torch
+from devices import DEVICE, SIMULATED
 from harness import (
-    DEVICE,
     HALF_PRECISIONS,
     Toy,
     assert_identical,
@@ -454,6 +454,8 @@ def test_a_custom_function_gets_the_dtype_that_its_forward_got(one_host, precisi
 def test_compiled_code_reads_and_writes_true_weights(one_host, precision, backend):
     if backend == "inductor" and precision == "16-true":
         pytest.skip("slow, and the same")
+    if backend == "inductor" and SIMULATED:
+        pytest.skip("needs Triton, and so a GPU")
 
     def training_step(self, batch, *_):
         with torch.no_grad():

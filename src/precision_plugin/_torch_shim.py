@@ -135,6 +135,14 @@ def backward_compiled_without_autocast() -> Iterator[None]:
         _functorch_config.backward_pass_autocast = before
 
 
+def tell_device_thread(grad: Tensor) -> None:
+    """The same as a hook, for the thread that runs a GPU's backward, since each thread has its own config.
+
+    It stays so. What that thread compiles is a checkpoint's forward, whose backward is never under autocast.
+    """
+    _functorch_config.backward_pass_autocast = "off"
+
+
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
 
 
@@ -166,6 +174,14 @@ def called_by_compiler() -> bool:
             return name.startswith(_COMPILER)
         frame = frame.f_back
     return False
+
+
+def called_by_module_to() -> bool:
+    """Whether `Module.to`, `cuda` or the like is asking, which will make the result the parameter's data."""
+    frame: Any = sys._getframe(1)
+    while _module_of(frame).startswith(("precision_plugin.", "torch._dynamo.")):
+        frame = frame.f_back
+    return frame.f_back is not None and frame.f_back.f_code is nn.Module._apply.__code__
 
 
 def never_compile_alone(function: Any) -> None:

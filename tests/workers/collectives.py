@@ -1,4 +1,4 @@
-"""DDP, ZeRO and FSDP2 on both back ends: over NCCL on up to two GPUs, or over gloo on two CPU ranks."""
+"""DDP, ZeRO and FSDP2 on both back ends: over NCCL on up to two GPUs, or over gloo on the simulated device."""
 
 import functools
 import logging
@@ -6,9 +6,10 @@ import os
 import warnings
 from datetime import timedelta
 
+import devices
 import torch
 import torch.distributed as dist
-from harness import DEVICE, Host, adamw, assert_same_update, batches, each_back_end, tolerance
+from harness import Host, adamw, assert_same_update, batches, each_back_end, tolerance
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -17,7 +18,7 @@ from precision_plugin._core.distributed import Ranks
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=".*lightning")
 host, TIMEOUT = Host(), timedelta(seconds=60)
-SIZE = min(2, torch.cuda.device_count()) if DEVICE == "cuda" else 2
+SIZE, BACKEND = min(2, torch.cuda.device_count()), "gloo" if devices.SIMULATED else "nccl"
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 
 
@@ -39,12 +40,14 @@ def fit(plugin, strategy, methods):
         plugin, module, data, strategy=strategy(), devices=SIZE, use_distributed_sampler=False, gradient_clip_val=0.1
     )
     if methods.get("configure_model"):
-        module.to(DEVICE)  # the Trainer has moved the shards to the CPU, which NCCL cannot gather from
+        module.cuda()  # the Trainer has moved the shards to the CPU, which NCCL cannot gather from
     return run, {name: getattr(v, "full_tensor", lambda v=v: v)().cpu() for name, v in module.state_dict().items()}
 
 
-ddp = functools.partial(host.pl.strategies.DDPStrategy, timeout=TIMEOUT)
-fsdp = functools.partial(host.pl.strategies.ModelParallelStrategy, SIZE, 1, timeout=TIMEOUT)
+ddp = functools.partial(host.pl.strategies.DDPStrategy, timeout=TIMEOUT, process_group_backend=BACKEND)
+fsdp = functools.partial(
+    host.pl.strategies.ModelParallelStrategy, SIZE, 1, timeout=TIMEOUT, process_group_backend=BACKEND
+)
 for name, strategy, methods, precisions in (
     ("DDP", ddp, {}, ["16-mixed", "bf16-true"]),
     ("ZeRO", ddp, dict(optimizer=zero), ["16-mixed", "bf16-true"]),

@@ -16,7 +16,7 @@ for file in files:  # as torch does
     if file.name.startswith(("libnvrtc.so", "libnvrtc-builtins.so")):
         ctypes.CDLL(str(file.locate()))
 
-from emulator.backend import all_kernels  # noqa: E402
+from harness import all_kernels  # noqa: E402
 
 from precision_plugin._kernels import choice, nvrtc  # noqa: E402
 
@@ -24,7 +24,7 @@ assert nvrtc.version()[0] == int(major)
 extension = choice.extension()
 for architecture in [a for a in nvrtc.architectures() if 70 <= a <= 120]:
     is_whole = str(architecture) in named or os.environ.get("PRECISION_PLUGIN_TEST_ALL_KERNELS")
-    kernels = all_kernels(extension) if is_whole else extension.shared_kernels() | extension.kernels_of("Adam", False)
+    kernels = all_kernels() if is_whole else extension.shared_kernels() | extension.kernels_of("Adam", False)
     _, log = nvrtc.build(extension, kernels, nvrtc.target(architecture), "--ptxas-options=-v")
     pattern = (
         r"entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes.*?Used (\d+) reg"

@@ -5,9 +5,9 @@ import signal
 import sys
 from pathlib import Path
 
-import torch
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import devices  # noqa: F401
+import torch
 from harness import Host, adamw, normed_mlp
 
 precision, task = sys.argv[1:]

@@ -14,17 +14,10 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from lightning_fabric import Fabric
-from lightning_fabric.strategies import ModelParallelStrategy
-from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-
-os.environ["PRECISION_PLUGIN_TEST_DEVICE"] = "cpu"
 import loops
 import pytest
+import torch
+import torch.distributed as dist
 from harness import (
     EXACT,
     Host,
@@ -40,11 +33,16 @@ from harness import (
     weights,
     wide_mlp,
 )
+from lightning_fabric import Fabric
+from lightning_fabric.strategies import ModelParallelStrategy
 from test_combined import sgd_and_rmsprop
 from test_diagnosis import Apply, masked
 from test_lost_steps import Early
 from test_manual import pair
 from test_memory_settings import BOTH, CODED, is_coded
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from precision_plugin._core.step import optimizers
 from precision_plugin._kernels.compiled import CompiledPlan

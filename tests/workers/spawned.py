@@ -1,11 +1,7 @@
 """After a spawned fit, the parent holds the workers' scale and unrounded weights."""
 
-import os
-
 import pytorch_lightning as pl
 import torch
-
-os.environ["PRECISION_PLUGIN_TEST_DEVICE"] = "cpu"
 from harness import Host, Toy, assert_identical, batches, weights
 
 

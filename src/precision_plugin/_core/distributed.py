@@ -29,10 +29,12 @@ class Ranks:
     def is_first(self) -> bool:
         return self.size == 1 or not dist.is_initialized() or dist.get_rank(self._group) == 0
 
-    def follow(self, ddp: Any) -> None:
-        if ddp not in self._wrappers:
+    def follow(self, ddp: Any) -> bool:
+        """Say whether it is new."""
+        if is_new := ddp not in self._wrappers:
             self._wrappers.add(ddp)
             self.join(ddp.device, ddp.process_group, self.sharded)
+        return is_new
 
     def syncs(self) -> tuple[bool, bool]:
         """Whether DDP may, and whether it surely will, average the next backward."""

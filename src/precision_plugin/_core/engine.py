@@ -5,7 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from precision_plugin._core.step.spikes import Norms, Spikes
 from precision_plugin._core.step.stepper import Stepper
 from precision_plugin._kernels.formats import HALF
 from precision_plugin._kernels.half_weight import close_all
+from precision_plugin._torch_shim import tell_device_thread
 
 Engine = Float32Engine  # for annotations: the mixed one is its subclass
 
@@ -84,7 +85,6 @@ class MixedEngine(Float32Engine):
             self.end_batch()
         if training and self._model_parameters is None:
             modules, params = self._models.refresh()
-            gradient_sums.begin()
             self._statistics.save(modules)
             # Where a batch may never end, the model must stay collectable.
             self._model_parameters = [] if self.steps_end_batches else params
@@ -125,6 +125,7 @@ class MixedEngine(Float32Engine):
 
         with self._diagnosis.backward([loss], loss_id, scale), autocast_disabled(), ExitStack() as stack:
             stack.enter_context(self._explained())
+            stack.enter_context(autocast_rules.applied())  # for the forwards that it repeats
             drop_casts()
             # Without a scale to move, an earlier overflow is worth a wait only where there has been one.
             if unscale and (self.policy.moving_scale or self._history.streak or grads.has_overflowed):
@@ -133,8 +134,11 @@ class MixedEngine(Float32Engine):
                 if unscale:
                     stack.callback(unscale_now)
                 stack.enter_context(grads.backward(params, scale))
-            yield _float32(loss) * scale if scale != 1.0 else _float32(loss)
-        gradient_sums.begin()
+            scaled = _float32(loss) * scale if scale != 1.0 else _float32(loss)
+            if scaled.requires_grad and not scaled.is_cpu:
+                stack.enter_context(scaled.register_hook(tell_device_thread))
+            yield scaled
+        gradient_sums.forget_uses(params)
         if guarded and found_inf[0] and any(map(self.found_inf, guarded)):
             self._must_skip.update(guarded)
 
@@ -145,7 +149,6 @@ class MixedEngine(Float32Engine):
         if self._statistics:
             self._statistics.restore_if(self._history.batch.found_inf)
         self._model_parameters = None
-        gradient_sums.end()
         self._diagnosis.review(self._history.end_batch(), self._ranks.first_text)
 
     def _scale_for(self, outputs: list[Tensor], loss_id: LossId, inputs: Any, grad_outputs: Any = None) -> float:
@@ -207,8 +210,8 @@ class MixedEngine(Float32Engine):
         self._history.batch.note_unscaled(self._grads.unscale(self._parameters()))
 
     @contextmanager
-    def hooks(self) -> Iterator[None]:
-        with autocast_disabled(), self._grads.overflows_kept():
+    def hooks(self, see_grads: bool) -> Iterator[None]:
+        with autocast_disabled(), self._grads.overflows_kept() if see_grads else nullcontext():
             yield
 
     def clip(self, optimizer: Optimizer, clip: Clip) -> None:
@@ -267,7 +270,8 @@ class MixedEngine(Float32Engine):
         self._stepper.watch(optimizer)
 
     def add_ddp(self, ddp: nn.parallel.DistributedDataParallel) -> None:
-        self._ranks.follow(ddp)
+        if self._ranks.follow(ddp):
+            self.settle()
 
     def join_ranks(self, device: torch.device, sharded: bool) -> None:
         self._ranks.join(device, sharded=sharded)
@@ -277,7 +281,6 @@ class MixedEngine(Float32Engine):
         self._history.read()
         self._model_parameters = self._parameters()
         self._stepper.release()
-        gradient_sums.end()
         super().release()
         with torch.inference_mode(False):
             self._grads.unscale_all_but([])  # last, so that float32 gradients never stand beside half weights

@@ -76,8 +76,8 @@ class Float32Engine:
     def unscale(self) -> None:
         """Make all gradients true."""
 
-    def hooks(self) -> AbstractContextManager[None]:
-        """Surround user code that runs between a backward and its step."""
+    def hooks(self, see_grads: bool) -> AbstractContextManager[None]:
+        """Surround user code that runs between a backward and its step, and may see gradients that it left true."""
         return nullcontext()
 
     def clip(self, optimizer: Optimizer, clip: Clip) -> None:
@@ -126,6 +126,10 @@ class Float32Engine:
     def add_model(self, model: nn.Module, training: bool = True) -> None:
         """Without `training`, weights that came in 16 bits have no need of more digits."""
         self._models.add(model, training)
+
+    def settle(self) -> None:
+        """After the ranks have sent each other the weights, which opens them, and may happen on another stream."""
+        self._models.settle()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """From now on its own `step` is guarded too."""

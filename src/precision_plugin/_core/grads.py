@@ -233,8 +233,11 @@ class Grads:
 
     @contextmanager
     def overflows_kept(self) -> Iterator[None]:
-        """For hooks that run between a backward and its step: turning an infinity into zero does not mend it."""
-        spoilt = self.overflowed(self._overflows.suspects()) if self._overflows.certain else []
+        """For hooks that run between a backward and its step: turning an infinity into zero does not mend it.
+
+        This waits for the device.
+        """
+        spoilt = self.overflowed(self._overflows.suspects())
         yield
         _fill([p for p in with_grads(spoilt) if not values(p).any()], math.nan)
 

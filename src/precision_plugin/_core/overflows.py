@@ -51,6 +51,7 @@ class Overflows:
 
     def keep_only(self, params: list[Tensor], sums: Tensor) -> None:
         """Forget all but those of `params` whose gradient, as pass one found it, is not zero."""
+        sums = sums.cpu() if self.certain else sums  # what the host knows, it goes on knowing
         self._set(params, self.of(params, sums.device) & (sums[1:, LARGEST] > 0))
 
     def any_left(self, params: list[Tensor], sums: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def fitted_master(weight: Tensor) -> Tensor | None:
     elif not _belongs(master, weight):
         master = blank_master(weight)
     elif master.device != weight.device or master.stride() != weight.stride():
-        master = torch.empty_like(weight, dtype=master.dtype).copy_(master)
+        master = torch.empty_like(weight, dtype=master.dtype).copy_(master, non_blocking=master.is_cpu)
     set_master(weight, master)
     return master
 

@@ -124,6 +124,22 @@ def refresh(weights: Iterable[Tensor]) -> None:
                 _join_into(value, p)
 
 
+def park_master(p: Tensor) -> None:
+    """On the host, until a step or user code needs it."""
+    if (master := master_of(p)) is not None and open_value(p) is None:
+        with unobserved():
+            set_master(p, master.cpu())
+
+
+@unobserved()
+def move(p: Tensor, device: torch.device) -> None:
+    """As it is stored. Its master follows only when it is needed, which it is not for evaluation."""
+    close([p])
+    let_go(p)
+    park_master(p)
+    p.data = p.data.to(device)
+
+
 @contextmanager
 def sparingly() -> Iterator[None]:
     """For code that goes through all weights once: opening one closes the one before."""

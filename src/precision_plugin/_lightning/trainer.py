@@ -87,6 +87,7 @@ class TrainerPlugin(PluginBase):
             self._run.same_grads = shim.averages_plainly(trainer.strategy)
         elif trainer.world_size > 1:
             self._engine.join_ranks(self._device, self._run.sharded)
+            self._engine.settle()
         for optimizer in optimizers:
             self._engine.add_optimizer(optimizer)
         return model, optimizers, lr_schedulers
@@ -166,7 +167,7 @@ class TrainerPlugin(PluginBase):
 
     @torch.compiler.disable
     def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
-        with self._engine.hooks():
+        with self._engine.hooks(not module.automatic_optimization and self._user_overrides(module, AFTER_BACKWARD)):
             return self._lightning.plugins.Precision.post_backward(self, tensor, module)  # type: ignore[no-any-return]
 
     @torch.compiler.disable
@@ -187,7 +188,7 @@ class TrainerPlugin(PluginBase):
             if looks:
                 engine.unscale()
             run.clips = clips if clips_plainly else None
-            with engine.hooks():
+            with engine.hooks(not automatic and self._user_overrides(model, BEFORE_STEP)):
                 shim.run_hooks_and_clip(self, model, optimizer)
             run.clips = None
             return loss

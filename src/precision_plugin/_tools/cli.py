@@ -37,11 +37,10 @@ def _backend(device: torch.device) -> str:
     return f"torch, {'without' if backend is choice.reference else 'with'} its fused optimizers: {choice.reason}"
 
 
-def _seconds(device: torch.device, dtype: torch.dtype) -> float:
+def _seconds(device: torch.device, dtype: torch.dtype, width: int) -> float:
     """The median time of a small network's forward and backward."""
-    width, rows = (512, 128) if device.type == "cpu" else (4096, 4096)
     model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)).to(device)
-    batch = torch.randn(rows, width, device=device)
+    batch = torch.randn(width, width, device=device)
     times: list[float] = []
     while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
         start = time.perf_counter()
@@ -51,6 +50,11 @@ def _seconds(device: torch.device, dtype: torch.dtype) -> float:
         loss.item() if device.type == "cpu" else torch.accelerator.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
+
+
+def _busy_width(device: torch.device) -> int:
+    """One at which the device, and not Python, sets the pace."""
+    return next((width for width in (256, 1024) if _seconds(device, torch.float32, width) > 0.003), 4096)
 
 
 def _doctor(parameters: float | None) -> None:
@@ -66,12 +70,13 @@ def _doctor(parameters: float | None) -> None:
     if parameters is not None:
         print(f"\n{memory.table(parameters)}")
     print(f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:")
-    base, gains = _seconds(device, torch.float32), {}
+    width = _busy_width(device)
+    base, gains = _seconds(device, torch.float32, width), {}
     print(f"  float32   {base * 1e3:8.2f} ms")
     for precision, dtype in (("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)):
         name = str(dtype).removeprefix("torch.")
         try:
-            gains[precision] = gain = base / _seconds(device, dtype)
+            gains[precision] = gain = base / _seconds(device, dtype, width)
             print(f"  {name:<9} {base / gain * 1e3:8.2f} ms, {gain:.2f} times float32's speed")
         except RuntimeError as error:
             print(f"  {name:<9} does not run here: {error}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin._core import graph
-from precision_plugin._core.model import autocast_rules, gradient_sums
+from precision_plugin._core.model import autocast_rules
 from precision_plugin._core.model.dtype_errors import explain
 from precision_plugin._core.model.fitting import Fitting
 from precision_plugin._core.model.operands import is_dtype_error
@@ -106,8 +106,6 @@ class Trials:
             fitting = Fitting(root, policy)
             stack.callback(fitting.undo, root)
             fitting.refresh(root)
-            gradient_sums.begin()
-            stack.callback(gradient_sums.end)
             self._record(outputs)
             try:
                 loss = self._forward(policy, is_half)

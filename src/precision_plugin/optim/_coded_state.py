@@ -38,9 +38,9 @@ class CodedState(dict[str, Any]):
             return plain
         device = records.device if self._as_sharded or device is None else device
         moments = [torch.empty_strided(*self.layout, dtype=torch.float32, device=device) for _ in self.names]
-        for begin in range(0, moments[0].numel(), size := bucket_size(records.device)):
+        for begin in range(0, moments[0].numel(), size := bucket_size(device)):
             parts = [layouts.flat(moment)[begin : begin + size] for moment in moments]
-            values = codes.decode(codes.records_of(records, begin, size), len(parts[0]))
+            values = codes.decode(codes.records_of(records, begin, size).to(device), len(parts[0]))
             for part, value in zip(parts, values, strict=True):
                 part.copy_(value)
         return plain | dict(
@@ -106,8 +106,8 @@ def encoded(own: dict[str, Any], p: Tensor, names: tuple[Any, ...]) -> dict[str,
         if not all(isinstance(moment, Tensor) and moment.shape == shard.shape for moment in moments):
             return own
         flat = [layouts.flat(_laid_out_like(moment.to_dense(), shard)) for moment in moments]
-        for begin in range(0, shard.numel(), size := bucket_size(shard.device)):
-            parts = [one[begin : begin + size].to(shard.device, torch.float32) for one in flat]
+        for begin in range(0, shard.numel(), size := bucket_size(flat[0].device)):  # on the host, if it is loading
+            parts = [one[begin : begin + size].to(flat[0].device, torch.float32) for one in flat]
             codes.records_of(records, begin, size).copy_(codes.encode(parts))
     return CodedState({key: value for key, value in own.items() if key not in names}, p, names, records)
 

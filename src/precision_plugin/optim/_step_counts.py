@@ -25,6 +25,6 @@ def save_counts_on_host(optimizer: Optimizer, state_dict: dict[str, Any]) -> Non
 
 
 def give_counts_back(optimizer: Optimizer) -> None:
-    """For one of torch's own optimizers, when the kernels no longer stand in for it."""
+    """When a run ends. Lightning then moves all other state to the host."""
     groups = [group for group in optimizer.param_groups if not group.get("fused") and not group.get("capturable")]
     _to_host([optimizer.state.get(p) for group in groups for p in group["params"]])

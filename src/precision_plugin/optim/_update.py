@@ -46,6 +46,13 @@ def _zeros(like: Tensor) -> Tensor:
     return torch.zeros_like(like, dtype=_state_dtype(like), requires_grad=False)
 
 
+def _scalar_on(device: torch.device, value: Tensor | float | None) -> Tensor:
+    """Without a wait for the device."""
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float32, non_blocking=value.is_cpu)
+    return torch.full((), value or 0.0, dtype=torch.float32, device=device)
+
+
 class Update:
     """One step. It notes where the tensors are, so none may be replaced before `run`."""
 
@@ -132,11 +139,7 @@ class Update:
             all_state[p] = _coded_state.encoded(all_state[p], p, group.keys[1:])
             changed = changed or group.codes in all_state[p]
         state = all_state[p]
-        fitted = {
-            key: torch.as_tensor(0.0 if state.get(key) is None else state[key], dtype=torch.float32, device=p.device)
-            for key in (step, group.scalar)
-            if key
-        }
+        fitted = {key: _scalar_on(p.device, state.get(key)) for key in (step, group.scalar) if key}
         if group.codes_of(p, all_state) is None:
             fitted |= {key: self._fitted_moment(group, p, key, state.get(key)) for key in moments if key}
         changed = changed or any(state.get(key) is not value for key, value in fitted.items())

@@ -5,8 +5,9 @@ benchmarks/operators.py finds them. A name stands for all its overloads, and for
 
 # They refuse tensors of several dtypes, or a constant that a half dtype cannot hold.
 PARTICULAR = """
-    addbmm addcdiv addmm addmv addr allclose baddbmm bilinear cartesian_prod clamp clamp_max clamp_min clip
+    addcdiv addmv addr allclose bilinear cartesian_prod clamp clamp_max clamp_min clip
     constant_pad_nd cross dot embedding_bag fill full_like hardshrink hardtanh heaviside index_add index_copy index_fill
+    grid_sampler_2d grid_sampler_3d
     index_put _index_put_impl index_reduce inner isclose lerp linalg_cross linalg_multi_dot logit masked_fill
     masked_scatter meshgrid mv new_full put scatter scatter_add scatter_reduce _sparse_mm tensordot threshold vdot
 """.split()
@@ -14,11 +15,11 @@ PARTICULAR = """
 # They take a half input beside float32 weights, but no half weights beside a float32 tensor.
 NORMS = ["batch_norm", "group_norm", "instance_norm", "layer_norm"]
 
-# They have no half kernel on some device, in forward or in backward.
+# They have no half kernel on some device, in forward or in backward, or a GPU's autocast refuses them.
 FLOAT32 = """
-    angle cdist cholesky cholesky_inverse cholesky_solve complex ctc_loss det geqrf histc histogram histogramdd igamma
-    igammac inverse logdet lu_solve lu_unpack nanquantile ormqr pdist pinverse polar qr quantile rrelu slogdet
-    sparse_sampled_addmm stft svd triangular_solve view_as_complex
+    angle binary_cross_entropy cdist cholesky cholesky_inverse cholesky_solve complex ctc_loss det geqrf histc histogram
+    histogramdd igamma igammac inverse logdet lu_solve lu_unpack nanquantile ormqr pdist pinverse polar qr quantile
+    rrelu slogdet sparse_sampled_addmm stft svd triangular_solve view_as_complex
     _native_multi_head_attention _transformer_encoder_layer_fwd _upsample_bicubic2d_aa _upsample_bilinear2d_aa
 
     fft_fft fft_fft2 fft_fftn fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_ihfft2 fft_ihfftn
@@ -40,5 +41,5 @@ FLOAT32 = """
     special_spherical_bessel_j0 special_zeta
 """.split()
 
-# A GPU's autocast has a rule for it, which is to refuse it. The CPU's runs it in float32.
-REFUSED = "binary_cross_entropy"
+# Products that autocast has no rule for.
+GROUPED = ["_grouped_mm"]

@@ -6,6 +6,7 @@ operands take the dtype of the tensor that it writes, and its constants the near
 """
 
 import functools
+import itertools
 import math
 import warnings
 import weakref
@@ -46,7 +47,10 @@ def _in_float32(args: Any, kwargs: Any) -> Call:
 
 
 def _in_float32_if_needed(args: Any, kwargs: Any) -> Call | None:
-    return _in_float32(args, kwargs) if _would_fail(args, kwargs) else None
+    """torch's own rule may be about to make float32 tensors half, so a constant must fit autocast's dtype too."""
+    dtype = torch.get_autocast_dtype(tensors_in(args, kwargs)[0].device.type)
+    fails = _would_fail(args, kwargs) or any([_too_large(value, dtype) for value in (*args, *kwargs.values())])
+    return _in_float32(args, kwargs) if fails else None
 
 
 def _in_written_dtype(args: Any, kwargs: Any) -> Call | None:
@@ -69,14 +73,29 @@ def _with_float32_weights(places: list[int], args: Any, kwargs: Any) -> Call | N
     return tuple(value.float() if place in half else value for place, value in enumerate(args)), kwargs
 
 
+def _in_half_if_aligned(args: Any, kwargs: Any) -> Call:
+    """For grouped products, whose rows must fill whole 16 bytes."""
+    first, second = args[:2]
+    dtype = torch.get_autocast_dtype(first.device.type)
+    strides = [stride for operand in (first, second) for stride in operand.stride() if stride != 1]
+    dtype = dtype if all([stride % 8 == 0 for stride in strides]) else torch.float32
+    return (first.to(dtype), second.to(dtype), *args[2:]), kwargs
+
+
 def _kernel(operator: Any, device: str, rule: Rule) -> Callable[..., Any]:
+    """Where our rule leaves a call alone, torch's own rule gets it, if there is one."""
+    key = _KEYS[device]
+    torchs = torch.library.get_kernel(operator, key) if _torch_shim.has_kernel(operator, key) else None
+
     @torch.compiler.disable
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call = rule(args, kwargs) if _forwards or _torch_shim.in_backward() else None
-        if call is None:
-            return _torch_shim.redispatch(operator, keys, _KEYS[device], args, kwargs)
-        with torch.autocast(device, enabled=False):
-            return operator(*call[0], **call[1])
+        is_ours = _forwards or _torch_shim.in_backward()
+        if is_ours and (call := rule(args, kwargs)) is not None:
+            with torch.autocast(device, enabled=False):
+                return operator(*call[0], **call[1])
+        if torchs is not None:
+            return torchs.call_boxed(keys, *args, **kwargs)
+        return _torch_shim.redispatch(operator, keys, key, args, kwargs)
 
     return kernel  # type: ignore[no-any-return]
 
@@ -89,21 +108,19 @@ def _rules() -> Iterator[tuple[Any, Rule]]:
         for operator in _torch_shim.overloads(name):
             names = _torch_shim.argument_names(operator)
             yield operator, functools.partial(_with_float32_weights, [names.index("weight"), names.index("bias")])
+    for name in autocast_gaps.GROUPED:
+        yield from ((operator, _in_half_if_aligned) for operator in _torch_shim.overloads(name))
     for name in autocast_gaps.FLOAT32:
         yield from ((operator, _in_float32) for operator in _torch_shim.overloads(name))
 
 
 def _register() -> torch.library.Library:
-    library, rules = torch.library.Library("aten", "IMPL"), list(_rules())
-    (refused,) = _torch_shim.overloads(autocast_gaps.REFUSED)
-    for device, key in _KEYS.items():
-        for operator, rule in rules:
-            if not _torch_shim.has_kernel(operator, key):
-                library.impl(operator, _kernel(operator, device, rule), key, with_keyset=True)
-        if device != "cpu":
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that a kernel is being overridden
-                library.impl(refused, _kernel(refused, device, _in_float32), key, with_keyset=True, allow_override=True)
+    """On every device, since a rule that torch has for one of them may cover less than ours does."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is being overridden
+        for (operator, rule), (device, key) in itertools.product(_rules(), _KEYS.items()):
+            library.impl(operator, _kernel(operator, device, rule), key, with_keyset=True, allow_override=True)
     return library
 
 

@@ -76,6 +76,9 @@ class Fitting:
             self._hooked.add(metric)
         hooks.conceal(root)
 
+    def settle(self) -> None:
+        self._weights.settle()
+
     def undo(self, root: nn.Module) -> None:
         autocast_rules.let_go(self)
         _undo(root, list(self._hooked), [*root.parameters(), *self._weights.changed()])
@@ -120,6 +123,11 @@ class Models:
         if root not in self._fittings:
             self._fittings[root] = Fitting(root, self._policy, training)
         self.refresh()
+        self.settle()
+
+    def settle(self) -> None:
+        for fitting in self._fittings.values():
+            fitting.settle()
 
     def refresh(self) -> tuple[list[nn.Module], list[Tensor]]:
         """Fit whatever has been added, and return all modules and their parameters."""

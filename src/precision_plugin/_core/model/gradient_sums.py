@@ -1,6 +1,7 @@
 """Has autograd sum a half weight's gradient in float32 where one batch adds to it many times."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._torch_shim import unobserved
+from precision_plugin._torch_shim import in_backward, unobserved, version
 
+_USES = "_amp_uses"  # on the weight, where a backward finds it from any thread
 FEW = 8  # so many terms lose about one bit when they are summed in half precision
 
 
@@ -36,42 +38,48 @@ NODE = f"{Alias.__name__}Backward"
 
 @dataclass
 class _Uses:
-    weight: Tensor  # so that its id stays its own
+    """Of one weight by one thread, since the weight's last backward."""
+
     count: int = 0
-    total: Tensor | None = None  # a float32 node, with no memory, in which the later uses meet
+    # A float32 node, with no memory, in which the later uses meet. Their graph keeps it alive.
+    total: Callable[[], Tensor | None] = lambda: None
+    additions: int | None = None  # the version of `.grad` at the last use
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.uses: dict[int, _Uses] | None = None  # a dict during a batch
-
-
-_thread = _Thread()
-
-
-def begin() -> None:
-    _thread.uses = {}
-
-
-def end() -> None:
-    _thread.uses = None
+def forget_uses(weights: list[Tensor]) -> None:
+    for weight in weights:
+        vars(weight).pop(_USES, None)
 
 
 def _source(weight: Tensor) -> Tensor:
     """Count a use, and return the tensor that its gradient is to go to."""
-    if (table := _thread.uses) is None:
-        return weight
-    uses = table.get(id(weight)) or table.setdefault(id(weight), _Uses(weight))
+    by_thread = vars(weight).setdefault(_USES, {})
+    uses = by_thread.get(threading.get_ident()) or by_thread.setdefault(threading.get_ident(), _Uses())
     uses.count += 1
-    if uses.count > FEW and uses.total is None:
+    if uses.count <= FEW:
+        return weight
+    if weight.is_leaf and (grad := weight.grad) is not None:
+        # Each reentrant checkpoint runs a backward of its own, which adds to `.grad` itself.
+        if uses.additions not in (None, version(grad)) and in_backward():
+            weight.grad_dtype = None
+            weight.grad = grad.float()
+        uses.additions = version(grad)
+    if (total := uses.total()) is None:
         with unobserved():
             blank = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
-        uses.total = Alias.apply(weight, blank)
-    return weight if uses.total is None else uses.total
+        uses.total = weakref.ref(total := Alias.apply(weight, blank))
+    return total  # type: ignore[no-any-return]
+
+
+def _alias(source: Tensor, value: Tensor) -> Tensor:
+    alias: Tensor = Alias.apply(source, value)
+    if alias.grad_fn is not None and not source.is_leaf:
+        alias.grad_fn.metadata["source"] = source
+    return alias
 
 
 def in_place_of(weight: Tensor, value: Tensor) -> Tensor:
-    return Alias.apply(_source(weight), value) if weight.requires_grad and torch.is_grad_enabled() else value
+    return _alias(_source(weight), value) if weight.requires_grad and torch.is_grad_enabled() else value
 
 
 def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
@@ -79,7 +87,7 @@ def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
     if not torch.is_grad_enabled():
         return {}
     sources = [(weight, _source(weight)) for weight in weights if weight.requires_grad]
-    return {id(weight): Alias.apply(source, weight.detach()) for weight, source in sources if source is not weight}
+    return {id(weight): _alias(source, weight.detach()) for weight, source in sources if source is not weight}
 
 
 def embedding(call: Callable[[Any, Any], Tensor], args: Any, kwargs: Any) -> Tensor:

@@ -24,7 +24,13 @@ from precision_plugin._torch_shim import as_stored, own_buffers, own_parameters,
 class _Given:
     dtype: torch.dtype
     policy: Policy
-    buffers: list[Tensor]  # the running statistics that took the parameter's dtype
+    follower: "weakref.ref[nn.Module] | None"  # whose running statistics took the parameter's dtype
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """Looked up anew, since moving a module replaces them."""
+        module = self.follower and self.follower()
+        return [] if module is None else [buffer for buffer in own_buffers(module) if buffer.is_floating_point()]
 
 
 _given = WeakIdKeyDictionary()  # for each parameter that was changed
@@ -89,7 +95,7 @@ class Weights:
             self._frozen = [weakref.ref(p) for _, p in frozen]
             # Beside float32 weights, they must bear float32 inputs when the model is called outside a step.
             for name, p in frozen if self._policy.half_weights or self._changed else ():
-                self._note(p, [])
+                self._note(p, None)
                 p.__class__, vars(p)[true_weights.NAME] = LoadedWeight, name
 
     def _convert(
@@ -102,9 +108,8 @@ class Weights:
         if id(p) in exemptions.shared or dtype is p.dtype is torch.float32:
             return
         follows = hasattr(module, "running_var") and (dtype is torch.float32 or not policy.float32_norms)
-        buffers = [buffer for buffer in own_buffers(module) if follows and buffer.is_floating_point()]
-        self._note(p, buffers)
-        for buffer in buffers:
+        self._note(p, module if follows else None)
+        for buffer in _given[p].buffers:
             buffer.data = buffer.to(dtype)
         if dtype is torch.float32:
             true_weights.give_back(p, half_weight.true_copy(p))
@@ -112,10 +117,27 @@ class Weights:
             _make_half(p, dtype, policy, shares_storage)
             vars(p)[true_weights.NAME] = name
 
-    def _note(self, p: Tensor, buffers: list[Tensor]) -> None:
+    def _note(self, p: Tensor, follower: nn.Module | None) -> None:
         if p not in _given:
-            _given[p] = _Given(p.dtype, self._policy, buffers)
+            _given[p] = _Given(p.dtype, self._policy, None if follower is None else weakref.ref(follower))
             self._changed.append(weakref.ref(p))
+
+    def settle(self) -> None:
+        """Close them all, with the masters that no step needs on the host.
+
+        Lightning builds DDP on a stream that waits for no other, and none waits for it. So the host waits for all.
+        """
+        with as_stored():
+            weights = self.changed()
+            devices = {p.device for p in weights if p.is_cuda}
+            for device in devices:
+                torch.accelerator.synchronize(device)
+            half_weight.close(weights)
+            for p in weights:
+                if not (p.requires_grad and self._training) or self._policy.stochastic_rounding:
+                    half_weight.park_master(p)
+            for device in devices:
+                torch.accelerator.synchronize(device)
 
     def changed(self) -> list[Tensor]:
         """Among them any that have left the model since."""

@@ -46,7 +46,7 @@ _NAMES = {
     Role.EMBEDDING: "embedding",
     Role.VIEW: """t T mT H mH transpose swapaxes movedim permute view view_as reshape reshape_as flatten unflatten
         squeeze unsqueeze expand expand_as chunk split unbind narrow select __getitem__ contiguous""",
-    Role.CAST: "to type type_as half bfloat16",
+    Role.CAST: "to type type_as half bfloat16 cpu cuda xpu",
     Role.DETACH: "detach data",
     Role.SET_DATA: "data=",
     Role.SET_GRAD: "grad=",

@@ -189,14 +189,18 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
     if role in (Role.DTYPE, Role.TEMPLATE) or (role is Role.CAST and not is_subject):
         blanks = {id(weight): torch.empty_like(weight, dtype=torch.float32) for weight in weights}
         return call(*mapped((args, kwargs), lambda t: blanks.get(id(t), t)))
+    if is_subject and role is Role.CAST and len(weights) == 1 and "memory_format" not in kwargs:
+        blank = first.new_empty(0, dtype=torch.float32)
+        if (cast := call((blank, *args[1:]), kwargs)) is blank:
+            return first
+        moves = getattr(cast, "dtype", None) is torch.float32 and not cast.is_meta
+        if moves and isinstance(first, TrueWeight) and _torch_shim.called_by_module_to():
+            half_weight.move(first, cast.device)
+            return first
     # Code that looks for a weight's accumulator does so through a differentiable view.
     stays_half = role is Role.VIEW and first.requires_grad and torch.is_grad_enabled()
     if is_subject and role in (Role.VIEW, Role.CAST) and (stays_half or _shows_half(first)):
         return _viewed(call, first, args, kwargs)
-    if is_subject and role is Role.CAST and len(weights) == 1 and "memory_format" not in kwargs:
-        blank = first.new_empty(0, dtype=torch.float32)
-        if call((blank, *args[1:]), kwargs) is blank:  # as in `model.to(device)`, when it is there already
-            return first
     return NotImplemented
 
 
@@ -358,5 +362,7 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
 def _joined(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, TrueWeight):
         return tensor
-    value = tensor._amp_value
-    return gradient_sums.Alias.apply(tensor, join(tensor, master_of(tensor)) if value is None else value)  # type: ignore[no-any-return]
+    if (value := tensor._amp_value) is None:
+        master = master_of(tensor)
+        value = join(tensor, None if master is None else master.to(tensor.device))
+    return gradient_sums.Alias.apply(tensor, value)  # type: ignore[no-any-return]

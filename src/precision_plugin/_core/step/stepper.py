@@ -104,7 +104,7 @@ class Stepper:
             for hook in self._records.pop(optimizer).hooks:
                 hook.remove()
             for member in optimizers.family(optimizer):
-                if torch_rule(member) is not None:
+                if isinstance(member, FusedOptimizer) or torch_rule(member) is not None:
                     give_counts_back(member)
 
     def reset(self) -> None:

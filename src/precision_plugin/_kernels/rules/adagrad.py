@@ -43,7 +43,7 @@ def _formula(s: Settings, o: Operands) -> None:
     else:
         foreach.addcmul_(sums, grads, grads)
         roots = foreach.sqrt(sums)
-        foreach.add_(roots, eps)
+        foreach.add_(roots, [eps] * len(roots) if isinstance(eps, Tensor) else eps)  # a lone tensor would be read
         updates = foreach.div(grads, roots)
     if s.lr_decay:
         steps = torch.stack(o.steps).view(-1).to(o.weights[0].dtype).clamp(min=1.0)
