@@ -74,7 +74,7 @@ def _source(weight: Tensor) -> Tensor:
 def _alias(source: Tensor, value: Tensor) -> Tensor:
     alias: Tensor = Alias.apply(source, value)
     if alias.grad_fn is not None and not source.is_leaf:
-        alias.grad_fn.metadata["source"] = source
+        alias.grad_fn.metadata["source"] = source  # type: ignore[index]
     return alias
 
 

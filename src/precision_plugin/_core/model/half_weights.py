@@ -29,7 +29,7 @@ class _Given:
     @property
     def buffers(self) -> list[Tensor]:
         """Looked up anew, since moving a module replaces them."""
-        module = self.follower and self.follower()
+        module = None if self.follower is None else self.follower()
         return [] if module is None else [buffer for buffer in own_buffers(module) if buffer.is_floating_point()]
 
 
