@@ -1,8 +1,6 @@
 cmake_minimum_required(VERSION 3.24)
 project(precision_plugin LANGUAGES CXX)
 
-option(PP_CUDA "Accepted, and without effect: the CUDA kernels are compiled at first use" ON)
-
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 

@@ -17,7 +17,7 @@ from finetune_gpt2 import LanguageModel
 
 from precision_plugin import AmpPrecision
 from precision_plugin._kernels.formats import master_of
-from precision_plugin._torch_shim import as_stored
+from precision_plugin._shims.tensors import as_stored
 
 
 class Weighing(LanguageModel):
@@ -26,7 +26,9 @@ class Weighing(LanguageModel):
 
     def on_train_epoch_end(self) -> None:
         self.peak, state = measuring.peak(), self.trainer.optimizers[0].state
-        held = [t for p in self.parameters() for t in (p, p.grad, master_of(p), *state[p].values()) if t is not None]
+        held = [
+            t for p in self.parameters() for t in (p, p.grad, master_of(p), *dict.values(state[p])) if t is not None
+        ]
         with as_stored():
             self.bytes = sum(t.nbytes for t in held) / sum(p.numel() for p in self.parameters())
 

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, AdamW
 
 from precision_plugin import AmpPrecision
-from precision_plugin._torch_shim import as_stored
+from precision_plugin._shims.tensors import as_stored
 from precision_plugin.optim import FusedLAMB, FusedLion, FusedMixedPrecisionLamb, FusedNovoGrad
 
 WARM_UP = 3
@@ -112,7 +112,7 @@ class Module(pl.LightningModule):
         if self.global_step >= WARM_UP:
             self.times.append((self.busy, Moment() - self.started))
         if self.global_step == 1:
-            state = [t for one in optimizer.state.values() for t in one.values()]
+            state = [t for one in optimizer.state.values() for t in dict.values(one)]
             self.memory = sum(t.nbytes for t in state), max(0, measuring.peak() - self.in_use)
 
     def cpu(self) -> "Module":

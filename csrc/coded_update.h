@@ -14,7 +14,7 @@ namespace {
 template <class Rule, int Stage, class Format>
 struct CodedUpdate {
   using Inner = Update<Rule, Stage, Format>;
-  using Record = Codes<Rule::coded_moments>;
+  using Record = RecordOf<Rule>;
   static constexpr bool sums = Inner::sums;
   static constexpr int narrowest = Inner::narrowest;
 

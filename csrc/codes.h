@@ -10,7 +10,7 @@ namespace {
 constexpr int kBlock = 64;
 
 // One block's record, for a rule with a first moment, or with both.
-template <int Moments>
+template <int Moments, bool Logarithmic>
 struct Codes {
   uint8_t first[kBlock * Moments];  // and then the second's
   uint32_t base, shift;
@@ -60,6 +60,41 @@ struct Codes {
     L::store(first + i, (bit_cast<U>(fixed) + (noise & 0xffu)) >> 8u);
   }
 };
+
+// The same for a lone moment of which only the sign counts.
+template <>
+struct Codes<1, true> {
+  uint8_t first[kBlock];
+  uint32_t base, unused;
+
+  static constexpr uint32_t lowest = 136, highest = 2039;
+
+  template <class L, class F = typename L::F, class U = typename L::U>
+  PP_INLINE void decode(float* m, float*, int i) const {
+    const U code = L::load(first + i), level = code & 127u, unless_zero = U{} - smaller<L>(level, U{} + 1u);
+    L::store(m + i, bit_cast<F>((((level + base) << 20u) & unless_zero) + ((code >> 7u) << 31u)));
+  }
+
+  template <class L, class U = typename L::U>
+  PP_INLINE void fit(const float* m, const float*, int start) {
+    U top{};
+    PP_ROLLED
+    for (int k = 0; k < kBlock; k += L::width)
+      top = larger<L>(top, magnitude<L>(L::load(m + ((start * L::width + k) & (kBlock - 1)))));
+    const uint32_t level = (L::largest(top) + 0xfffffu) >> 20u;
+    base = (level < lowest + 127 ? lowest + 127 : level > highest ? highest : level) - 127, unused = 0;
+  }
+
+  template <class L, class U = typename L::U>
+  PP_INLINE void encode(const float* m, const float*, int i, U noise) {
+    const auto value = L::load(m + i);
+    const U level = (smaller<L>(magnitude<L>(value), U{} + (highest << 20u)) + (noise >> 12u)) >> 20u;
+    L::store(first + i, (larger<L>(level, U{} + base) - base) + ((bit_cast<U>(value) >> 31u) << 7u));
+  }
+};
+
+template <class Rule>
+using RecordOf = Codes<Rule::coded_moments, Rule::logarithmic>;
 
 }  // namespace
 }  // namespace pp

@@ -60,13 +60,16 @@ def stages(folder: Path, simulated: bool = False) -> dict[str, Stage]:
     """The most useful first: the first three take five minutes at most."""
 
     def tests(*names: str) -> Command:
-        return [f"tests/test_{name}.py" for name in names]
+        return [f"tests/{name}.py" for name in names]
 
-    kernels, chosen = tests("kernels", "coded_kernels"), "(cuda or gpu or both) and not download"
-    examples = [] if importlib.util.find_spec("jsonargparse") else tests("examples")
+    kernels = tests("_kernels/test_kernels", "_kernels/test_coded_kernels")
+    chosen = "(cuda or gpu or both) and not download"
+    training = tests("_lightning/test_automatic", "_lightning/test_manual", "_weights/test_half_weights")
+    training += tests("test_checkpoints", "test_fabric", "amp/test_amp")
+    examples = [] if importlib.util.find_spec("jsonargparse") else tests("project/test_examples")
     benchmark = ["benchmarks/step.py", "gpt2", "gpt2-bf16", "small", "resnet50-sgd", "bert-lamb", "--no-compile"]
     return {
-        "main": Stage("the digit classifier trains and resumes", 100, [*PYTEST, *tests("main_job")]),
+        "main": Stage("the digit classifier trains and resumes", 100, [*PYTEST, *tests("project/test_main_job")]),
         "self-check": Stage(
             "each rule on each back end against torch's formula",
             140,
@@ -91,13 +94,13 @@ def stages(folder: Path, simulated: bool = False) -> dict[str, Stage]:
         "torch": Stage(
             "the tests of training, on the torch back end",
             440,
-            [*PYTEST, *PARALLEL, *tests("automatic", "manual", "half_weights", "checkpoints", "fabric", "amp")],
+            [*PYTEST, *PARALLEL, *training],
             {"PRECISION_PLUGIN_BACKEND": "torch"},
         ),
         "ranks": Stage(
             "DDP, ZeRO and FSDP2 over NCCL, on both back ends",
             300,
-            [sys.executable, "tests/workers/collectives.py"],
+            [sys.executable, "tests/support/workers/collectives.py"],
             {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"},
         ),
         "sanitizer": Stage(

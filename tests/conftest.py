@@ -3,13 +3,13 @@ import logging
 import os
 import warnings
 
-import devices
+from support import devices, simulated_cuda
+from support.harness import Host
+from support.sanitized import extension as sanitized
+
 import pytest
-import simulated_cuda
 import torch
-from harness import Host
 from hypothesis import HealthCheck, settings
-from sanitized import extension as sanitized
 
 from precision_plugin._kernels import choice
 

@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-import devices  # noqa: F401
+from support import devices  # noqa: F401
 
 if __name__ == "__main__":
     del sys.argv[0]

@@ -1,8 +1,13 @@
+import importlib
 import math
 import pickle
 
+from support.harness import QUIET
+
 import pytest
-from harness import QUIET
+import torch
+
+from precision_plugin import amp, optim
 
 
 @pytest.mark.parametrize(
@@ -76,3 +81,60 @@ def test_unsupported_strategies_name_the_alternative(host, strategy, instead):
 def test_a_used_plugin_can_be_pickled(host):
     plugin = pickle.loads(pickle.dumps(host.fit("16-mixed", host.module(overflows=[1])).plugin))
     assert (plugin.get_scale(), plugin.skipped_steps) == (512, 1)
+
+
+FUSED = [getattr(optim, name) for name in optim.__all__ if name.startswith("Fused")]
+
+
+def one_parameter():
+    return [torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))]
+
+
+@pytest.mark.parametrize("kind", FUSED)
+def test_an_optimizers_arguments_as_yaml_gives_them(kind):
+    typed = kind(one_parameter(), lr="1e-4", weight_decay="1e-2", maximize="False", master_weights="false")
+    clean = kind(one_parameter(), lr=1e-4, weight_decay=1e-2, maximize=False, master_weights=False)
+    assert typed.defaults == clean.defaults and typed.master_weights is False
+
+
+@pytest.mark.parametrize("betas", [[0.8, 0.9], ("8e-1", "0.9"), "(0.8, 0.9)", "0.8,0.9"])
+def test_betas_as_people_type_them(betas):
+    assert optim.FusedLion(one_parameter(), betas=betas).defaults["betas"] == (0.8, 0.9)
+
+
+@pytest.mark.parametrize("kind", [optim.FusedLion, optim.FusedAdamW, optim.FusedMixedPrecisionLamb])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(betas=0.9), r"betas=0\.9 is invalid\. Pass two numbers"),
+        (dict(betas=None), r"betas=None is invalid\. Pass two numbers"),
+        (dict(lr="fast"), r"lr='fast' is invalid\. Pass a single number"),
+        (dict(master_weights="maybe"), r"master_weights='maybe' is invalid\. Pass True or False"),
+        (dict(weight_dekay=0.1), r"^Fused\w+ has no argument weight_dekay\. You probably mean weight_decay"),
+    ],
+)
+def test_a_wrong_argument_of_an_optimizer_is_named_with_the_fix(kind, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kind(one_parameter(), **arguments)
+
+
+def test_a_misspelt_keyword_is_named_with_the_right_one(host):
+    with pytest.raises(TypeError, match=r"^AmpPrecision has no argument state_bit\. You probably mean state_bits"):
+        host.AmpPrecision(state_bit=8)
+    with pytest.raises(TypeError, match=r"^amp\.initialize has no argument skip_spike\. You probably mean skip_spikes"):
+        amp.initialize(torch.nn.Linear(1, 1), skip_spike=6)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "given", "right"),
+    [
+        ("lightning.pytorch", "precision_plugin", "precision_plugin.lightning"),
+        ("pytorch_lightning", "precision_plugin.lightning", "precision_plugin"),
+        ("pytorch_lightning", "precision_plugin.fabric", "precision_plugin"),
+    ],
+)
+def test_the_plugin_of_another_namespace_gets_the_right_import(namespace, given, right):
+    with pytest.raises(TypeError, match=f"from {right} import AmpPrecision"):
+        importlib.import_module(namespace).Trainer(
+            precision=16, plugins=[importlib.import_module(given).AmpPrecision()]
+        )

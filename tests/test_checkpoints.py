@@ -6,14 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support import FIXTURES, TESTS
+from support.devices import DEVICE
+from support.harness import HALF_PRECISIONS, adamw, assert_identical, assert_same_update, batches, normed_mlp
+from support.launching import WORKERS
+
 import pytest
 import torch
-from devices import DEVICE
-from harness import HALF_PRECISIONS, adamw, assert_identical, assert_same_update, batches, normed_mlp
 
 PRECISIONS = [*HALF_PRECISIONS, "32-true"]
 KINDS = [*PRECISIONS, "no plugin", "stock mixed", "stock half"]
-TESTS = Path(__file__).parent
 
 
 def scheduled(params):
@@ -66,7 +68,7 @@ def test_every_pair_resumes_with_moments_and_schedule(host, first):
 @pytest.mark.parametrize("make", [scheduled, torch.optim.RMSprop])
 @pytest.mark.parametrize("rule", ["dynamic", "adaptive"])
 @pytest.mark.filterwarnings("error:Optimizer.load_state_dict currently casts")
-def test_row_23_a_resume_is_bit_identical(host, precision, make, rule):
+def test_a_resume_is_bit_identical(host, precision, make, rule):
     def fit(epochs, path=None):
         plugin = dict(precision=precision, growth_interval=3, loss_scale=rule)
         return host.fit(plugin, host.module(normed_mlp, make, [2]), 5, path, max_epochs=epochs, gradient_clip_val=0.5)
@@ -98,7 +100,7 @@ def test_a_save_in_the_middle_holds_the_last_step_and_disturbs_nothing(host, pre
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_killed_process_resumes_bit_for_bit(precision):
     def train(*arguments):
-        return subprocess.run([sys.executable, TESTS / "workers/killed.py", precision, *arguments]).returncode
+        return subprocess.run([sys.executable, WORKERS / "killed.py", precision, *arguments]).returncode
 
     assert train("kill") == -signal.SIGKILL and not Path("resumed.pt").exists()
     assert train("finish") == 0
@@ -115,7 +117,8 @@ def test_files_hold_unrounded_weights_and_open_without_this_package(one_host):
     assert not torch.equal(run.weights["net.0.weight"], run.weights["net.0.weight"].bfloat16().float())
     code = f"""
 import sys; sys.modules["precision_plugin"] = None; sys.path.insert(0, {str(TESTS)!r})
-import harness, pytorch_lightning as pl, torch
+from support import harness
+import pytorch_lightning as pl, torch
 class Plain(harness.Toy, pl.LightningModule): pass
 read = [Plain.load_from_checkpoint(f, weights_only=True).state_dict() for f in ("full.ckpt", "weights.ckpt")]
 torch.save(read, "read.pt")
@@ -128,7 +131,7 @@ trainer.fit(Plain(optimizer=harness.adamw), data, ckpt_path="full.ckpt", weights
 
 
 @pytest.mark.parametrize("between", ["32-true", "bf16-true", "static", "stock mixed", "subclass"])
-def test_row_24_the_scale_survives_a_stretch_elsewhere(host, at_512, between):
+def test_the_scale_survives_a_stretch_elsewhere(host, at_512, between):
     others = {"static": dict(loss_scale=4), "subclass": type("Mine", (host.AmpPrecision,), {})()}
     stretch = resume(host, others.get(between) or plugin_of(host, between))
     assert stretch.trainer.scaler.get_scale() == {"32-true": 1, "bf16-true": 1, "static": 4}.get(between, 512)
@@ -136,7 +139,7 @@ def test_row_24_the_scale_survives_a_stretch_elsewhere(host, at_512, between):
     assert resume(host, host.AmpPrecision(), "b.ckpt", 3).plugin.get_scale() == 512
 
 
-def test_row_25_arguments_beat_the_checkpoint(host, at_512):
+def test_arguments_beat_the_checkpoint(host, at_512):
     assert resume(host, dict(growth_interval=1)).plugin.get_scale() == 2048
     assert resume(host, dict(max_scale=64)).plugin.get_scale() == 64
 
@@ -169,7 +172,7 @@ def test_older_keys(host, key, state):
 
 @pytest.mark.parametrize("scale", [0.0, math.inf, math.nan])
 @pytest.mark.parametrize("key", ["AmpPrecision", "MixedPrecision"])
-def test_row_29_a_runaway_scale_is_reset(host, scale, key):
+def test_a_runaway_scale_is_reset(host, scale, key):
     def damage(checkpoint):
         if key == "MixedPrecision":
             del checkpoint["AmpPrecision"]
@@ -211,7 +214,7 @@ def test_the_version_1_fixture_opens(host):
         host.AmpPrecision("16-true"),
         host.module(optimizer=scheduled),
         3,
-        TESTS / "fixtures/version-1.ckpt",
+        FIXTURES / "version-1.ckpt",
         max_epochs=2,
     )
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)

@@ -7,10 +7,11 @@ import copy
 import os
 from typing import NamedTuple
 
+from support.devices import DEVICE
+from support.harness import EXACT, batches, mse, overflow, weights
+
 import pytest
 import torch
-from devices import DEVICE
-from harness import EXACT, batches, mse, overflow, weights
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning_fabric import Fabric

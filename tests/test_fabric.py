@@ -1,9 +1,7 @@
 import importlib
 
-import pytest
-import torch
-from devices import DEVICE
-from harness import (
+from support.devices import DEVICE
+from support.harness import (
     HALF_PRECISIONS,
     adamw,
     assert_identical,
@@ -16,7 +14,10 @@ from harness import (
     tolerance,
     weights,
 )
-from loops import data, made
+from support.loops import data, made
+
+import pytest
+import torch
 
 from precision_plugin.fabric import AmpPrecision
 
@@ -53,7 +54,7 @@ def test_scaling_clipping_and_loss_ids(set_up, precision, clip):
     assert_same_update(train(*parts, data(), **clip), expected, weights(made(normed_mlp)), tolerance(precision))
     plugin = parts[1]
     assert plugin.skipped_steps == 1
-    assert (stored_dtypes(parts[2].module, precision)["0.weight"] is torch.float32) == ("mixed" in precision)
+    assert (stored_dtypes(parts[2].module)["0.weight"] is torch.float32) == ("mixed" in precision)
     assert [plugin.get_scale(), plugin.get_scale("size")] == ([1024, 512] if precision[0] == "1" else [1, 1])
 
 

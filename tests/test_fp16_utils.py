@@ -1,10 +1,11 @@
 import copy
 
+from support.devices import DEVICE
+from support.harness import adamw, assert_identical, assert_same_update, mlp, mse, overflow, sgd, weights
+from support.loops import data, made
+
 import pytest
 import torch
-from devices import DEVICE
-from harness import adamw, assert_identical, assert_same_update, mlp, mse, overflow, sgd, weights
-from loops import data, made
 from torch import nn
 
 from precision_plugin.fp16_utils import FP16_Optimizer, FP16Model, network_to_half

@@ -1,18 +1,30 @@
-"""What users stored with an earlier release still opens. released.py wrote these files."""
+"""What users stored with an earlier release still opens. support/released_*.py wrote these files."""
 
+import copy
 import pickle
+import pickletools
 import subprocess
 import sys
+from pathlib import Path
+
+from support import harness, released_0_1, released_0_2
+from support.devices import DEVICE
+from support.harness import assert_identical, batches, mse, tolerance, weights, wide_mlp
+from support.released_0_1 import FOLDER, PRECISIONS, Module
+from support.storage import is_coded
 
 import pytest
 import torch
-from devices import DEVICE
-from harness import assert_identical, batches, mse, tolerance, weights
-from released import FOLDER, PRECISIONS, Module
 
-from precision_plugin import AmpPrecision, PrecisionReport
+from precision_plugin import AmpPrecision, PrecisionReport, optim
 
 pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights")
+
+
+@pytest.fixture(autouse=True)
+def _the_users_modules(monkeypatch):
+    monkeypatch.setitem(sys.modules, "released", released_0_1)
+    monkeypatch.setitem(sys.modules, "harness", harness)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -71,3 +83,70 @@ def test_the_checkpoints_keys_are_pinned(one_host):
     )
     assert now["MixedPrecision"] == then["MixedPrecision"]
     assert list(now["optimizer_states"][0]["state"][0]) == list(then["optimizer_states"][0]["state"][0])
+
+
+@pytest.mark.parametrize("name", released_0_2.SETTINGS)
+def test_a_checkpoint_of_0_2_resumes(one_host, name):
+    path, data = released_0_2.FOLDER / f"{name}.ckpt", list(range(released_0_2.BATCHES))
+    saved, resumed = torch.load(path, weights_only=True), []
+
+    def fit(plugin, **options):
+        return one_host.fit(plugin, released_0_2.Module(name), data, path, max_epochs=2, **options)
+
+    def look(trainer, module):
+        resumed.append(copy.deepcopy([weights(module), trainer.optimizers[0].state_dict()["state"]]))
+        resumed.append(trainer.precision_plugin.state_dict())
+
+    run = fit(released_0_2.SETTINGS[name], callbacks=[one_host.pl.callbacks.LambdaCallback(on_train_start=look)])
+    assert_identical(resumed[0], [dict(saved["state_dict"]), saved["optimizer_states"][0]["state"]])
+    for norms in resumed[1].get("log_norms", ()):
+        del norms["calm"]
+    assert {key: resumed[1][key] for key in saved["AmpPrecision"]} == saved["AmpPrecision"]
+    start = saved["state_dict"]
+    ours, oracle = (torch.cat([(one.weights[key] - start[key]).flatten() for key in start]) for one in (run, fit(None)))
+    assert (ours @ oracle / oracle.square().sum()).item() == pytest.approx(
+        1, abs=0.1
+    )  # random rounding adds only noise
+
+
+def test_what_0_2_pickled_during_a_fit_opens_whole():
+    net, optimizer, plugin = torch.load(released_0_2.FOLDER / "during-a-fit.pt", weights_only=False)
+    saved = torch.load(released_0_2.FOLDER / "8-bits.ckpt", weights_only=True)
+    assert_identical({f"net.{name}": value for name, value in weights(net).items()}, dict(saved["state_dict"]))
+    assert_identical(optimizer.state_dict()["state"], saved["optimizer_states"][0]["state"])
+    assert plugin.state_dict() == saved["AmpPrecision"]
+
+
+def test_the_other_pickles_of_0_2_open_and_go_on(one_host):
+    others = pickle.loads((released_0_2.FOLDER / "others.pickle").read_bytes())
+    layer, optimizer = others["8-bit optimizer"]
+    assert_identical(optimizer.state_dict()["state"][0]["master_param"][:4], others["master"])
+    for name in ("8-bit optimizer", "amp", "fp16_utils"):
+        model, stepper = others[name]
+        before = weights(model)
+        released_0_2.step(model, stepper, getattr(stepper, "backward", torch.Tensor.backward))
+        assert not all(map(torch.equal, before.values(), weights(model).values()))
+    assert is_coded(optimizer) and int(optimizer.state[layer.weight]["step"]) == 2
+    assert (others["fp16_utils"][1].loss_scale, others["fabric"].get_scale()) == (4, 8)
+    assert others["io"].load_checkpoint(released_0_2.FOLDER / "spikes.ckpt", weights_only=True)["global_step"] == 24
+    run = one_host.fit(others["plugin"], released_0_2.Module("spikes"), list(range(3)), callbacks=others["tools"])
+    assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (2, 8) and Path("report.html").exists()
+
+
+def test_new_pickles_name_only_public_classes(one_host):
+    def on_train_end(self):
+        self.seen.append(pickle.dumps([self.net, self.trainer.optimizers, self.trainer.precision_plugin], 2))
+
+    def make(params):
+        params = list(params)
+        return optim.Combined(optim.FusedLion(params[:3], state_bits=8), optim.LARC(optim.FusedSGD(params[3:])))
+
+    (stored,) = one_host.fit(
+        dict(precision="bf16-true", skip_spikes=6), one_host.module(wide_mlp, make, on_train_end=on_train_end)
+    ).module.seen
+    named = {
+        argument.split()[1]
+        for code, argument, _ in pickletools.genops(stored)
+        if code.name == "GLOBAL" and "precision_plugin" in argument
+    }
+    assert named == {"AmpPrecision", "Combined", "FusedLion", "LARC", "FusedSGD"}

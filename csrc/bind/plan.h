@@ -173,7 +173,7 @@ class Plan {
     int64_t record = 0;
     with_item(Rules{}, rule, [&](auto found) {
       using Rule = decltype(found);
-      if constexpr (Rule::coded_moments > 0) record = sizeof(Codes<Rule::coded_moments>);
+      if constexpr (Rule::coded_moments > 0) record = sizeof(RecordOf<Rule>);
     });
     const View view = viewer.plain(object);
     const bool fits = view.type == Dtype::u8 && view.dense() && uintptr_t(view.data()) % 8 == 0;

@@ -37,6 +37,7 @@ struct Moments {
 struct Adam {
   static constexpr const char* name = "Adam";
   static constexpr int stages = 1, coded_moments = 2;
+  static constexpr bool logarithmic = false;
 
   struct Settings {
     double beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction;

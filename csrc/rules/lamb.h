@@ -11,6 +11,7 @@ namespace {
 struct Lamb {
   static constexpr const char* name = "Lamb";
   static constexpr int stages = 2, coded_moments = 2;
+  static constexpr bool logarithmic = false;
 
   struct Settings {
     double beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction, grad_averaging, adapts;

@@ -9,6 +9,7 @@ namespace {
 struct Lion {
   static constexpr const char* name = "Lion";
   static constexpr int stages = 1, coded_moments = 1;
+  static constexpr bool logarithmic = true;
   enum Slot { exp_avg };
 
   struct Settings {

@@ -9,6 +9,7 @@ namespace {
 struct Sgd {
   static constexpr const char* name = "Sgd";
   static constexpr int stages = 1, coded_moments = 1;
+  static constexpr bool logarithmic = false;
   enum Slot { momentum_buffer };
 
   struct Settings {

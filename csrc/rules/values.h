@@ -4,6 +4,7 @@
 //   name, stages                  each stage but the last leaves sums, which `learn(c, sums, scalar)` turns into
 //                                 the next one's coefficients. It may update the tensor's scalar state
 //   coded_moments                 how many of its moments can be kept in 8 bits: none, the first, or the first two
+//   logarithmic                   if any can: whether a lone moment counts by its sign alone
 //   Settings                      doubles, in the order of its settings in _kernels/rules/
 //   Coefficients                  what `prepare(settings, lr, step)` derives, once per tensor and step
 //   apply<Stage>(c, values)       its formula

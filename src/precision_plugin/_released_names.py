@@ -10,14 +10,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _MOVED = {
-    "_core.averages": "_released_pickles",
-    "_core.half_weights": "_released_pickles",
-    "_core.models": "_released_pickles",
-    "_core.regions": "_core.model.regions",
+    **dict.fromkeys(["_core", "_core.averages", "_core.engine", "_core.half_weights"], "_released_pickles"),
+    **dict.fromkeys(["_core.models", "_core.policy", "_lightning.plugin", "_lightning.shim"], "_released_pickles"),
+    "optim._update": "_released_pickles",
+    "_core.grad_stats": "_gradients.stats",
+    "_core.loops": "_loops",
+    "_core.regions": "_forward.regions",
     "_mailbox": "_lightning.mailbox",
     "_report_page": "_tools.report_page",
-    "_plugin": "_lightning.plugin",
-    "_cli": "_tools.cli",  # not for pickles, but for the command of an editable install
+    "_plugin": "_lightning.base",
 }
 _PREFIX = "precision_plugin."
 

@@ -1,15 +1,43 @@
-"""What the pickles of version 0.1 name. A module that was saved during a run opens as an ordinary float32 one.
+"""The private names in the pickles of earlier releases. The names, and the attributes that they get, are fixed.
 
-The names, and the attributes that the classes are given, are fixed by those files.
+A module that version 0.1 saved during a run opens as an ordinary float32 one.
 """
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim.swa_utils import get_swa_multi_avg_fn
 
-from precision_plugin._core.model.true_weights import give_back
-from precision_plugin._kernels.formats import HALF, unrounded
+from precision_plugin import _policy
+from precision_plugin._kernels.formats import unrounded
+from precision_plugin._trees import HALF
+from precision_plugin._weights.true_weights import give_back
+
+__path__: list[str] = []  # it also stands for the package `_core`
+
+
+class Policy:
+    pass
+
+
+def _rebuild(policy: Policy, steps_end_batches: bool, state: dict[str, Any]) -> tuple[Any, ...]:
+    """What `Engine.pickled` gives."""
+    names = {field.name for field in dataclasses.fields(_policy.Policy)}
+    return {name: value for name, value in vars(policy).items() if name in names}, steps_end_batches, state
+
+
+class Storage(NamedTuple):
+    state_bits: int
+    stochastic: bool
+    masters: bool
+
+
+class _Wrapped:
+    """A method of a strategy."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self._strategy), self._name)(self._strategy, *args, **kwargs)
 
 
 class _Leftover:
@@ -32,12 +60,11 @@ class _Masters(_Leftover):
                 give_back(p, unrounded(p))
 
 
-def _save(*_: object) -> None:
-    """A hook, which `_Fitting` removes."""
+def _never_called(*_: object) -> None:
+    pass
 
 
-def _load(*_: object) -> None:
-    """A hook, which `_Fitting` removes."""
+_save = _load = saved_to_host = _never_called
 
 
 class _OneByOne:

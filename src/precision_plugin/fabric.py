@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,20 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import loops
-from precision_plugin._core.loss_scale import LossId
-from precision_plugin._core.model.regions import cast
-from precision_plugin._core.step import optimizers
-from precision_plugin._core.step.options import StepOptions
-from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._lightning.shim import (
-    COLLECT_WEIGHTS,
-    fabric_allows_backward,
-    lift_refusal,
-    shards_later,
-    wrap_methods,
-)
-from precision_plugin._torch_shim import is_sharded
+from precision_plugin import _loops
+from precision_plugin._gradients.scales import LossId
+from precision_plugin._lightning.base import PluginBase, refuse_unsupported, saved_to_host, unwrap
+from precision_plugin._shims.lightning import COLLECT_WEIGHTS, fabric_allows_backward, shards_later, wrap_strategy
+from precision_plugin._shims.tensors import is_sharded
+from precision_plugin._step.owner import StepOptions
+from precision_plugin._trees import cast
+from precision_plugin.optim._stepping import parameters
 
 __all__ = ["AmpPrecision"]
 
@@ -40,7 +34,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     _steps_end_batches = True
     _connector: Any = None
-    _spoilt = False
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         if self._engine.policy.skip_together:
@@ -52,21 +45,41 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         self._find_device()
         if self._connector is not None:
             refuse_unsupported(strategy := self._connector.strategy)
-            wrap_methods(strategy, ["setup_optimizer"], self._with_optimizer)
+            wrap_strategy(strategy, ["setup_module_and_optimizers"], self._checked_first)
+            wrap_strategy(strategy, ["setup_optimizer"], self._with_optimizer)
+            wrap_strategy(strategy, ["clip_gradients_norm"], self._unless_overflowed)
             if self._engine.policy.half_weights:
-                wrap_methods(strategy, COLLECT_WEIGHTS, saved_to_host)
+                wrap_strategy(strategy, COLLECT_WEIGHTS, saved_to_host)
                 if shards_later(strategy):
-                    wrap_methods(strategy, ["setup_module"], lambda set_up: self._adopted(set_up()))
+                    wrap_strategy(strategy, ["setup_module"], lambda _, set_up, module: self._adopted(set_up(module)))
                     return module
         return self._adopted(module)
 
     def _adopted(self, module: nn.Module) -> nn.Module:
-        loops.adopt(self._engine, module)
+        _loops.adopt(self._engine, module)
         return module
 
-    def _with_optimizer(self, set_up: Callable[[], Optimizer]) -> Optimizer:
-        self._meet(optimizer := set_up())
+    def _checked_first(self, strategy: Any, set_up: Any, module: nn.Module, optimizers: list[Any], *more: Any) -> Any:
+        """Fabric shows us the optimizers only after the module. If one is refused, the module is given back."""
+        try:
+            self._engine.check([module], optimizers)
+        except ValueError:
+            self._engine.remove_model(module)
+            raise
+        return set_up(module, optimizers, *more)
+
+    def _with_optimizer(self, strategy: Any, set_up: Callable[[Any], Optimizer], optimizer: Optimizer) -> Optimizer:
+        self._meet(optimizer := set_up(optimizer))
         return optimizer
+
+    def _unless_overflowed(
+        self, strategy: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Fabric's clip would raise at an overflow, which only calls for a skip."""
+        self._meet(optimizer)
+        if self._engine.found_inf(optimizer):
+            return torch.zeros((), device=self._device)
+        return clip(module, optimizer, *args, **kwargs)
 
     def _find_device(self) -> None:
         if self._connector is not None:
@@ -74,7 +87,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def forward_context(self) -> AbstractContextManager[Any]:
         self._find_device()
-        return self._forward()
+        return self._engine.autocast(self._device)
 
     def convert_output(self, data: Any) -> Any:
         return data if self._engine.policy.passthrough else cast(data, torch.get_default_dtype())
@@ -88,25 +101,12 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         self._meet(optimizer)
-        return self._engine.step(optimizer, closure, StepOptions(kwargs)).value
+        return self._engine.step(optimizer, closure, StepOptions(kwargs))
 
     def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` under a scale of its own, as under the Trainer."""
         with fabric_allows_backward(_NAMESPACES):
             return super().grad(*args, **kwargs)  # type: ignore[no-any-return]
-
-    def unscale_gradients(self, optimizer: Optimizer) -> None:
-        """Fabric calls this before each clip. The gradients are true already."""
-        self._meet(optimizer)
-        self._spoilt = self._engine.found_inf(optimizer)
-
-    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
-        if not self._spoilt:
-            return iter(optimizers.parameters(optimizer))
-        # Fabric's clip would raise at an overflow, which only calls for a skip. Let it clip a zero instead.
-        self._spoilt, zero = False, torch.zeros(1, device=self._device)
-        zero.grad = torch.zeros_like(zero)
-        return iter([zero])
 
     def step_together(self, *optimizers: Any) -> bool:
         """Step all of the optimizers or none, and say whether they stepped."""
@@ -119,10 +119,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         engine = self._engine
         if engine.policy.passthrough or optimizer in engine.optimizers:
             return
-        if any(is_sharded(p) for p in optimizers.parameters(optimizer)):
+        if any(is_sharded(p) for p in parameters(optimizer)):
             engine.join_ranks(self._device, sharded=True)
         engine.add_optimizer(optimizer)
-
-
-for _name in _NAMESPACES:
-    lift_refusal(_name)

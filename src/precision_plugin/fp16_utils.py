@@ -7,16 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._core.engine import make_engine
-from precision_plugin._core.model import fitting
-from precision_plugin._core.model.half_weights import give_masters
-from precision_plugin._core.model.regions import Region
-from precision_plugin._core.policy import make_policy
-from precision_plugin._core.step import optimizers
-from precision_plugin._core.step.options import StepOptions
-from precision_plugin._kernels.formats import HALF
-from precision_plugin._kernels.half_weight import stored_dtype, true_copy, write
+from precision_plugin._engine import Engine
+from precision_plugin._forward import fitting
+from precision_plugin._forward.regions import Region
+from precision_plugin._policy import make_policy
+from precision_plugin._step.owner import StepOptions
+from precision_plugin._trees import HALF
+from precision_plugin._weights.store import give_masters, stored_dtype, true_copy, write
 from precision_plugin.optim._base import OptimizerWrapper
+from precision_plugin.optim._stepping import parameters
 
 __all__ = ["FP16Model", "FP16_Optimizer", "network_to_half"]
 
@@ -25,7 +24,7 @@ _SCALE_ARGUMENTS = {"init_scale": "init_scale", "scale_window": "growth_interval
 
 def network_to_half(network: nn.Module) -> nn.Module:
     """Give the network half weights and inputs, in place. Normalisation layers stay in float32."""
-    fitting.Fitting(network, make_policy("16-true", shows_half=True)).refresh(network)
+    Engine(make_policy("16-true", shows_half=True)).add_model(network)
     fitting.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
     return network
 
@@ -42,7 +41,14 @@ class FP16Model(nn.Module):
 
 
 class FP16_Optimizer(OptimizerWrapper):
-    """Adds loss scaling and float32 masters to an optimizer over half weights."""
+    """Adds loss scaling and float32 masters to an optimizer over half weights.
+
+    Args:
+        init_optimizer: The optimizer, whose groups and state this one shares.
+        static_loss_scale: The scale, unless `dynamic_loss_scale` is set.
+        dynamic_loss_args: A dict with `init_scale`, and `scale_window` for the clean steps before the scale doubles.
+        verbose: Accepted, and without effect.
+    """
 
     def __init__(
         self,
@@ -64,15 +70,14 @@ class FP16_Optimizer(OptimizerWrapper):
             **{_SCALE_ARGUMENTS[name]: value for name, value in arguments.items()},
         )
         super().__init__(init_optimizer)
-        self._engine = make_engine(policy, steps_end_batches=True)
-        self._stepped = False
+        self._engine = Engine(policy, steps_end_batches=True)
         self._engine.add_optimizer(init_optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_engine": self._engine, "_stepped": self._stepped}
+        return {**super().__getstate__(), "_engine": self._engine.pickled()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({**state, "_engine": Engine.unpickled(*state["_engine"])})
         self._engine.add_optimizer(self.optimizer)
 
     @property
@@ -82,12 +87,10 @@ class FP16_Optimizer(OptimizerWrapper):
     @property
     def overflow(self) -> bool:
         """Whether the coming step will be skipped or, once it is taken, whether it was."""
-        taken = self._stepped and self._engine.last_step(self.optimizer).skipped
-        return taken or self._engine.found_inf(self.optimizer)
+        return self._engine.found_inf(self.optimizer) or self._engine.was_skipped(self.optimizer, since_backward=True)
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
         """The gradients are true, and summed in float32, when this returns."""
-        self._stepped = False
         with self._engine.backward(loss) as scaled:
             scaled.backward(retain_graph=retain_graph)
 
@@ -98,12 +101,10 @@ class FP16_Optimizer(OptimizerWrapper):
         """Clip, and return the norm from before, or -1 after an overflow."""
         if self._engine.found_inf(self.optimizer):
             return -1
-        return float(nn.utils.clip_grad_norm_(optimizers.parameters(self.optimizer), max_norm, norm_type))
+        return float(nn.utils.clip_grad_norm_(parameters(self.optimizer), max_norm, norm_type))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        result = self._engine.step(self.optimizer, closure, StepOptions()).value
-        self._stepped = True
-        return result
+        return self._engine.step(self.optimizer, closure, StepOptions())
 
     def zero_grad(self, set_to_none: bool = True, set_grads_to_None: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)

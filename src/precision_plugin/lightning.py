@@ -8,7 +8,6 @@ except ModuleNotFoundError as error:
         "With pytorch_lightning, use `from precision_plugin import AmpPrecision`."
     ) from error
 
-from precision_plugin._lightning.shim import lift_refusal as _lift_refusal
 from precision_plugin._lightning.trainer import CheckedLoading as _CheckedLoading
 from precision_plugin._lightning.trainer import TrainerPlugin as _TrainerPlugin
 from precision_plugin._tools.audit_callback import AuditCallback as _AuditCallback
@@ -34,6 +33,3 @@ class PrecisionAudit(_AuditCallback, pl.Callback):
 
 class PrecisionReport(_ReportCallback, pl.Callback):
     """`Trainer(callbacks=[PrecisionReport("report.html")])`."""
-
-
-_lift_refusal(pl.__name__)

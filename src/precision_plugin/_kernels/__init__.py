@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Group, Plan, State, with_total
+from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Plan, with_total
 from precision_plugin._kernels.choice import backend_for, choice_for
-from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.rules import Group, Rule, State
 from precision_plugin._kernels.torch_step import update_each
-from precision_plugin._torch_shim import local
+from precision_plugin._shims.tensors import local
 
 
 def measure(

@@ -1,13 +1,12 @@
 """The protocol of a back end: what it is given, and what it returns."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.rules import Group, Rule, State
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 
@@ -16,23 +15,6 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 SQUARES, LARGEST, COLUMNS = 0, 1, 3
 
 Grads = Sequence[Tensor | None]
-State = dict[Tensor, dict[str, Any]]  # an optimizer's
-
-
-class Group(NamedTuple):
-    """A parameter group as its rule reads it. csrc/bind/rows.h knows the order of the fields."""
-
-    lr: float | Tensor
-    settings: Any  # the rule's named tuple
-    params: Sequence[Tensor]  # those without a gradient are passed over
-    keys: tuple[str | None, ...]  # in a parameter's state: its step count, or None, and then its moments
-    scalar: str | None = None  # the key of state that is one number for the whole tensor
-    codes: str | None = None  # the key under which a parameter may have its moments in 8 bits
-    seeds: dict[int, int] = {}  # noqa: RUF012  # by a parameter's id, if random bits are drawn
-    stochastic: bool = False  # bfloat16 weights that have no master are rounded at random
-
-    def codes_of(self, p: Tensor, state: State) -> Tensor | None:
-        return None if self.codes is None else state.get(p, {}).get(self.codes)
 
 
 class Control(NamedTuple):
@@ -91,7 +73,7 @@ class Backend(Protocol):
         Without `peaks`, a finite LARGEST may be an upper bound.
         """
 
-    def plan(self, rule: "Rule", groups: list[Group], state: State) -> Plan: ...
+    def plan(self, rule: Rule, groups: list[Group], state: State) -> Plan: ...
 
 
 def with_total(rows: Tensor) -> Tensor:

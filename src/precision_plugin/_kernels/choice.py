@@ -87,12 +87,14 @@ class Choice:
     def checked(self, rule: Rule | None) -> Backend:
         """Each rule is checked, and on CUDA compiled, when it is first used."""
         while rule not in self._checked and len(self._candidates) > 1:
+            backend = self._candidates[0]
             try:
-                check(self._candidates[0], rule)
+                check(backend, rule)
                 self._checked.add(rule)
             except Exception as error:
                 self._checked.clear()
-                if not isinstance(backend := self._candidates.pop(0), TorchOps):
+                self._candidates = [other for other in self._candidates if other is not backend]  # in any thread
+                if not isinstance(backend, TorchOps):
                     self.reason, self._failed = f"the {backend.name} kernels failed their self-check ({error})", True
         return self._candidates[0]
 

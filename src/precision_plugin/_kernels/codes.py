@@ -7,7 +7,9 @@ Its code counts levels from the block's `base`, and so spans 32 octaves. A small
 can only make an update smaller. The first moment is a signed count of units. Its unit is the power of two near the root
 of its own second moment, times two to the block's `shift`. So a large neighbour takes no digits from it.
 
-Both are rounded at random, since a moment moves by less than a code in one step. All scales are powers of two, so
+A lone moment of which only the sign counts is *logarithmic*: a sign, and levels from `base`, which span 16 octaves.
+
+All are rounded at random, since a moment moves by less than a code in one step. All scales are powers of two, so
 decoded values encode without loss. That is why a checkpoint can hold float32 moments, and still resume bit for bit.
 """
 
@@ -31,9 +33,13 @@ def records_of(codes: Tensor, begin: int, count: int) -> Tensor:
     return codes[begin // BLOCK : -(-(begin + count) // BLOCK)]
 
 
-def decode(records: Tensor, count: int) -> list[Tensor]:
+def decode(records: Tensor, count: int, logarithmic: bool) -> list[Tensor]:
     """The first `count` values of each moment."""
     base, shift = records[:, -8:].view(torch.int32).split(1, dim=1)
+    if logarithmic:
+        code = records[:, :BLOCK].int()
+        magnitude = ((code & 127) + base << 20) * (code & 127).clamp_(max=1)
+        return [(magnitude | code >> 7 << 31).view(torch.float32).view(-1)[:count]]
     has_second = records.shape[1] > 2 * BLOCK
     level = records[:, BLOCK : 2 * BLOCK] + (base + _LOWEST) if has_second else base + _LOWEST
     first = records[:, :BLOCK].view(torch.int8) * ((level >> 4).add_(shift) << 23).view(torch.float32)
@@ -46,10 +52,15 @@ def _in_blocks(values: Tensor) -> Tensor:
     return (torch.nn.functional.pad(values, (0, missing)) if missing else values).view(-1, BLOCK)
 
 
-def encode(moments: list[Tensor], noise: Tensor | None = None) -> Tensor:
+def encode(moments: list[Tensor], logarithmic: bool, noise: Tensor | None = None) -> Tensor:
     """The records of flat moments. Without random bits they are rounded to the nearest."""
     first, *rest = map(_in_blocks, moments)
     bits = first.new_full((), _TO_NEAREST, dtype=torch.int32) if noise is None else _in_blocks(noise)
+    if logarithmic:
+        magnitude = first.abs().view(torch.int32).clamp_(max=_HIGHEST << 20)
+        base = ((magnitude.amax(1, keepdim=True) + 0xFFFFF) >> 20).sub_(127).clamp_(min=_LOWEST)
+        code = ((magnitude + shifted(bits, 12)) >> 20).sub_(base).clamp_(min=0) | first.signbit() * 128
+        return torch.cat([code.to(torch.uint8), torch.cat([base, torch.zeros_like(base)], 1).view(torch.uint8)], 1)
     highest = _HIGHEST if rest else _LOWEST
     second = rest[0].abs().view(torch.int32) if rest else first.new_zeros(len(first), 1, dtype=torch.int32)
     second = second.clamp_(_LOWEST << 20, highest << 20)

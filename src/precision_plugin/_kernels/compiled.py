@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts
-from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Group, State
+from precision_plugin._kernels.backend import COLUMNS, Control, Grads
 from precision_plugin._kernels.formats import ATTRIBUTE
-from precision_plugin._kernels.rules import Rule
-from precision_plugin._torch_shim import settled_shard
+from precision_plugin._kernels.rules import Group, Rule, State
+from precision_plugin._shims.tensors import settled_shard
 
 _DLPACK_DEVICE = {"cpu": 1, "cuda": 2}
 

@@ -10,10 +10,9 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from precision_plugin._kernels import nvrtc
-from precision_plugin._kernels.backend import Group, State
 from precision_plugin._kernels.compiled import Compiled, CompiledPlan
-from precision_plugin._kernels.rules import Rule
-from precision_plugin._torch_shim import current_stream
+from precision_plugin._kernels.rules import Group, Rule, State
+from precision_plugin._shims.tensors import current_stream
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -12,20 +12,12 @@ import math
 import torch
 from torch import Tensor
 
-HALF = (torch.float16, torch.bfloat16)
 ATTRIBUTE = "_amp_master"
 MASTER_DTYPES = {torch.float16: torch.float32, torch.bfloat16: torch.int16}
 
 
 def master_of(weight: Tensor) -> Tensor | None:
     return getattr(weight, ATTRIBUTE, None)
-
-
-def set_master(weight: Tensor, master: Tensor | None) -> None:
-    if master is None:
-        weight.__dict__.pop(ATTRIBUTE, None)
-    else:
-        weight.__dict__[ATTRIBUTE] = master
 
 
 def blank_master(weight: Tensor) -> Tensor:
@@ -35,23 +27,8 @@ def blank_master(weight: Tensor) -> Tensor:
     return weight.detach().float()
 
 
-def _belongs(master: Tensor, weight: Tensor) -> bool:
+def belongs(master: Tensor, weight: Tensor) -> bool:
     return master.shape == weight.shape and master.dtype is MASTER_DTYPES.get(weight.dtype)
-
-
-def fitted_master(weight: Tensor) -> Tensor | None:
-    """The master, after it has followed its weight to another device, layout, shape or dtype."""
-    master = master_of(weight)
-    if master is None:
-        return None
-    if weight.dtype not in HALF:
-        master = None
-    elif not _belongs(master, weight):
-        master = blank_master(weight)
-    elif master.device != weight.device or master.stride() != weight.stride():
-        master = torch.empty_like(weight, dtype=master.dtype).copy_(master, non_blocking=master.is_cpu)
-    set_master(weight, master)
-    return master
 
 
 def join(weight: Tensor, master: Tensor | None) -> Tensor:
@@ -70,8 +47,8 @@ def join(weight: Tensor, master: Tensor | None) -> Tensor:
 def unrounded(weight: Tensor, device: torch.device | None = None) -> Tensor:
     """`join` with the weight's own master, which stays where it is: a frozen weight's need not reach the GPU."""
     master, device = master_of(weight), device or weight.device
-    belongs = master is not None and _belongs(master, weight)
-    return join(weight.detach().to(device), master.to(device) if master is not None and belongs else None)
+    master = master.to(device) if master is not None and belongs(master, weight) else None
+    return join(weight.detach().to(device), master)
 
 
 def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._torch_shim import foreach
+from precision_plugin._shims.tensors import foreach
 
 PLAIN = {Tensor, torch.nn.Parameter}  # a subclass may keep its values elsewhere
 
@@ -31,6 +31,10 @@ def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
     return all([_span(t) == t.numel() for t in first]) and all(
         [t.layout is torch.strided and t.stride() for t in other] == strides for other in others
     )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and (tensor.is_contiguous() or _span(tensor) == tensor.numel())
 
 
 def _span(tensor: Tensor) -> int:

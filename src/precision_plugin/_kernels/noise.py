@@ -17,7 +17,8 @@ def _scramble(x: Tensor) -> Tensor:
 
 def noise(seed: int, step: Tensor, begin: int, count: int) -> Tensor:
     """For that many of a tensor's values, from `begin` on."""
-    first = _scramble(_scramble(step.new_full((), seed, dtype=torch.int32)) + step.view(torch.int32))
+    own = _scramble(step.new_full((), (seed + 2**31) % 2**32 - 2**31, dtype=torch.int32))
+    first = _scramble(own + step.view(torch.int32))
     counters = torch.arange(count, dtype=torch.int32, device=step.device)
     return _scramble(counters.add_(first).add_((begin + 2**31) % 2**32 - 2**31))
 
@@ -26,3 +27,9 @@ def rounded_at_random(values: Tensor, bits: Tensor) -> Tensor:
     """To one of the two nearest bfloat16 values, with chances that leave no bias."""
     plain = values.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)  # the plain NaN stays one
     return plain.add_(bits & 0xFFFF).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
+
+
+def written_at_random(values: Tensor, steps: int) -> Tensor:
+    """For what user code has written after so many steps. A value's own bits set two writes apart."""
+    bits = noise(-1, values.new_full((), steps), 0, values.numel()).view(values.shape)
+    return rounded_at_random(values, _scramble(bits.bitwise_xor_(values.view(torch.int32))))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from precision_plugin._kernels import codes
-from precision_plugin._kernels.backend import LARGEST, SQUARES, Backend, Control, Group, State
-from precision_plugin._kernels.formats import blank_master, set_master, unrounded
-from precision_plugin._kernels.rules import Rule, with_random_bits
+from precision_plugin._kernels.backend import LARGEST, SQUARES, Backend, Control
+from precision_plugin._kernels.formats import ATTRIBUTE, blank_master, unrounded
+from precision_plugin._kernels.rules import Group, Rule, State, with_random_bits
 from precision_plugin._kernels.torch_step import update_each
 
 _CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def _params(device: torch.device) -> list[Tensor]:
         p = ramp.cos().to(device, dtype)[offset:].detach()
         p.grad_dtype = None
         p.grad = (ramp.sin() * 8).to(device, grad_dtype)[offset:]
-        set_master(p, None if dtype is torch.float32 else blank_master(p))
+        vars(p).update({} if dtype is torch.float32 else {ATTRIBUTE: blank_master(p)})
         params.append(p)
     return params
 
@@ -38,12 +38,12 @@ def _optimizer(rule: Rule, device: torch.device) -> tuple[list[Group], State]:
     params = _params(device)
     params.append(params[3].clone())  # in bfloat16 and without a master, so it is rounded at random
     params[-1].grad = params[3].grad.clone()  # type: ignore[union-attr]
-    (group,) = with_random_bits([rule.group({**rule.example, "params": params})], stochastic=True)
+    (group,) = with_random_bits([rule.group({**rule.example, "params": params})], {}, stochastic=True)
     state: State = {}
     for p in params:
         state[p] = {str(key): torch.full_like(p, 0.25, dtype=torch.float32) for key in group.keys[1:]}
         if group.codes:
-            state[p] = {group.codes: codes.encode(list(state[p].values()))}
+            state[p] = {group.codes: codes.encode(list(state[p].values()), rule.logarithmic)}
         state[p].update({key: p.new_ones((), dtype=torch.float32) for key in ("step", group.scalar) if key})
     return [group], state
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from precision_plugin._kernels import layouts
-from precision_plugin._kernels.backend import Group, State
-from precision_plugin._kernels.formats import HALF, MASTER_DTYPES, master_of
+from precision_plugin._kernels.formats import MASTER_DTYPES, master_of
+from precision_plugin._kernels.rules import Group, State
+from precision_plugin._trees import HALF
 
 
 def bucket_size(device: torch.device) -> int:

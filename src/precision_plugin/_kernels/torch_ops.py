@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from precision_plugin._kernels import layouts
-from precision_plugin._kernels.backend import Grads, Group, State, with_total
-from precision_plugin._kernels.formats import HALF
-from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.backend import Grads, with_total
+from precision_plugin._kernels.rules import Group, Rule, State
 from precision_plugin._kernels.torch_lists import bucket_size
 from precision_plugin._kernels.torch_step import TorchPlan
-from precision_plugin._torch_shim import foreach, is_sharded
+from precision_plugin._shims.tensors import foreach, is_sharded
+from precision_plugin._trees import HALF
 
 
 def _widest_float(device: torch.device) -> torch.dtype:

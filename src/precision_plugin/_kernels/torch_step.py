@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts, torch_rounding
-from precision_plugin._kernels.backend import Control, Group, State
-from precision_plugin._kernels.formats import HALF, join, master_of, split
-from precision_plugin._kernels.rules import SGD, Operands, Rule
+from precision_plugin._kernels.backend import Control
+from precision_plugin._kernels.formats import join, master_of, split
+from precision_plugin._kernels.rules import SGD, Group, Operands, Rule, State
 from precision_plugin._kernels.torch_lists import Lists, bucket_size
-from precision_plugin._torch_shim import foreach, local, settled_shard
+from precision_plugin._shims.tensors import foreach, local, settled_shard
+from precision_plugin._trees import HALF
 
 # With these settings, SGD adds the gradients to the weights.
 _ADDING = SGD.settings(dict(momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=True))

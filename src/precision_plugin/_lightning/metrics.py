@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from precision_plugin._core.engine import Engine
-from precision_plugin._core.grad_stats import GradStats
-from precision_plugin._lightning import shim
-from precision_plugin._lightning.plugin import unwrap
+from precision_plugin._engine import Engine
+from precision_plugin._gradients.stats import GradStats
+from precision_plugin._lightning.base import unwrap
+from precision_plugin._shims import lightning as shim
 
 
 def log(engine: Engine, trainer: Any, steps: list[GradStats]) -> None:
@@ -20,7 +20,7 @@ def log(engine: Engine, trainer: Any, steps: list[GradStats]) -> None:
     for loss_id in scales.in_use:
         metrics["amp/loss_scale" + ("" if loss_id == 0 else f"/{loss_id}")] = scales.get(loss_id)
     for index, optimizer in enumerate(trainer.optimizers):
-        stats = engine.last_step(unwrap(optimizer)).stats
+        stats = engine.last_step(unwrap(optimizer))
         if stats is not None and not stats.found_inf:
             metrics["amp/grad_norm" + (f"/{index}" if len(trainer.optimizers) > 1 else "")] = stats.norm
     for logger in trainer.loggers:

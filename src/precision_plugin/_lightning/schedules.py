@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from precision_plugin._core.step.optimizers import family
+from precision_plugin._step.parts import family
 
 
 def per_step(trainer: Any, optimizer: Optimizer) -> list[Any]:

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,15 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from precision_plugin._core import checkpoint
-from precision_plugin._core.engine import successor
-from precision_plugin._core.grad_stats import Clip
-from precision_plugin._core.loss_scale import LossId
-from precision_plugin._core.model import half_weights
-from precision_plugin._core.model.regions import drop_casts, widen
-from precision_plugin._core.step.options import StepOptions
-from precision_plugin._kernels.half_weight import close_all
-from precision_plugin._lightning import metrics, schedules, shim
+from precision_plugin import _checkpoint as checkpoint
+from precision_plugin._gradients.scales import LossId
+from precision_plugin._gradients.stats import Clip
+from precision_plugin._lightning import metrics, schedules
+from precision_plugin._lightning.base import PluginBase, refuse_unsupported, saved_to_host, unwrap
 from precision_plugin._lightning.observers import (
     AFTER_BACKWARD,
     AFTER_STEP,
@@ -28,12 +24,15 @@ from precision_plugin._lightning.observers import (
     after_batch,
     user_defines,
 )
-from precision_plugin._lightning.plugin import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._torch_shim import is_sharded
+from precision_plugin._shims import lightning as shim
+from precision_plugin._shims import methods
+from precision_plugin._shims.tensors import is_sharded
+from precision_plugin._step.owner import StepOptions, no_closure
+from precision_plugin._trees import widened
 
 
-def _with_float32_outputs(step: Callable[[], Any]) -> Any:
-    return widen(step())
+def _with_float32_outputs(strategy: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return widened(step(*args, **kwargs))
 
 
 class _Run:
@@ -73,9 +72,9 @@ class TrainerPlugin(PluginBase):
         self._device = trainer.strategy.root_device
         self._engine.add_model(module, training=trainer.state.fn == "fit")
         if self._engine.policy.half_weights:
-            shim.wrap_methods(trainer.strategy, shim.COLLECT_WEIGHTS, saved_to_host)
+            shim.wrap_strategy(trainer.strategy, shim.COLLECT_WEIGHTS, saved_to_host)
         if self._engine.policy.compute_dtype is not torch.float32:
-            shim.wrap_methods(trainer.strategy, shim.STEPS, _with_float32_outputs)
+            shim.wrap_strategy(trainer.strategy, shim.STEPS, _with_float32_outputs)
         self._run = _Run(module, sharded)
         return module  # type: ignore[no-any-return]
 
@@ -87,30 +86,28 @@ class TrainerPlugin(PluginBase):
             self._run.same_grads = shim.averages_plainly(trainer.strategy)
         elif trainer.world_size > 1:
             self._engine.join_ranks(self._device, self._run.sharded)
-            self._engine.settle()
         for optimizer in optimizers:
             self._engine.add_optimizer(optimizer)
         return model, optimizers, lr_schedulers
 
     def teardown(self) -> None:
         engine, run, self._run = self._engine, self._run, None
-        self._own_engine = successor(engine, engine.policy)
+        self._own_engine = engine.successor(engine.policy)
         if run is not None:
             run.until_next_batch.close()
-            shim.unwrap_methods(run.module.trainer.strategy)
+            methods.unwrap_all(run.module.trainer.strategy)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
-        engine.release()  # last, since its warning about skips may be an error
+        engine.close()  # last, since its warning about skips may be an error
 
     def autocast_context_manager(self) -> Any:
-        return self._autocast()
+        policy = self._own_engine.policy
+        if policy.compute_dtype is torch.float32:
+            return nullcontext()
+        return torch.autocast(self._device.type, policy.compute_dtype, cache_enabled=policy.cache_casts)
 
-    @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        drop_casts()
-        close_all()
-        with self._forward():
-            yield
+    def forward_context(self) -> Any:
+        return self._own_engine.autocast(self._device)
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
@@ -177,38 +174,40 @@ class TrainerPlugin(PluginBase):
         automatic = model.automatic_optimization
         looks = automatic and self._user_overrides(model, BEFORE_STEP)
         clips_plainly = automatic and not (looks and self._user_overrides(model, CLIPPING))
-        no_closure = closure is self._lightning.core.optimizer.do_nothing_closure
-        may_differ = not automatic or no_closure or looks or self._user_overrides(model, AFTER_BACKWARD)
-        clips = [Clip()]
+        has_closure = closure is not self._lightning.core.optimizer.do_nothing_closure
+        may_differ = not automatic or not has_closure or looks or self._user_overrides(model, AFTER_BACKWARD)
 
         def evaluate() -> Any:
             run.in_optimizer_step = True
             loss = closure()
             run.in_optimizer_step = False
+            return loss
+
+        def before_update() -> Clip:
+            clips = [Clip()]
             if looks:
                 engine.unscale()
             run.clips = clips if clips_plainly else None
             with engine.hooks(not automatic and self._user_overrides(model, BEFORE_STEP)):
                 shim.run_hooks_and_clip(self, model, optimizer)
             run.clips = None
-            return loss
+            return clips[-1]
 
         options = StepOptions(
             kwargs,
-            clip=lambda: clips[-1],
+            before_update,
             keep_grads=automatic and self._user_overrides(model, (*AFTER_STEP, *after_batch(self._lightning, model))),
             same_grads=run.same_grads and not may_differ,
-            hooks_only=no_closure,
         )
-        result = engine.step(optimizer, evaluate, options)
+        value = engine.step(optimizer, evaluate if has_closure else no_closure, options)
         if automatic:
             for config in schedules.per_step(model.trainer, optimizer):
-                if result.skipped:
+                if engine.was_skipped(optimizer):
                     schedules.hold(config, run.until_next_batch)
             self._end_batch(model.trainer)
             if model.trainer.should_stop and self._user_overrides(model, ("on_train_epoch_end",)):
                 engine.unscale()  # the batch itself has asked for the end
-        return result.value
+        return value
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         self._clip(optimizer, Clip(max_norm=float(clip_val)))
@@ -241,7 +240,7 @@ class TrainerPlugin(PluginBase):
 
     def on_load_checkpoint(self, saved: dict[str, Any]) -> None:
         if self._run is not None:
-            half_weights.reload(self._run.module, saved.get("state_dict", {}))
+            self._engine.reload(self._run.module, saved.get("state_dict", {}))
         # Lightning itself hands these two keys to `load_state_dict`, right after this call.
         key = checkpoint.find(saved)
         if key == "native_amp_scaling_state":

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from tqdm.auto import tqdm
 
-from precision_plugin._core.model.exemptions import check_names
-from precision_plugin._core.policy import make_policy, parse_positive
+from precision_plugin._arguments import parse_positive, refuse_unknown
+from precision_plugin._policy import make_policy
+from precision_plugin._shims.tensors import is_sharded
 from precision_plugin._tools.trials import Pass, Trials, relative_error
-from precision_plugin._torch_shim import is_sharded
+from precision_plugin._weights.exemptions import check_names
 
 _PASSES, _PASSES_IF_SMALL, _SMALL = 29, 200, 1_000_000  # the most that an audit makes; small is in parameters
 _ROWS = 12
@@ -132,6 +133,7 @@ def audit(
     """
     if not (isinstance(module, nn.Module) and callable(loss_fn)):
         raise TypeError("audit takes a module, then a function that returns the loss, such as lambda: model(x).sum().")
+    refuse_unknown("audit", list(plugin_arguments), make_policy)
     return run_audit(module, loss_fn, precision, parse_positive("tolerance", tolerance), plugin_arguments)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._core.policy import parse_positive
-from precision_plugin._lightning.plugin import PluginBase
+from precision_plugin._arguments import parse_positive
+from precision_plugin._lightning.base import PluginBase
 from precision_plugin._tools.audit import Audit, refusal, run_audit
 
 _SILENCED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")

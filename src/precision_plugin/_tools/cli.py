@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin import __version__
-from precision_plugin._core import checkpoint
+from precision_plugin import _checkpoint as checkpoint
 from precision_plugin._kernels.choice import choice_for
 from precision_plugin._kernels.rules import ADAM
 from precision_plugin._tools import memory

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._core.grad_stats import Spike
-from precision_plugin._core.grads import values
-from precision_plugin._core.policy import parse_count
-from precision_plugin._lightning.plugin import PluginBase, unwrap
+from precision_plugin._arguments import parse_count
+from precision_plugin._gradients.stats import Spike
+from precision_plugin._gradients.tensors import values
+from precision_plugin._lightning.base import PluginBase, unwrap
 from precision_plugin._tools import report_page
 from precision_plugin._tools.audit import Audit
 from precision_plugin._tools.audit_callback import AuditCallback
@@ -65,7 +65,7 @@ class ReportCallback:
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
         for optimizer in trainer.optimizers:
-            stats = trainer.precision_plugin._engine.last_step(unwrap(optimizer)).stats
+            stats = trainer.precision_plugin._engine.last_step(unwrap(optimizer))
             if stats is not None and stats.spike and all(stats.spike is not known for _, known in self._spikes):
                 self._spikes.append((self._batches, stats.spike))
         if self._batches % self._stride == 0:

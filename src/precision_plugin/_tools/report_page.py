@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import NamedTuple
 
-from precision_plugin._core.grad_stats import Spike
+from precision_plugin._gradients.stats import Spike
 
 LOWEST, HIGHEST = -40, 20  # the powers of two that a histogram covers
 _FLUSHED, _NORMAL, _TOP = -25, -14, 16  # where float16 rounds to zero, has all its digits, and ends

@@ -1,21 +1,19 @@
 """Lets a model run without a trace, and with the same random draws in every precision."""
 
-import random
-import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from precision_plugin._core.model import hooks
-from precision_plugin._core.model.operands import mapped, tensors_in, widened
-from precision_plugin._kernels.formats import HALF
-from precision_plugin._kernels.half_weight import StoredParameter, true_copy
-from precision_plugin._torch_shim import TorchDispatchMode
+from precision_plugin._forward import hooks
+from precision_plugin._shims.autograd import TorchDispatchMode
+from precision_plugin._trees import HALF, cast, tensors_in, widened
+from precision_plugin._undo import Undo
+from precision_plugin._weights.store import StoredParameter, true_copy
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 
@@ -34,12 +32,7 @@ def _copy(value: Any, copies: dict[int, Tensor], in_float32: bool) -> Any:
     return copies[id(value)]
 
 
-def _restore(module: nn.Module, attributes: dict[str, Any]) -> None:
-    vars(module).clear()
-    vars(module).update(attributes)
-
-
-class _Float32Draws(TorchDispatchMode):
+class _Float32Draws(TorchDispatchMode):  # type: ignore[misc]
     """From the same seed, torch draws other numbers in half precision than in float32."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,23 +46,19 @@ class _Float32Draws(TorchDispatchMode):
         result = operator(*widened(args), **{**kwargs, **({"dtype": torch.float32} if "dtype" in kwargs else {})})
         if name.endswith("_"):
             return args[0].copy_(result)
-        return mapped(result, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        return cast(result, dtype)
 
 
 @contextmanager
 def sandbox(root: nn.Module, device: torch.device, in_float32: bool) -> Iterator[None]:
     """The modules stay the same objects, but hold copies of their tensors, and nothing of a run under way."""
     modules, copies = list(root.modules()), dict[int, Tensor]()
-    with ExitStack() as stack:
+    with Undo() as stack:
         for module in modules:
-            stack.callback(_restore, module, dict(vars(module)))
+            stack.keep_contents(vars(module))
             vars(module).update({name: _copy(value, copies, in_float32) for name, value in vars(module).items()})
         stack.enter_context(hooks.forgotten(modules))
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        on_host = device.type == "cpu"
-        stack.enter_context(torch.random.fork_rng([] if on_host else [device], device_type=device.type))
+        stack.keep_random_state(device)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused kernels draw their dropout otherwise
         stack.enter_context(_Float32Draws())

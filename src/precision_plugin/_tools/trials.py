@@ -3,20 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from precision_plugin._core import graph
-from precision_plugin._core.model import autocast_rules
-from precision_plugin._core.model.dtype_errors import explain
-from precision_plugin._core.model.fitting import Fitting
-from precision_plugin._core.model.operands import is_dtype_error
-from precision_plugin._core.model.regions import flatten
-from precision_plugin._core.policy import Policy, make_policy
+from precision_plugin._engine import Engine
+from precision_plugin._gradients import graph
+from precision_plugin._policy import Policy, make_policy
 from precision_plugin._tools.sandbox import sandbox
+from precision_plugin._trees import tensors_in
+from precision_plugin._undo import Undo
+from precision_plugin._weights.true_weights import is_dtype_error
 
 _SAMPLE = 4096  # so many values of each module's output are compared
 _RETRIES = 3  # with a lower loss scale, over all passes
@@ -41,7 +39,7 @@ def relative_error(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> float:
 
 
 def _sample(output: Any) -> Tensor:
-    tensors = [t for t in flatten(output) if isinstance(t, Tensor) and t.is_floating_point()]
+    tensors = [t for t in tensors_in(output) if t.is_floating_point()]
     if not tensors or tensors[0].layout is not torch.strided or tensors[0].is_nested:
         return torch.zeros(0)
     values = tensors[0].detach().flatten()
@@ -50,6 +48,15 @@ def _sample(output: Any) -> Tensor:
 
 def _real(grad: Tensor) -> Tensor:
     return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad.to_dense().float()
+
+
+def _checked(loss: Any) -> Tensor:
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise ValueError(
+            "The audit needs a loss: one number, as a tensor that requires grad. "
+            "Have loss_fn run the forward and return the loss, and leave backward to the audit."
+        )
+    return loss
 
 
 class Trials:
@@ -65,7 +72,7 @@ class Trials:
         self._root, self._loss_fn, self._policy, self._agree, self._tick = root, loss_fn, policy, agree, tick
         self._device = next(root.parameters()).device
         self.retries, self.count = _RETRIES if policy.moving_scale else 0, 0
-        self.reference = self._run(make_policy("32-true"), 1.0)
+        self.reference = self._run(make_policy("32-true"), None)
         peak = max([float(grad.abs().max()) for grad in self.reference.grads.values() if grad.numel()], default=0.0)
         finite = all(grad.isfinite().all() for grad in self.reference.grads.values())
         if not agree(finite and peak > 0):
@@ -94,44 +101,33 @@ class Trials:
             self.retries -= 1
             self._scale = max(self._policy.min_scale, self._scale / 16)
 
-    def _run(self, policy: Policy, scale: float) -> Pass:
+    def _run(self, policy: Policy, scale: float | None) -> Pass:
         self.count += 1
         root, outputs, is_half = self._root, dict[str, Tensor](), policy.compute_dtype is not torch.float32
-        with ExitStack() as stack:
-            stack.callback(self._tick)
-            stack.enter_context(sandbox(root, self._device, in_float32=not is_half))
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autocast(self._device.type, enabled=False))
+        engine = Engine(dataclasses.replace(policy, loss_scale=scale))
+        with Undo() as undo:
+            undo.callback(self._tick)
+            undo.enter_context(sandbox(root, self._device, in_float32=not is_half))
+            undo.enter_context(torch.enable_grad())
+            undo.enter_context(torch.autocast(self._device.type, enabled=False))
             trained = {name: p for name, p in root.named_parameters() if p.requires_grad}
-            fitting = Fitting(root, policy)
-            stack.callback(fitting.undo, root)
-            fitting.refresh(root)
+            undo.callback(engine.close)
+            engine.add_model(root)
             self._record(outputs)
             try:
-                loss = self._forward(policy, is_half)
+                with engine.autocast(self._device):
+                    loss = _checked(self._loss_fn())
                 if is_half and not loss.isfinite():
                     return Pass({}, outputs, "The loss is not finite.")
-                for leaf in {id(leaf): leaf for leaf in (*graph.inspect([loss])[0], *trained.values())}.values():
-                    stack.callback(setattr, leaf, "grad", leaf.grad)
-                    leaf.grad = None
-                (loss.float() * scale).backward()
+                for leaf in graph.inspect([loss])[0]:  # some may be no part of the module, and so no copies
+                    undo.set(leaf, "grad", None)
+                with engine.backward(loss) as scaled:
+                    scaled.backward()
             except Exception as error:
                 if not (is_half and is_dtype_error(error)):
                     raise
-                explain(error, [root])
                 return Pass({}, outputs, str(error))
-            return Pass({name: _real(p.grad) / scale for name, p in trained.items() if p.grad is not None}, outputs)
-
-    def _forward(self, policy: Policy, is_half: bool) -> Tensor:
-        dtype = policy.compute_dtype if is_half else None
-        with torch.autocast(self._device.type, dtype, is_half, policy.cache_casts), autocast_rules.applied():
-            loss = self._loss_fn()
-        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-            raise ValueError(
-                "The audit needs a loss: one number, as a tensor that requires grad. "
-                "Have loss_fn run the forward and return the loss, and leave backward to the audit."
-            )
-        return loss
+            return Pass({name: _real(p.grad) for name, p in trained.items() if p.grad is not None}, outputs)
 
     def _record(self, outputs: dict[str, Tensor]) -> None:
         """The sandbox takes these hooks away."""

@@ -6,9 +6,9 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from precision_plugin._core.model import regions
+from precision_plugin._forward import regions
+from precision_plugin._trees import cast, tensors_in
 from precision_plugin.amp._state import State
 
 
@@ -33,7 +33,7 @@ def _with_casts(function: Callable[..., Any], choose: Callable[[torch.dtype, Any
         if half is None:
             return function(*args, **kwargs)
         dtype = choose(half, (args, kwargs))
-        args, kwargs = regions.cast((args, kwargs), dtype)
+        args, kwargs = cast((args, kwargs), dtype)
         with regions.casts_disabled() if dtype is not half else nullcontext():
             return function(*args, **kwargs)
 
@@ -41,7 +41,7 @@ def _with_casts(function: Callable[..., Any], choose: Callable[[torch.dtype, Any
 
 
 def _widest(half: torch.dtype, arguments: Any) -> torch.dtype:
-    dtypes = [t.dtype for t in regions.flatten(arguments) if isinstance(t, Tensor) and t.is_floating_point()]
+    dtypes = [t.dtype for t in tensors_in(arguments) if t.is_floating_point()]
     return functools.reduce(torch.promote_types, dtypes, half)
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin._core import policy
-from precision_plugin._core.engine import Engine, make_engine
+from precision_plugin._arguments import parse_count
+from precision_plugin._engine import Engine
+from precision_plugin._policy import make_policy
 from precision_plugin.amp._state import State
 from precision_plugin.amp._training import scale_loss
 from precision_plugin.optim._base import OptimizerWrapper
@@ -47,7 +48,7 @@ class _Handle:
 
     def wrap_optimizer(self, optimizer: Optimizer, num_loss: int = 1) -> _NumberedLosses:
         State.by_owner[optimizer] = self._engine
-        self._ids += policy.parse_count("num_loss", num_loss)
+        self._ids += parse_count("num_loss", num_loss)
         State.num_losses = max(State.num_losses, self._ids)
         return _NumberedLosses(optimizer, self._ids - num_loss, num_loss)
 
@@ -65,6 +66,6 @@ def init(
     allow_banned: bool = False,
 ) -> _Handle:
     """apex's older interface. It scales losses; for casts, wrap the forward in `handle.autocast()`."""
-    wanted = policy.make_policy("16-mixed", loss_scale=loss_scale) if enabled else policy.make_policy("32-true")
-    State.latest, State.num_losses = make_engine(wanted, steps_end_batches=True), 1
+    wanted = make_policy("16-mixed", loss_scale=loss_scale) if enabled else make_policy("32-true")
+    State.latest, State.num_losses = Engine(wanted, steps_end_batches=True), 1
     return _Handle(State.latest)

@@ -6,21 +6,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_plugin._core import loops, policy
-from precision_plugin._core.engine import Engine, make_engine, successor
-from precision_plugin._core.model import exemptions, fitting, regions
-from precision_plugin._kernels.formats import HALF
+from precision_plugin import _loops
+from precision_plugin import _policy as policy
+from precision_plugin._arguments import parse_count, parse_flag, refuse_unknown
+from precision_plugin._engine import Engine
+from precision_plugin._forward import fitting, regions
+from precision_plugin._trees import HALF
 from precision_plugin.amp._state import State, listed
 
 
-def _policy(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **arguments: Any) -> policy.Policy:
+def _policy_of(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **arguments: Any) -> policy.Policy:
     if cast_model_type not in (None, False, torch.float32, *HALF):
         raise ValueError(f"cast_model_type={cast_model_type!r} is invalid. Pass torch.float16, bfloat16 or float32.")
     if half not in HALF:
         raise ValueError(f"half_dtype={half!r} is invalid. Pass torch.float16 or torch.bfloat16.")
     half = cast_model_type if cast_model_type in HALF else half
     half_weights = level in ("O2", "O3") if cast_model_type is None else cast_model_type in HALF
-    per_op = level == "O1" if per_op is None else policy.parse_flag("patch_torch_functions", per_op)
+    per_op = level == "O1" if per_op is None else parse_flag("patch_torch_functions", per_op)
     width = "16" if half is torch.float16 else "bf16"
     precision = f"{width}-true" if half_weights else f"{width}-mixed" if per_op else "32-true"
     if arguments["loss_scale"] is None:
@@ -28,7 +30,7 @@ def _policy(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **
     if arguments["master_weights"] is None:
         arguments["master_weights"] = False if arguments.get("stochastic_rounding") else level != "O3"
     norms = arguments.pop("keep_batchnorm_fp32")
-    float32_norms = level != "O3" if norms is None else policy.parse_flag("keep_batchnorm_fp32", norms)
+    float32_norms = level != "O3" if norms is None else parse_flag("keep_batchnorm_fp32", norms)
     return policy.make_policy(precision, float32_norms=float32_norms, shows_half=True, **arguments)
 
 
@@ -36,13 +38,13 @@ def _engine_for(wanted: policy.Policy, owners: list[Any]) -> Engine:
     """Initialising again continues the run that the model or the optimizer already belongs to."""
     earlier = next((State.by_owner[one] for one in owners if one in State.by_owner), None)
     if earlier is None:
-        return make_engine(wanted, steps_end_batches=True)
+        return Engine(wanted, steps_end_batches=True)
     if earlier.policy == wanted:
         return earlier
-    earlier.release()
+    earlier.close()
     for owner in [owner for owner, engine in State.by_owner.items() if engine is earlier]:
         del State.by_owner[owner]
-    return successor(earlier, wanted)
+    return earlier.successor(wanted)
 
 
 def initialize(
@@ -66,9 +68,19 @@ def initialize(
 ) -> Any:
     """Set up models and optimizers in place, and return them as they were given.
 
-    `half_dtype=torch.bfloat16` chooses bfloat16. `options` are further keywords of AmpPrecision,
-    such as `keep_float32` or `growth_interval`.
+    Args:
+        models, optimizers: One of each, or lists.
+        opt_level: "O0" is float32, as is `enabled=False`. "O1" is autocast, "O2" half weights with masters, and "O3"
+            half weights alone.
+        cast_model_type, patch_torch_functions, keep_batchnorm_fp32, master_weights: Override the level, as in apex.
+        loss_scale, min_loss_scale, max_loss_scale: "dynamic", "adaptive" or a number, and the range of one that moves.
+        cast_model_outputs: The dtype that the models return, in the place of float32.
+        num_losses: How many scales `amp.state_dict` lists at least.
+        verbosity: Accepted, and without effect.
+        half_dtype: torch.float16 or torch.bfloat16.
+        options: Further keywords of AmpPrecision, such as `keep_float32` or `growth_interval`.
     """
+    refuse_unknown("amp.initialize", list(options), policy.make_policy)
     level = policy.parse_opt_level(opt_level) if enabled else "O0"
     model_list, optimizer_list = listed(models), listed(optimizers)
     if not all(isinstance(m, nn.Module) for m in model_list) or not all(
@@ -79,12 +91,12 @@ def initialize(
         raise ValueError("skip_together needs batches, which amp does not know. Name both optimizers in scale_loss.")
     wanted = policy.make_policy("32-true")
     if enabled:
-        wanted = _policy(
+        wanted = _policy_of(
             level, half_dtype, cast_model_type, patch_torch_functions, keep_batchnorm_fp32=keep_batchnorm_fp32,
             master_weights=master_weights, loss_scale=loss_scale, max_scale=max_loss_scale,
             min_scale=policy.MIN_SCALE if min_loss_scale is None else min_loss_scale, **options,
         )  # fmt: skip
-    count = policy.parse_count("num_losses", num_losses)
+    count = parse_count("num_losses", num_losses)
     engine = _start(wanted, model_list, optimizer_list, cast_model_outputs)
     engine.allow_loss_ids(count)
     State.latest, State.num_losses = engine, count
@@ -98,19 +110,19 @@ def initialize(
 
 def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optimizer], outputs: Any) -> Engine:
     parts = [module for root in roots for module in root.modules()]
-    engine = _engine_for(wanted, [*parts, *optimizers])
+    Engine(wanted).check(roots, optimizers)
     for root in roots:
-        exemptions.check_names(root, wanted)
         wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in root.modules())
         if wanted.half_weights and wrapped and not any(part in State.by_owner for part in parts):
             raise ValueError(
                 "amp.initialize got a model inside DistributedDataParallel, which would stop averaging once its "
                 "weights are cast. Call amp.initialize first, then wrap the model."
             )
+    engine = _engine_for(wanted, [*parts, *optimizers])
     for root in roots:
         while isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel):
             root = root.module
-        if loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
+        if _loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
             inputs = wanted.compute_dtype if wanted.half_weights else None
             region = regions.Region(
                 wanted.compute_dtype,

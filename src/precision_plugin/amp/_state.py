@@ -1,4 +1,4 @@
-"""Which engine belongs to which model and optimizer: the package's only global state."""
+"""Which engine belongs to which model and optimizer, since apex's functions are given none."""
 
 import weakref
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_plugin._core.engine import Engine
-from precision_plugin._core.step import optimizers as _optimizers
+from precision_plugin._engine import Engine
+from precision_plugin._step.parts import family
 
 
 class State:
@@ -29,5 +29,5 @@ def latest_engine() -> Engine:
 
 
 def engine_of(optimizers: list[Optimizer]) -> Engine:
-    members = (member for optimizer in optimizers for member in _optimizers.family(optimizer))
+    members = (member for optimizer in optimizers for member in family(optimizer))
     return next((State.by_owner[member] for member in members if member in State.by_owner), None) or latest_engine()

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin._core import checkpoint
-from precision_plugin._core.loss_scale import LossId, ScaleState
-from precision_plugin._core.model.half_weights import exposed_master
-from precision_plugin._core.step import optimizers as _optimizers
-from precision_plugin._kernels.formats import HALF
+from precision_plugin import _checkpoint as checkpoint
+from precision_plugin._gradients.scales import LossId, ScaleState
+from precision_plugin._trees import HALF
+from precision_plugin._weights.owner import exposed_master
 from precision_plugin.amp._state import State, engine_of, latest_engine, listed
+from precision_plugin.optim._stepping import parameters
 
 
 @contextmanager
@@ -44,18 +44,19 @@ def scale_loss(
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The float32 values that the optimizer updates, with the gradients that it will use."""
     engine = engine_of([optimizer])
-    for p in _optimizers.parameters(optimizer):
+    for p in parameters(optimizer):
         yield exposed_master(p) if engine.policy.master_weights and p.dtype in HALF else p
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The scales, in apex's layout."""
+    """The scales, in apex's layout. What `skip_spikes` and `stochastic_rounding` keep goes into the first."""
     scales = latest_engine().scales()
     destination = OrderedDict() if destination is None else destination
     ids = list(dict.fromkeys([*range(State.num_losses), *scales.states]))
     for index, loss_id in enumerate(ids):
         state = scales.states.get(loss_id, ScaleState(scales.get(loss_id), has_held=True))
         destination[f"loss_scaler{index}"] = checkpoint.as_apex(index, loss_id, state)
+    destination["loss_scaler0"] |= {k: v for k, v in latest_engine().state_dict().items() if k in checkpoint.OPTIONAL}
     return destination
 
 

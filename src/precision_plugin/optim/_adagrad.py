@@ -3,8 +3,9 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._arguments import parsed
 from precision_plugin._kernels.rules import ADAGRAD
-from precision_plugin.optim._base import FusedOptimizer, require_not_negative
+from precision_plugin.optim._base import FusedOptimizer
 
 
 class FusedAdagrad(FusedOptimizer):
@@ -14,12 +15,17 @@ class FusedAdagrad(FusedOptimizer):
         s = s + g**2
         p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
 
-    With apex's `adagrad_w_mode`, the decay stays out of g, and p is first multiplied by 1 - lr * weight_decay.
-    All but `lr` go by keyword, since torch and apex order them differently. `foreach` and `fused` change nothing.
+    Args:
+        params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize: As in `torch.optim.Adagrad`.
+            Those after `lr` go by keyword, since torch and apex order them differently.
+        adagrad_w_mode: Keep the decay out of g, and first multiply p by 1 - lr * weight_decay.
+        set_grad_none, state_bits, master_weights: As in FusedAdam.
+        foreach, fused: Accepted, and without effect.
     """
 
     _rule = ADAGRAD
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
@@ -37,12 +43,8 @@ class FusedAdagrad(FusedOptimizer):
         state_bits: int = 32,
         master_weights: bool = False,
     ) -> None:
-        numbers = dict(
+        defaults = dict(
             lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
+            eps=eps, adagrad_w_mode=adagrad_w_mode, maximize=maximize, foreach=foreach, fused=fused,
         )  # fmt: skip
-        require_not_negative(**numbers)
-        flags = dict(adagrad_w_mode=adagrad_w_mode, maximize=maximize, foreach=foreach, fused=fused)
-        super().__init__(
-            params, {**numbers, **flags, "differentiable": False}, set_grad_none, state_bits, master_weights
-        )
+        super().__init__(params, {**defaults, "differentiable": False}, set_grad_none, state_bits, master_weights)

@@ -5,10 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._arguments import Betas, parsed
 from precision_plugin._kernels.rules import ADAM
-from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
-
-Betas = tuple[float | Tensor, float | Tensor]
+from precision_plugin.optim._base import FusedOptimizer
 
 
 class FusedAdam(FusedOptimizer):
@@ -18,14 +17,20 @@ class FusedAdam(FusedOptimizer):
         v = beta2 * v + (1 - beta2) * g**2
         p = p - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    As in apex, `weight_decay` is AdamW's unless `adam_w_mode=False`. That, or torch's spelling
-    `decoupled_weight_decay=False`, adds it to the gradient as `torch.optim.Adam` does.
-    With `master_weights`, half parameters get float32 masters. `state_bits=8` keeps m and v in 8 bits.
-    `foreach`, `fused` and `capturable` are accepted and change nothing.
+    Args:
+        params, lr, betas, eps, amsgrad, maximize, differentiable: As in `torch.optim.Adam`.
+        weight_decay: AdamW's, as in apex, unless one of the next two is False.
+        adam_w_mode, decoupled_weight_decay: False adds the decay to the gradient, as `torch.optim.Adam` does.
+        bias_correction: False leaves out the divisions by 1 - beta**t.
+        set_grad_none: Whether `zero_grad` frees the gradients, or fills them with zeros.
+        state_bits: 32, or 8 to keep the moments in 8 bits.
+        master_weights: Give half parameters float32 masters, which the saved state then holds.
+        foreach, fused, capturable: Accepted, and without effect.
     """
 
     _rule = ADAM
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
@@ -47,9 +52,7 @@ class FusedAdam(FusedOptimizer):
         state_bits: int = 32,
         master_weights: bool = False,
     ) -> None:
-        betas = checked_betas(betas)
-        require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
-        modes = {bool(mode) for mode in (adam_w_mode, decoupled_weight_decay) if mode is not None}
+        modes = {adam_w_mode, decoupled_weight_decay} - {None}
         if len(modes) > 1:
             raise ValueError("adam_w_mode and decoupled_weight_decay mean the same but disagree. Pass only one.")
         defaults = dict(
@@ -63,9 +66,10 @@ class FusedAdam(FusedOptimizer):
 class FusedAdamW(FusedAdam):
     """`torch.optim.AdamW` in one pass (Loshchilov and Hutter, arXiv:1711.05101).
 
-    Before Adam's update, p = p * (1 - lr * weight_decay). The keywords are FusedAdam's.
+    Before Adam's update, p = p * (1 - lr * weight_decay). The arguments are FusedAdam's.
     """
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,

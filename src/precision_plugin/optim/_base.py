@@ -8,63 +8,47 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._arguments import parse_state_bits
+from precision_plugin._interrupts import uninterrupted
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.rules import Rule
-from precision_plugin.optim._coded_state import load_in_8_bits, parse_state_bits
+from precision_plugin._weights.store import closed
+from precision_plugin.optim._coded_state import load_in_8_bits
 from precision_plugin.optim._float32_state import keep_float32_state
 from precision_plugin.optim._masters import save_and_load_masters
 from precision_plugin.optim._step_counts import save_counts_on_host
-from precision_plugin.optim._update import PLAIN_STORAGE, Storage, Update, torch_rule
-
-
-def require_not_negative(**values: float | Tensor) -> None:
-    for name, value in values.items():
-        if isinstance(value, Tensor) and value.numel() != 1:
-            raise ValueError(f"{name} is a tensor of {value.numel()} elements. Pass a single number.")
-        if not value >= 0:
-            raise ValueError(f"{name}={value} is invalid. Pass a number that is 0 or more.")
-
-
-def checked_betas(betas: Any) -> tuple[Any, Any]:
-    if isinstance(betas, bool):
-        raise TypeError("The third argument is betas, as in torch. Pass apex's bias_correction by keyword.")
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise ValueError(f"betas={betas} is invalid. Pass two numbers that are at least 0 and below 1.")
-    return betas[0], betas[1]
+from precision_plugin.optim._stepping import Update, parameters, torch_rule
 
 
 class FusedOptimizer(Optimizer):
     _rule: ClassVar[Rule]
     _step_supports_amp_scaling = True  # torch's GradScaler then hands over grad_scale and found_inf
-    _storage = PLAIN_STORAGE  # not in the groups, where a checkpoint would decide it
+    state_bits, master_weights = 32, False  # not in the groups, where a checkpoint would decide them
 
     def __init__(
-        self,
-        params: ParamsT,
-        defaults: dict[str, Any],
-        set_grad_none: bool,
-        state_bits: int = 32,
-        masters: bool = False,
+        self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool, state_bits: int, master_weights: bool
     ) -> None:
-        self._storage = Storage(parse_state_bits(state_bits), masters=bool(masters))
+        self.state_bits, self.master_weights = parse_state_bits(state_bits), master_weights
         super().__init__(params, {**defaults, "set_grad_none": set_grad_none})
-        if self._storage.state_bits == 8 and (reason := why_not_8_bits(self, self._rule)):
+        if self.state_bits == 8 and (reason := why_not_8_bits(self, self._rule)):
             raise ValueError(f"state_bits=8 does not work here: {reason}.")
         self._register_hooks()
 
     def _register_hooks(self) -> None:
         keep_float32_state(self)
         self.register_state_dict_post_hook(save_counts_on_host)
-        if self._storage.state_bits == 8:
+        if self.state_bits == 8:
             load_in_8_bits(self, self._rule)
-        if self._storage.masters:
+        if self.master_weights:
             save_and_load_masters(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_storage": self._storage}
+        return {**super().__getstate__(), "state_bits": self.state_bits, "master_weights": self.master_weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickling = "defaults" not in vars(self)
+        if "_storage" in state:  # as version 0.2 pickled them
+            self.state_bits, _, self.master_weights = state.pop("_storage")
         super().__setstate__(state)
         if unpickling:
             self._register_hooks()
@@ -88,8 +72,13 @@ class FusedOptimizer(Optimizer):
         scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
         control = Control(grad_scale=scale, found_inf=found_inf, write_grads=scale is not None)
         if self.param_groups:
-            Update(self, self._rule, self.defaults.get("differentiable", False)).run(control)
+            self._update(control)
         return loss
+
+    @uninterrupted
+    def _update(self, control: Control) -> None:
+        with closed(parameters(self)):
+            Update(self, self._rule).run(control)
 
 
 def why_not_8_bits(optimizer: Optimizer, rule: Rule | None) -> str | None:

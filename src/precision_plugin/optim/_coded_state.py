@@ -9,38 +9,34 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._kernels import codes, layouts
-from precision_plugin._kernels.backend import Group, State
-from precision_plugin._kernels.formats import HALF
-from precision_plugin._kernels.rules import Rule
+from precision_plugin._kernels.rules import Group, Rule, State
 from precision_plugin._kernels.torch_lists import bucket_size
-from precision_plugin._torch_shim import has_state_dict_hook, local, on_stored, sharded_like
+from precision_plugin._shims import callers
+from precision_plugin._shims.optimizers import has_state_dict_hook
+from precision_plugin._shims.tensors import local, on_stored, sharded_like
+from precision_plugin._trees import HALF
 
 SMALLEST = 4096  # a tensor with fewer values keeps float32 moments
 
 
-def parse_state_bits(value: object) -> int:
-    if str(value).strip() not in ("8", "32", "8.0", "32.0"):
-        raise ValueError(f"state_bits={value!r} is invalid. Pass 8 or 32.")
-    return int(float(str(value)))
-
-
 class CodedState(dict[str, Any]):
-    """Using a moment's key turns the codes back into float32 moments. The next step encodes those again."""
+    """Any use that would show a moment turns the codes back into float32 moments. The next step encodes those again."""
 
-    def __init__(self, others: dict[str, Any], p: Tensor, names: tuple[Any, ...], records: Tensor) -> None:
+    def __init__(self, others: dict[str, Any], p: Tensor, group: Group, records: Tensor) -> None:
         super().__init__({**others, codes.KEY: records})
-        self.names, self.layout, self._as_sharded = names, _layout(p), sharded_like(p)
+        self.names: tuple[Any, ...] = group.keys[1:]
+        self.layout, self._as_sharded, self._logarithmic = _layout(p), sharded_like(p), group.logarithmic
 
     def decoded(self, device: torch.device | None = None) -> dict[str, Any]:
         """A plain dict. A shard stays on its device."""
-        plain = dict(self.items())
+        plain = dict(super().items())
         if (records := plain.pop(codes.KEY, None)) is None:
             return plain
         device = records.device if self._as_sharded or device is None else device
         moments = [torch.empty_strided(*self.layout, dtype=torch.float32, device=device) for _ in self.names]
         for begin in range(0, moments[0].numel(), size := bucket_size(device)):
             parts = [layouts.flat(moment)[begin : begin + size] for moment in moments]
-            values = codes.decode(codes.records_of(records, begin, size).to(device), len(parts[0]))
+            values = codes.decode(codes.records_of(records, begin, size).to(device), len(parts[0]), self._logarithmic)
             for part, value in zip(parts, values, strict=True):
                 part.copy_(value)
         return plain | dict(
@@ -48,32 +44,17 @@ class CodedState(dict[str, Any]):
         )
 
     def open(self) -> None:
-        self.update(self.decoded())
-        super().pop(codes.KEY, None)
+        if codes.KEY in self:
+            super().update(self.decoded())
+            super().pop(codes.KEY)
 
-    def _open_for(self, key: object) -> None:
-        if key in self.names and codes.KEY in self:
+    def items(self) -> Any:
+        if not callers.is_moving_state():  # the codes can move as they are
             self.open()
+        return super().items()
 
-    def __getitem__(self, key: str) -> Any:
-        self._open_for(key)
-        return super().__getitem__(key)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._open_for(key)
-        super().__setitem__(key, value)
-
-    def __delitem__(self, key: str) -> None:
-        self._open_for(key)
-        super().__delitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._open_for(key)
-        return super().get(key, default)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._open_for(key)
-        return super().pop(key, *default)
+    def __len__(self) -> int:
+        return super().__len__() + (len(self.names) - 1) * (codes.KEY in self)
 
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or (key in self.names and super().__contains__(codes.KEY))
@@ -85,6 +66,23 @@ class CodedState(dict[str, Any]):
         return collections.OrderedDict, (), None, None, iter(self.decoded().items())  # which `weights_only` allows
 
 
+def _opening(name: str, by_key: bool) -> None:
+    """Have dict's method of that name open the codes first; `by_key`, only if it is given a moment's key."""
+
+    def method(self: CodedState, *args: Any, **kwargs: Any) -> Any:
+        if not by_key or args[0] in self.names:
+            self.open()
+        return getattr(dict, name)(self, *args, **kwargs)
+
+    setattr(CodedState, name, method)
+
+
+for _name in "__getitem__ __setitem__ __delitem__ get pop setdefault".split():
+    _opening(_name, by_key=True)
+for _name in "__iter__ __reversed__ __eq__ __ne__ __repr__ __or__ __ror__ __ior__ keys values popitem update".split():
+    _opening(_name, by_key=False)
+
+
 def _layout(p: Tensor) -> tuple[Any, Any]:
     return local(p).shape, local(p).stride()
 
@@ -92,24 +90,25 @@ def _layout(p: Tensor) -> tuple[Any, Any]:
 def _takes_codes(p: Tensor) -> bool:
     shard = local(p)
     is_plain = type(shard) in layouts.PLAIN and shard.dtype in (torch.float32, *HALF) and not shard.is_meta
-    return is_plain and shard.numel() >= SMALLEST and layouts.all_dense_alike([shard])
+    return is_plain and shard.numel() >= SMALLEST and layouts.is_dense(shard)
 
 
 @torch.no_grad()
-def encoded(own: dict[str, Any], p: Tensor, names: tuple[Any, ...]) -> dict[str, Any]:
+def encoded(own: dict[str, Any], p: Tensor, group: Group) -> dict[str, Any]:
     """In 8 bits, where moments that are missing count as zero. State that cannot be so is returned as it is."""
-    if not _takes_codes(p):
-        return own
+    names = [str(name) for name in group.keys[1:]]
     shard, moments = local(p), [local(own.get(name)) for name in names]
+    if not _takes_codes(p) or any(getattr(moment, "is_sparse", False) for moment in moments):
+        return own
     records = codes.blank(shard.numel(), len(names), shard.device)
     if any(moment is not None for moment in moments):
         if not all(isinstance(moment, Tensor) and moment.shape == shard.shape for moment in moments):
             return own
-        flat = [layouts.flat(_laid_out_like(moment.to_dense(), shard)) for moment in moments]
+        flat = [layouts.flat(_laid_out_like(moment, shard)) for moment in moments]
         for begin in range(0, shard.numel(), size := bucket_size(flat[0].device)):  # on the host, if it is loading
             parts = [one[begin : begin + size].to(flat[0].device, torch.float32) for one in flat]
-            codes.records_of(records, begin, size).copy_(codes.encode(parts))
-    return CodedState({key: value for key, value in own.items() if key not in names}, p, names, records)
+            codes.records_of(records, begin, size).copy_(codes.encode(parts, group.logarithmic))
+    return CodedState({key: value for key, value in own.items() if key not in names}, p, group, records)
 
 
 def _laid_out_like(moment: Tensor, shard: Tensor) -> Tensor:
@@ -128,7 +127,7 @@ def refit(group: Group, state: State) -> None:
                 continue
             own.open()
         if all(own.get(str(name)) is not None for name in group.keys[1:]):
-            state[p] = encoded(own, p, group.keys[1:])
+            state[p] = encoded(own, p, group)
 
 
 def _decode_for_saving(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -156,15 +155,15 @@ def load_in_8_bits(optimizer: Optimizer, rule: Rule) -> list[RemovableHandle]:
             for p, key in zip(options["params"], other["params"], strict=False):
                 own = saved["state"].get(key, {})
                 is_whole = group.codes and all(own.get(name) is not None for name in group.keys[1:])
-                if is_whole and isinstance(coded := encoded(own, p, group.keys[1:]), CodedState):
+                if is_whole and isinstance(coded := encoded(own, p, group), CodedState):
                     loading[p] = coded
-                    saved["state"][key] = {name: value for name, value in coded.items() if name != codes.KEY}
+                    saved["state"][key] = {name: value for name, value in dict.items(coded) if name != codes.KEY}
 
     def after(optimizer: Optimizer) -> None:
         save_as_float32(optimizer)
         while loading:
             p, coded = loading.popitem()
-            coded.update(optimizer.state[p])
+            dict.update(coded, optimizer.state[p])
             optimizer.state[p] = coded
 
     return [

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin._torch_shim import run_state_dict_hooks
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (p for group in optimizer.param_groups for p in group["params"])
+from precision_plugin._interrupts import uninterrupted
+from precision_plugin._shims.optimizers import run_state_dict_hooks
+from precision_plugin.optim._stepping import parameters
 
 
 class _State(MutableMapping[Tensor, Any]):
@@ -25,7 +23,7 @@ class _State(MutableMapping[Tensor, Any]):
         for part in self._parts:
             if p in part.state:
                 return part.state
-        return next((part.state for part in self._parts if any(p is own for own in _parameters(part))), {})
+        return next((part.state for part in self._parts if any(p is own for own in parameters(part))), {})
 
     def __getitem__(self, p: Tensor) -> Any:
         return self._of(p)[p]
@@ -54,6 +52,9 @@ class Combined(Optimizer):
 
     Its `param_groups` are those of the parts, in order, so one scheduler serves all. A new group goes to the last
     part. Under the plugin the parts share one clip and one skip, and each that it knows runs on the kernels.
+
+    Args:
+        optimizers: The parts. No parameter may be in two of them.
     """
 
     def __init__(self, *optimizers: Optimizer) -> None:
@@ -69,7 +70,7 @@ class Combined(Optimizer):
         first, *others = (part.defaults for part in self.optimizers)
         self.defaults = {name: value for name, value in first.items() if all(name in other for other in others)}
         if "betas" not in self.defaults and all({"momentum", "betas"} & own.keys() for own in (first, *others)):
-            self.defaults["momentum"] = None  # so that a scheduler cycles it; see `_ready_parts`
+            self.defaults["momentum"] = None  # so that a scheduler cycles it; see `_step_parts`
         super().__setstate__({})  # sets up the hooks, without the groups that __init__ would make
 
     def _refuse_shared(self, new: list[Any]) -> None:
@@ -110,20 +111,20 @@ class Combined(Optimizer):
         for part in self.optimizers:
             part.zero_grad(*args, **kwargs)
 
-    def _ready_parts(self) -> list[Optimizer]:
+    @uninterrupted
+    def _step_parts(self) -> None:
         """A scheduler that cycles momentum knows one name for it, which a part with betas would not read."""
         for part in self.optimizers:
             for group in part.param_groups if "momentum" not in part.defaults else ():
                 if "momentum" in group and "betas" in group:
                     group["betas"] = (group["momentum"], *group["betas"][1:])
-        return [part for part in self.optimizers if part.param_groups]
+            part.step()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Call `closure` once, step each part, and return what `closure` returned."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for part in self._ready_parts():
-            part.step()
+        self._step_parts()
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._kernels.formats import HALF
+from precision_plugin._trees import HALF, widened
 
 
 def widen_state(optimizer: Optimizer) -> None:
     """For state that was made in half precision, as Adagrad's constructor does."""
     for p, state in optimizer.state.items():
         if isinstance(p, Tensor) and p.dtype in HALF and isinstance(state, dict):
-            state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})
+            dict.update(state, {key: widened(value) for key, value in dict.items(state) if isinstance(value, Tensor)})
 
 
 def _unrounded(loaded: Any, saved: Any, originals: dict[int, Tensor]) -> Any:

@@ -6,30 +6,36 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from precision_plugin._kernels.formats import HALF
+from precision_plugin._arguments import Betas, parsed
 from precision_plugin._kernels.rules import LAMB
-from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
-from precision_plugin.optim._update import refuse_shards
+from precision_plugin._trees import HALF
+from precision_plugin.optim._base import FusedOptimizer
+from precision_plugin.optim._stepping import parameters, refuse_shards
 
 
 class FusedLAMB(FusedOptimizer):
     """LAMB as apex defines it (You et al., arXiv:1904.00962).
 
-    The gradients of all groups are clipped together to `max_grad_norm` (0 or None: not at all).
-    With u as Adam's direction plus `weight_decay * p`, each tensor then moves by
+    With u as Adam's direction plus `weight_decay * p`, each tensor moves as follows. The ratio is 1 if a norm is 0.
 
         p = p - lr * u * norm(p) / norm(u)
 
-    The ratio is 1 where either norm is 0, and in groups without decay unless `use_nvlamb`.
+    Args:
+        max_grad_norm: The gradients of all groups are first clipped together to this. 0 or None does not clip.
+        use_nvlamb: Apply the ratio in groups without decay too.
+        grad_averaging: With False, the first moment takes all of the gradient.
+        params, lr, betas, eps, weight_decay, adam_w_mode, bias_correction, maximize: As in FusedAdam.
+        set_grad_none, state_bits, master_weights: As in FusedAdam. amsgrad must stay False.
     """
 
     _rule = LAMB
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-6,
         weight_decay: float = 0.01,
         amsgrad: bool = False,
@@ -44,8 +50,6 @@ class FusedLAMB(FusedOptimizer):
         state_bits: int = 32,
         master_weights: bool = False,
     ) -> None:
-        betas = checked_betas(betas)
-        require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay, max_grad_norm=max_grad_norm or 0.0)
         if amsgrad:
             raise ValueError("LAMB has no AMSGrad variant. Drop amsgrad=True, or use FusedAdamW.")
         defaults = dict(
@@ -63,25 +67,27 @@ class FusedLAMB(FusedOptimizer):
 class FusedMixedPrecisionLamb(FusedLAMB):
     """FusedLAMB that keeps float32 masters of half parameters, and saves them in its state.
 
-    `step` is the count that each parameter starts from. All half parameters get masters, whatever
-    `reduced_precision_dtype` says. The keywords are FusedLAMB's.
+    Args:
+        step: The count that each parameter starts from.
+        reduced_precision_dtype: Accepted, and without effect: all half parameters get masters.
+        params, lr, options: As in FusedLAMB.
     """
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        step: int = 0,
+        step: float = 0,
         *,
         reduced_precision_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        require_not_negative(step=step)
         if reduced_precision_dtype not in (None, *HALF):
             raise ValueError(
                 f"reduced_precision_dtype={reduced_precision_dtype!r} is invalid. "
                 "Pass torch.float16, torch.bfloat16 or None."
             )
         super().__init__(params, lr, **{"master_weights": True, **options})
-        for p in [p for group in self.param_groups for p in group["params"] if step]:
+        for p in parameters(self) if step else ():
             self.state[p]["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")

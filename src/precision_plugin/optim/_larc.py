@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
+from precision_plugin._arguments import parsed
 from precision_plugin._kernels.backend import SQUARES
-from precision_plugin.optim._base import OptimizerWrapper, require_not_negative
-from precision_plugin.optim._update import refuse_shards
+from precision_plugin.optim._base import OptimizerWrapper
+from precision_plugin.optim._stepping import refuse_shards
 
 
 class LARC(OptimizerWrapper):
@@ -22,13 +23,15 @@ class LARC(OptimizerWrapper):
         a = min(a / lr, 1)      (with `clip`)
         g = a * (g + weight_decay * p)
 
-    and the inner optimizer then steps without decay.
+    Args:
+        optimizer: The inner one, which then steps without decay.
+        trust_coefficient, clip, eps: As above.
     """
 
+    @parsed
     def __init__(
         self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
     ) -> None:
-        require_not_negative(trust_coefficient=trust_coefficient, eps=eps)
         super().__init__(optimizer)
         refuse_shards(optimizer, "LARC")
         self.trust_coefficient, self.clip, self.eps = trust_coefficient, clip, eps

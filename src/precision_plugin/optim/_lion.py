@@ -3,24 +3,30 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._arguments import Betas, parsed
 from precision_plugin._kernels.rules import LION
-from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
+from precision_plugin.optim._base import FusedOptimizer
 
 
 class FusedLion(FusedOptimizer):
     """Lion in one pass (Chen et al., arXiv:2302.06675).
 
-    p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
-    m = beta2 * m + (1 - beta2) * g
+        p = p * (1 - lr * weight_decay) - lr * sign(beta1 * m + (1 - beta1) * g)
+        m = beta2 * m + (1 - beta2) * g
+
+    Args:
+        lr, betas, weight_decay: As above. Take a rate 3 to 10 times below AdamW's, and a decay as much above.
+        params, maximize, set_grad_none, state_bits, master_weights: As in FusedAdam.
     """
 
     _rule = LION
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        betas: Betas = (0.9, 0.99),
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
@@ -28,6 +34,5 @@ class FusedLion(FusedOptimizer):
         state_bits: int = 32,
         master_weights: bool = False,
     ) -> None:
-        require_not_negative(lr=lr, weight_decay=weight_decay)
-        defaults = dict(lr=lr, betas=checked_betas(betas), weight_decay=weight_decay, maximize=maximize)
+        defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize)
         super().__init__(params, defaults, set_grad_none, state_bits, master_weights)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin._kernels.formats import HALF, blank_master, master_of, set_master, split
-from precision_plugin._kernels.half_weight import StoredParameter, true_copy
+from precision_plugin._kernels.formats import master_of
+from precision_plugin._trees import HALF
+from precision_plugin._weights.store import StoredParameter, load_master, true_copy
 
 _KEY = "master_param"  # as in apex
 
@@ -16,12 +16,6 @@ _KEY = "master_param"  # as in apex
 def _is_plain_half(p: Tensor) -> bool:
     """Under the plugin, a weight's digits are saved with its model."""
     return not isinstance(p, StoredParameter) and p.dtype in HALF
-
-
-def give_masters(params: list[Tensor]) -> None:
-    for p in params:
-        if p.grad is not None and p.dtype in HALF and master_of(p) is None:
-            set_master(p, blank_master(p))
 
 
 def _keyed(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, Any]]:
@@ -50,8 +44,7 @@ def save_and_load_masters(optimizer: Optimizer) -> None:
         while loading:
             p, value = loading.popitem()
             if _is_plain_half(p) and value.shape == p.shape:
-                set_master(p, blank_master(p))
-                split(value.to(p.device), torch.empty_like(p), master_of(p))
+                load_master(p, value)
 
     optimizer.register_state_dict_post_hook(save)
     optimizer.register_load_state_dict_pre_hook(before, prepend=True)

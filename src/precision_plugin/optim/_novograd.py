@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._arguments import Betas, parsed
 from precision_plugin._kernels.rules import NOVOGRAD
-from precision_plugin.optim._base import FusedOptimizer, checked_betas, require_not_negative
-from precision_plugin.optim._update import refuse_shards
+from precision_plugin.optim._base import FusedOptimizer
+from precision_plugin.optim._stepping import refuse_shards
 
 
 class FusedNovoGrad(FusedOptimizer):
@@ -19,18 +20,22 @@ class FusedNovoGrad(FusedOptimizer):
         m = beta1 * m + (1 - beta1) * g
         p = p - lr * (m / (1 - beta1**t) / d + weight_decay * p)
 
-    With `reg_inside_moment`, as in the paper, m takes g / d + weight_decay * p, and p moves by m alone.
-    Without `grad_averaging`, m takes all of g. With `norm_type=0` or infinity, sqrt(v) is the running
-    mean of the largest magnitude.
+    Args:
+        lr, betas, eps, weight_decay, init_zero: As above. amsgrad must stay False.
+        reg_inside_moment: As in the paper, m takes g / d + weight_decay * p, and p moves by m alone.
+        grad_averaging: With False, m takes all of g.
+        norm_type: 2. With 0 or infinity, sqrt(v) is the running mean of the largest magnitude.
+        params, bias_correction, maximize, set_grad_none, state_bits, master_weights: As in FusedAdam.
     """
 
     _rule = NOVOGRAD
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
@@ -45,8 +50,6 @@ class FusedNovoGrad(FusedOptimizer):
         state_bits: int = 32,
         master_weights: bool = False,
     ) -> None:
-        betas = checked_betas(betas)
-        require_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         if amsgrad:
             raise ValueError("NovoGrad has no AMSGrad variant. Drop amsgrad=True, or use FusedAdamW.")
         if norm_type not in (0, 2, math.inf):

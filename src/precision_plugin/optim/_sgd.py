@@ -3,8 +3,9 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from precision_plugin._arguments import parsed
 from precision_plugin._kernels.rules import SGD
-from precision_plugin.optim._base import FusedOptimizer, require_not_negative
+from precision_plugin.optim._base import FusedOptimizer
 
 
 class FusedSGD(FusedOptimizer):
@@ -14,12 +15,16 @@ class FusedSGD(FusedOptimizer):
         b = momentum * b + (1 - dampening) * g      (b = g at the first step)
         p = p - lr * (g + momentum * b if nesterov else b)
 
-    With apex's `wd_after_momentum`, the decay is added in the last line and stays out of b.
-    `foreach`, `fused` and apex's `materialize_master_grads` are accepted and change nothing.
+    Args:
+        params, lr, momentum, dampening, weight_decay, nesterov, maximize, differentiable: As in `torch.optim.SGD`.
+        wd_after_momentum: Add the decay in the last line, so that it stays out of b.
+        set_grad_none, state_bits, master_weights: As in FusedAdam.
+        foreach, fused, materialize_master_grads: Accepted, and without effect.
     """
 
     _rule = SGD
 
+    @parsed
     def __init__(
         self,
         params: ParamsT,
@@ -39,7 +44,6 @@ class FusedSGD(FusedOptimizer):
         state_bits: int = 32,
         master_weights: bool = False,
     ) -> None:
-        require_not_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum needs a momentum above 0 and dampening=0.")
         defaults = dict(

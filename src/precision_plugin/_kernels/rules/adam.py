@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
-from precision_plugin._torch_shim import foreach, fused_adam
+from precision_plugin._shims.optimizers import fused_adam
+from precision_plugin._shims.tensors import foreach
 
 
 class Settings(NamedTuple):

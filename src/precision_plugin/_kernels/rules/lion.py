@@ -7,7 +7,7 @@ m = beta2 * m + (1 - beta2) * g
 from typing import NamedTuple
 
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
-from precision_plugin._torch_shim import foreach
+from precision_plugin._shims.tensors import foreach
 
 
 class Settings(NamedTuple):
@@ -41,4 +41,5 @@ LION = Rule(
     _formula,
     example=dict(lr=0.1, betas=(0.9, 0.5), weight_decay=0.1),
     coded_moments=1,
+    logarithmic=True,
 )

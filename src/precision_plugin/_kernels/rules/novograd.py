@@ -12,7 +12,7 @@ import torch
 
 from precision_plugin._kernels.rules.adam import corrections
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
-from precision_plugin._torch_shim import foreach
+from precision_plugin._shims.tensors import foreach
 
 
 class Settings(NamedTuple):

@@ -9,10 +9,28 @@ import torch
 from torch import Tensor
 
 from precision_plugin._kernels import codes
-from precision_plugin._kernels.backend import Group
-from precision_plugin._torch_shim import foreach
+from precision_plugin._shims.tensors import foreach
 
+SEED = "rounding_seed"  # in the state of a parameter that got it after the run had begun
 Options = dict[str, Any]  # one of an optimizer's `param_groups`
+State = dict[Tensor, dict[str, Any]]  # an optimizer's
+
+
+class Group(NamedTuple):
+    """A parameter group as its rule reads it. csrc/bind/rows.h knows the order of the fields."""
+
+    lr: float | Tensor
+    settings: Any  # the rule's named tuple
+    params: Sequence[Tensor]  # those without a gradient are passed over
+    keys: tuple[str | None, ...]  # in a parameter's state: its step count, or None, and then its moments
+    scalar: str | None = None  # the key of state that is one number for the whole tensor
+    codes: str | None = None  # the key under which a parameter may have its moments in 8 bits
+    seeds: dict[int, int] = {}  # noqa: RUF012  # by a parameter's id, if random bits are drawn
+    stochastic: bool = False  # bfloat16 weights that have no master are rounded at random
+    logarithmic: bool = False  # see `Rule.logarithmic`
+
+    def codes_of(self, p: Tensor, state: State) -> Tensor | None:
+        return None if self.codes is None else state.get(p, {}).get(self.codes)
 
 
 class Operands(NamedTuple):
@@ -72,6 +90,7 @@ class Rule:
     initial: Callable[[Options], float] | None = None  # what fills new moments, from the optimizer's defaults
     scalar: str | None = None  # see `Group.scalar`
     coded_moments: int = 0  # as in its struct
+    logarithmic: bool = False  # its lone moment counts by its sign, so a small one must keep its digits
     coded: bool = False  # see `in_8_bits`
 
     @cached_property
@@ -85,12 +104,13 @@ class Rule:
         on_device = isinstance(lr, Tensor) and (not lr.is_cpu or lr.requires_grad)
         keys = self.state(options)
         coded = codes.KEY if self.coded and len(keys) == 1 + self.coded_moments else None
-        return Group(
-            lr if on_device else float(lr), self.settings(options), options["params"], keys, self.scalar, coded
-        )
+        rate, settings = lr if on_device else float(lr), self.settings(options)
+        return Group(rate, settings, options["params"], keys, self.scalar, coded, logarithmic=self.logarithmic)
 
 
-def with_random_bits(groups: list[Group], stochastic: bool) -> list[Group]:
-    """They follow from a parameter's place in the optimizer and from its step, which must therefore be counted."""
-    seeds = {id(p): place for place, p in enumerate([p for group in groups for p in group.params])}
+def with_random_bits(groups: list[Group], state: State, stochastic: bool) -> list[Group]:
+    """They follow from a parameter's place in the optimizer, its seed, and its step, which is therefore counted."""
+    params = enumerate([p for group in groups for p in group.params])
+    own = {id(p): one[SEED] for p, one in state.items() if SEED in one} if stochastic else {}
+    seeds = {id(p): (place + 0x9E3779B1 * own.get(id(p), 0)) % 2**32 for place, p in params}
     return [group._replace(keys=("step", *group.keys[1:]), seeds=seeds, stochastic=stochastic) for group in groups]

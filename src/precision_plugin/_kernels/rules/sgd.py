@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
-from precision_plugin._torch_shim import foreach, fused_sgd
+from precision_plugin._shims.optimizers import fused_sgd
+from precision_plugin._shims.tensors import foreach
 
 
 class Settings(NamedTuple):
@@ -33,14 +34,15 @@ def _formula(s: Settings, o: Operands) -> None:
     for buffers in o.moments:
         foreach.mul_(buffers, o.unless_skipped(s.momentum, 1.0))
         foreach.add_(buffers, updates, alpha=1 - s.dampening)
-        updates = foreach.add(updates, buffers, alpha=s.momentum) if s.nesterov else buffers
+        # A sparse gradient can be added to a dense buffer, but not the reverse.
+        updates = foreach.add(foreach.mul(buffers, s.momentum), updates) if s.nesterov else buffers
     o.shrink_weights(s)
     o.move_weights(foreach.mul(updates, 1.0))  # copies
 
 
 def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
     o.shrink_weights(s)
-    fused_sgd(
+    fused_sgd()(
         o.weights, o.grads, o.moments[0] if o.moments else [],
         weight_decay=0.0 if s.decoupled else s.weight_decay, momentum=s.momentum, lr=o.lr, dampening=s.dampening,
         nesterov=s.nesterov, maximize=s.maximize, is_first_step=False, grad_scale=grad_scale, found_inf=o.found_inf,

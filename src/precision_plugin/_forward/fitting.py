@@ -1,0 +1,129 @@
+"""Fits models to a policy, follows them as they grow, and gives them back as they were."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from precision_plugin._forward import autocast_rules, hooks
+from precision_plugin._forward.regions import Region, drop_stale_casts, follow_autocast, follow_weight, in_float32
+from precision_plugin._policy import Policy
+from precision_plugin._shims.modules import contents, own_parameters
+from precision_plugin._trees import HALF
+from precision_plugin._weights.exemptions import UNCAST, Exemptions, check_names, is_norm
+from precision_plugin._weights.owner import Weights
+from precision_plugin._weights.store import stores_of
+from precision_plugin._weights.true_weights import TrueWeight
+
+
+def _widen_statistics(module: nn.Module, saved: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, buffer in module.named_buffers(prefix[:-1], recurse=False):
+        if buffer.dtype in HALF and name in saved:
+            saved[name] = saved[name].float()
+
+
+def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[RemovableHandle]:
+    if module in exemptions.kept:
+        return Region(torch.float32, widens=True).install(module)
+    own = own_parameters(module)
+    if module in exemptions.inside or (own and all(isinstance(p, TrueWeight) for p in own) and policy.float32_norms):
+        return []
+    added = []
+    if isinstance(module, UNCAST) or (is_norm(module) and not policy.float32_norms):
+        added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
+    elif isinstance(module, nn.RNNBase) and policy.compute_dtype is torch.bfloat16:
+        # CUDA's autocast would run it in float16, for which there is no loss scale.
+        added += Region(torch.float32).install(module)
+        added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
+    elif isinstance(module, nn.LSTM):
+        added.append(module.register_forward_pre_hook(follow_autocast, with_kwargs=True))
+    if hasattr(module, "running_var") and not policy.float32_norms:
+        added.append(module.register_state_dict_post_hook(_widen_statistics))
+    if own and policy.cache_casts and not policy.half_weights:
+        added.append(module.register_forward_pre_hook(drop_stale_casts))
+    return added
+
+
+def _shape(modules: list[nn.Module], params: list[Tensor]) -> int:
+    return hash((*map(id, modules), *map(id, params), *map(type, params)))
+
+
+def add_hooks(root: nn.Module, handles: list[RemovableHandle]) -> None:
+    """A front end's, which go when the others do."""
+    hooks.add(root, handles)
+    hooks.guard(root)
+    hooks.conceal(root)
+
+
+class Models:
+    """The models of one engine, held weakly."""
+
+    def __init__(self, policy: Policy, weights: Weights) -> None:
+        self._policy, self._weights = policy, weights
+        self._shapes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # when last fitted
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self.roots)
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return list(self._shapes)
+
+    def parameters(self) -> list[Tensor]:
+        return [p for root in self._shapes for p in contents(root)[1]]
+
+    def add(self, root: nn.Module) -> None:
+        check_names(root, self._policy)
+        if root not in self._shapes:  # an earlier run may have left its hooks and half weights
+            self._unhook(root.modules())
+            for earlier in stores_of(list(root.parameters())):
+                if earlier is not self._weights and isinstance(earlier, Weights):
+                    earlier.give_back([root])
+            self._shapes[root] = 0
+        self.refresh()
+
+    def refresh(self) -> tuple[list[nn.Module], list[Tensor]]:
+        """Fit whatever is new, and return all modules and their parameters."""
+        all_modules, all_params, has_thawed = list[nn.Module](), list[Tensor](), self._weights.has_thawed()
+        for root, shape in list(self._shapes.items()):
+            modules, params = contents(root)
+            if (has_thawed or shape != _shape(modules, params)) and self._policy.compute_dtype is not torch.float32:
+                self._fit(root, modules)
+                self._shapes[root] = _shape(modules, params)
+            all_modules += modules
+            all_params += params
+        return all_modules, all_params
+
+    def _fit(self, root: nn.Module, modules: list[nn.Module]) -> None:
+        autocast_rules.hold(self)
+        exemptions = Exemptions(root, self._policy)
+        self._weights.convert(root, exemptions)
+        for module in modules:
+            if module not in self._hooked and module not in exemptions.scripted:
+                added = _casts(module, self._policy, exemptions)
+                if added or any(isinstance(p, TrueWeight) for p in own_parameters(module)):
+                    hooks.add(module, added)
+                    self._hooked.add(module)
+        for metric in exemptions.metrics:
+            hooks.wrap(metric, "update", in_float32)
+            self._hooked.add(metric)
+        hooks.conceal(root)
+
+    def _unhook(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            hooks.remove(module)
+            self._hooked.discard(module)
+
+    def release(self, some: list[nn.Module] | None = None) -> None:
+        """These, or else all, with whatever has left them during the run."""
+        roots = self.roots if some is None else some
+        self._unhook([*(module for root in roots for module in root.modules()), *(() if some else self._hooked)])
+        self._weights.give_back(roots, strays=some is None)
+        for root in roots:
+            self._shapes.pop(root, None)
+        if not self._shapes:
+            autocast_rules.let_go(self)

@@ -1,0 +1,156 @@
+"""Runs a module's forward under other casts than those around it.
+
+This is done with forward hooks, which hold in any thread and on DataParallel's replicas.
+"""
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from precision_plugin._shims.modules import own_parameters
+from precision_plugin._shims.tensors import version
+from precision_plugin._trees import HALF, cast, tensors_in, widened
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[int, int, str, bool, torch.dtype, bool]] = []
+        self.versions: dict[int, int] = {}
+
+
+_thread = _Thread()
+
+
+def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
+    """By the weights, since a forward may move its input. DataParallel's replicas list none."""
+    candidates: list[Any] = own_parameters(module)
+    candidates = candidates or [*itertools.islice(module.parameters(), 1), *tensors_in(args)]
+    return str(candidates[0].device.type) if candidates else "cpu"
+
+
+@functools.cache
+def _autocast_devices() -> tuple[str, ...]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+
+
+class autocast_disabled:
+    """Turn off autocast in this thread."""
+
+    _enabled: Sequence[str] = ()
+
+    def __enter__(self) -> None:
+        self._enabled = list(filter(torch.is_autocast_enabled, _autocast_devices()))
+        for device in self._enabled:
+            torch.set_autocast_enabled(device, False)
+
+    def __exit__(self, *_: object) -> None:
+        for device in self._enabled:
+            torch.set_autocast_enabled(device, True)
+        self._enabled = ()
+
+
+@contextmanager
+def casts_disabled() -> Iterator[None]:
+    """Turn off the optional regions as well.
+
+    The sign of that is float32 as the dtype of the CPU's autocast. Activation checkpointing restores
+    that dtype with the rest of autocast's state, so a forward is repeated under the casts that it had.
+    """
+    with autocast_disabled(), torch.autocast("cpu", torch.float32, enabled=False):
+        yield
+
+
+def casts_are_disabled() -> bool:
+    return torch.get_autocast_dtype("cpu") is torch.float32
+
+
+@dataclass(frozen=True)
+class Region:
+    dtype: torch.dtype  # autocast's; float32 turns it off
+    inputs: torch.dtype | None = None
+    outputs: torch.dtype | None = None
+    widens: bool = False  # half inputs become float32, and float64 ones stay
+    optional: bool = False  # give way to `casts_disabled`
+    uncached: bool = False  # cast a weight anew at each use
+
+    def install(self, module: nn.Module) -> list[RemovableHandle]:
+        """Around the module's present hooks, since some of them compute its weight."""
+        return [
+            module.register_forward_pre_hook(self.enter, with_kwargs=True, prepend=True),
+            module.register_forward_hook(self.leave, always_call=True),
+        ]
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        device = _device_type(module, (args, kwargs))
+        enabled = torch.is_autocast_enabled(device)
+        if self.optional and casts_are_disabled():
+            return None
+        cached = torch.is_autocast_cache_enabled()
+        _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
+        torch.set_autocast_cache_enabled(cached and not self.uncached)
+        torch.set_autocast_enabled(device, self.dtype is not torch.float32)
+        if self.dtype is not torch.float32:  # a float32 region sets nothing that the autocast around it does not reset
+            torch.set_autocast_dtype(device, self.dtype)
+            torch.autocast_increment_nesting()
+        if self.widens:
+            return widened((args, kwargs))
+        return None if self.inputs is None else cast((args, kwargs), self.inputs)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        own = [place for place, entry in enumerate(_thread.open) if entry[:2] == (id(self), id(module))]
+        if not own:
+            return None
+        _, _, device, enabled, dtype, cached = _thread.open[own[-1]]
+        del _thread.open[own[-1] :]  # with any inner regions that Ctrl-C has left open
+        torch.set_autocast_cache_enabled(cached)
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+        if self.dtype is not torch.float32 and torch.autocast_decrement_nesting() == 0:
+            drop_casts()
+        return None if self.outputs is None else cast(output, self.outputs)
+
+
+def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A pre-hook for recurrent layers, which pick their kernel by the input's dtype before autocast acts."""
+    device = _device_type(module, (args, kwargs))
+    if not torch.is_autocast_enabled(device):
+        return None
+    return cast((args, kwargs), torch.get_autocast_dtype(device), (torch.float32, *HALF))
+
+
+def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A pre-hook for layers that need their inputs in their weight's dtype."""
+    weight = getattr(module, "weight_ih_l0" if isinstance(module, nn.RNNBase) else "weight", None)
+    return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
+
+
+def in_float32(module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Surrounds a method other than `forward`."""
+    args, kwargs = widened((args, kwargs))
+    with torch.autocast(_device_type(module, (args, kwargs)), enabled=False):
+        return method(*args, **kwargs)
+
+
+def drop_casts() -> None:
+    """Empty autocast's cache of cast weights."""
+    torch.clear_autocast_cache()
+    _thread.versions.clear()
+
+
+def drop_stale_casts(module: nn.Module, args: Any) -> None:
+    """A pre-hook: autocast would go on serving the old cast of a weight that was written in place."""
+    if torch.compiler.is_compiling():
+        return
+    now = sum([version(p) for p in own_parameters(module)])
+    if _thread.versions.setdefault(id(module), now) != now:
+        drop_casts()
+        _thread.versions[id(module)] = now

@@ -1,0 +1,84 @@
+"""What one batch did, and what that means for the scales."""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin._gradients.ranks import Ranks
+from precision_plugin._gradients.scales import LossId, Scales
+from precision_plugin._gradients.stats import Flag, GradStats, either
+
+
+@dataclass
+class Batch:
+    """In automatic optimization, a whole accumulation window."""
+
+    losses: dict[LossId, list[Tensor]] = field(default_factory=dict)  # kept only for a scale that moves
+    # The largest true gradient, or infinity, of each loss that this rank measured after its backward.
+    largest: dict[LossId, float] = field(default_factory=dict)
+    left_scaled: LossId | None = None  # the loss whose gradients only the step measures
+    backward_found_inf: Flag = False
+    hooks_found_inf: Flag = False  # in gradients that were left scaled, before user code could erase it
+    steps: list[tuple[weakref.ref[Optimizer], GradStats]] = field(default_factory=list)
+
+    def keep(self, loss_id: LossId, losses: list[Tensor]) -> None:
+        """As copies: a CUDA graph writes over its outputs when it is replayed, and so may the user."""
+        self.losses.setdefault(loss_id, []).extend([loss.detach().clone() for loss in losses])
+
+    def note_largest(self, loss_id: LossId, largest: float) -> None:
+        self.largest[loss_id] = max(largest, self.largest.get(loss_id, 0.0))
+        self.note_found_inf(largest == math.inf)
+
+    def note_found_inf(self, found_inf: Flag) -> None:
+        self.backward_found_inf = either(self.backward_found_inf, found_inf)
+
+    def note_unscaled(self, found_inf: Flag) -> None:
+        if self.left_scaled is not None:
+            self.hooks_found_inf = either(self.hooks_found_inf, found_inf)
+
+    @property
+    def skips(self) -> int:
+        return sum(stats.found_inf for _, stats in self.steps)
+
+    @property
+    def on_host(self) -> bool:
+        return all([stats.on_host for _, stats in self.steps])
+
+    @property
+    def found_inf(self) -> Flag:
+        """Whether anything overflowed, without waiting for the device."""
+        flag = self.backward_found_inf
+        for _, stats in self.steps:
+            flag = either(flag, stats.found_inf_flag)
+        return flag
+
+    def update(self, scales: Scales, ranks: Ranks, only_overflows: bool = False) -> None:
+        """Move each scale once, and forget what moved it.
+
+        A loss that was itself not finite, on any rank, says nothing about its scale. Nor does a spike.
+        """
+        ids = sorted((i for i in self.losses if i in self.largest or self.steps), key=repr)
+        if not ids or not scales.policy.moving_scale:
+            return
+        usual = [stats for _, stats in self.steps if stats.spike is None]
+        by_step = max((math.inf if stats.found_inf else stats.largest for stats in usual), default=0.0)
+        largest = [max(self.largest.get(i, 0.0), by_step if i == self.left_scaled else 0.0) for i in ids]
+        share = ranks.size > 1 and (bool(self.largest) or by_step == math.inf)
+        broken = [
+            float((share or value == math.inf) and not all(loss.isfinite().all() for loss in self.losses[loss_id]))
+            for loss_id, value in zip(ids, largest, strict=True)
+        ]
+        if share:
+            largest, broken = ranks.largest(torch.tensor([largest, broken], dtype=torch.float64, device="cpu")).tolist()
+        for loss_id, value, bad_loss in zip(ids, largest, broken, strict=True):
+            if value < math.inf and only_overflows:
+                continue
+            says_nothing = len(usual) < len(self.steps) if value < math.inf else bad_loss
+            if not says_nothing:
+                scales.update(loss_id, value == math.inf, value)
+            del self.losses[loss_id]
+            self.largest.pop(loss_id, None)

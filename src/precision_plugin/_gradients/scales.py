@@ -1,0 +1,137 @@
+"""Loss scales: plain numbers on the host, one per loss id."""
+
+import math
+from dataclasses import dataclass
+
+from precision_plugin._policy import MIN_SCALE, Policy
+
+LossId = int | str
+MAX_LOSS_IDS = 64
+LONG_RUN = 8  # overflows in a row that count as a bad stretch, to be recovered from
+TARGET = 2.0**9  # the adaptive rule's aim for the largest scaled gradient: 128 times below float16's limit
+LEAP = 2.0**10
+
+
+@dataclass
+class ScaleState:
+    """What a checkpoint keeps of one scale."""
+
+    scale: float
+    growth_tracker: int = 0  # clean batches since the scale last moved or overflowed
+    overflows: int = 0  # in a row
+    has_held: bool = False  # the first search is over
+    recover_to: float = 0.0  # the scale before the present or the last long run of overflows
+    peak: float = 0.0  # adaptive: the largest true gradient, slowly forgotten
+
+
+def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
+    if state.overflows == 0:
+        state.recover_to = max(state.recover_to, state.scale)
+    # A search that fails at the floor too was no search: the batches were bad.
+    state.has_held |= state.scale <= policy.min_scale
+    state.overflows += 1
+    state.growth_tracker = 0
+    if state.overflows >= policy.hysteresis or not state.has_held:
+        state.scale /= divisor
+
+
+def _dynamic(state: ScaleState, policy: Policy, overflow: bool) -> None:
+    """torch's rule: halve at an overflow, double after `growth_interval` clean batches.
+
+    After a long run of overflows, double at every clean batch until the old scale is back.
+    An overflow on the way up ends that climb.
+    """
+    if overflow:
+        _overflow(state, policy, 2.0)
+        return
+    if state.overflows and (state.overflows < LONG_RUN or not state.has_held):
+        state.recover_to = 0.0
+    state.growth_tracker += 1
+    if state.scale < state.recover_to:
+        state.scale, state.growth_tracker = min(2 * state.scale, state.recover_to), 0
+    elif state.growth_tracker >= policy.growth_interval:
+        state.scale, state.growth_tracker = 2 * state.scale, 0
+    if state.scale >= state.recover_to:
+        state.recover_to = 0.0
+
+
+def _adaptive(state: ScaleState, policy: Policy, overflow: bool, largest: float) -> None:
+    """Take the power of two that brings the recent peak gradient closest below TARGET.
+
+    The headroom is for gradients inside the network, which pass one cannot see. If one of
+    them overflows all the same, the peak was too low a guess, and is raised. Until there is
+    a peak, leap: down at an overflow, and up while every gradient is zero.
+    """
+    if overflow:
+        _overflow(state, policy, 4.0 if state.peak else LEAP)
+        return
+    if state.peak and 0 < state.overflows < LONG_RUN:
+        state.peak = max(state.peak, TARGET / state.scale)
+    state.recover_to = 0.0
+    state.peak = max(largest, state.peak * 0.99)
+    if not state.peak:
+        state.scale *= LEAP
+        return
+    # While all gradients are zero the peak fades without end, and the scale must stay a number.
+    state.scale = 2.0 ** math.floor(min(math.log2(TARGET) - math.log2(state.peak), math.log2(policy.max_scale) + 1))
+
+
+class Scales:
+    """Under a fixed scale or none, loaded states are carried along unused, for a later resume."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.limit = MAX_LOSS_IDS
+        self.states: dict[LossId, ScaleState] = {}
+        self.in_use: list[LossId] = []
+
+    def get(self, loss_id: LossId) -> float:
+        if not isinstance(self.policy.loss_scale, str):
+            return self.policy.loss_scale or 1.0
+        state = self.states.get(loss_id)
+        return self.policy.init_scale if state is None else state.scale
+
+    def use(self, loss_id: LossId) -> float:
+        """The scale for a backward that is about to run."""
+        if type(loss_id) not in (int, str):
+            raise TypeError(f'loss_id={loss_id!r} is invalid. Pass a string or an int, such as "critic" or 1.')
+        if loss_id not in self.in_use and len(self.in_use) >= self.limit:
+            raise ValueError(
+                f"loss_id={loss_id!r} is one too many: the limit is {self.limit} different ids. An id names a "
+                'kind of loss and keeps its own scale, so pass a constant such as "critic", not the batch index.'
+            )
+        if loss_id not in self.in_use:
+            self.in_use.append(loss_id)
+        if self.policy.loss_scale is not None and loss_id not in self.states:
+            self.states[loss_id] = ScaleState(self.get(loss_id))
+        return self.get(loss_id)
+
+    def has_held(self, loss_id: LossId) -> bool:
+        """Whether the first search for this scale is over."""
+        return self.states[loss_id].has_held
+
+    def lower(self, loss_id: LossId, scale: float) -> None:
+        self.states[loss_id].scale = scale
+
+    def update(self, loss_id: LossId, overflow: bool, largest: float) -> None:
+        """Learn from one batch, whose largest true gradient was `largest` if it did not overflow."""
+        state = self.states.setdefault(loss_id, ScaleState(self.get(loss_id)))
+        if self.policy.loss_scale == "adaptive":
+            _adaptive(state, self.policy, overflow, largest)
+        else:
+            _dynamic(state, self.policy, overflow)
+        if not overflow:
+            state.overflows, state.has_held = 0, True
+        self._confine(state)
+
+    def load(self, states: dict[LossId, ScaleState]) -> None:
+        self.states = states
+        if self.policy.moving_scale:
+            for state in states.values():
+                if state.scale < min(self.policy.min_scale, MIN_SCALE):  # it sank under a rule with no floor
+                    state.has_held, state.recover_to = True, self.policy.init_scale
+                self._confine(state)
+
+    def _confine(self, state: ScaleState) -> None:
+        state.scale = min(max(state.scale, self.policy.min_scale), self.policy.max_scale)
+        state.recover_to = min(state.recover_to, self.policy.max_scale)

@@ -1,0 +1,234 @@
+"""What the Trainer's and Fabric's plugins share: their arguments, their state, and the user's questions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin import _checkpoint as checkpoint
+from precision_plugin._arguments import named_errors
+from precision_plugin._engine import Engine
+from precision_plugin._gradients.scales import LossId
+from precision_plugin._kernels.choice import backend_for
+from precision_plugin._lightning.mailbox import Mailbox
+from precision_plugin._policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
+from precision_plugin._shims import lightning as shim
+from precision_plugin._weights.true_weights import saved_to
+
+_REFUSED = {
+    "xla": 'XLA steps by itself. Drop the plugin and use precision="bf16-true"',
+    "deepspeed": 'DeepSpeed scales and steps by itself. Drop the plugin, or use strategy="ddp" with '
+    "ZeroRedundancyOptimizer, or ModelParallelStrategy",
+    "fsdp": "FSDP1 takes only its own precision plugin. Use FSDP2, through ModelParallelStrategy",
+}
+
+
+def refuse_unsupported(strategy: object) -> None:
+    """`strategy` is an instance, or a name such as "deepspeed_stage_2"."""
+    lightnings = [c.__name__ for c in type(strategy).__mro__ if "lightning" in c.__module__.split(".")[0]]
+    names = strategy if isinstance(strategy, str) else " ".join(lightnings)
+    for kind, reason in _REFUSED.items():
+        if kind in names.lower():
+            raise ValueError(f"AmpPrecision does not support this strategy: {reason}.")
+
+
+def saved_to_host(strategy: Any, collect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint's float32 copies of half weights take none of a GPU's memory."""
+    with saved_to(torch.device("cpu")):
+        return collect(*args, **kwargs)
+
+
+def unwrap(optimizer: Any) -> Optimizer:
+    """The user's optimizer inside Lightning's or Fabric's wrapper."""
+    wrapped = type(optimizer).__bases__[0].__name__ in ("LightningOptimizer", "_FabricOptimizer")
+    return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
+
+
+def _refuse_backward(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "scaler.scale(loss).backward() would leave gradients that the plugin takes for unscaled. "
+        "Call self.manual_backward(loss) or fabric.backward(loss), which scale the loss themselves."
+    )
+
+
+class Scaler:
+    """`trainer.scaler`: the part of `torch.amp.GradScaler` that code written for it reads."""
+
+    def __init__(self, plugin: "PluginBase") -> None:
+        self._plugin = plugin
+
+    def get_scale(self) -> float:
+        return self._plugin.get_scale()
+
+    def scale(self, outputs: Any) -> Any:
+        """A loss, or each of several, times the scale, in float32: for `torch.autograd.grad`, as torch's recipes do."""
+        if not isinstance(outputs, Tensor):
+            scaled = [self.scale(output) for output in outputs]
+            return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
+        if not self.is_enabled():
+            return outputs
+        loss = outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * self.get_scale()
+        loss.backward = _refuse_backward  # type: ignore[method-assign]
+        return loss
+
+    def is_enabled(self) -> bool:
+        return self._plugin._engine.policy.loss_scale is not None
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Gradients that user code can see are true already; this makes sure of it anywhere."""
+        self._plugin._engine.unscale()
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.as_grad_scaler(self._plugin._engine.scales())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._plugin.load_state_dict(state_dict)
+
+
+class PluginBase(shim.Guest):
+    _steps_end_batches = False
+
+    @named_errors
+    def __init__(
+        self,
+        precision: str | int | None = None,
+        *,
+        opt_level: str | None = None,
+        master_weights: bool | None = None,
+        loss_scale: float | str | None = None,
+        init_scale: float = INIT_SCALE,
+        growth_interval: int | float = 2000,
+        min_scale: float = MIN_SCALE,
+        max_scale: float = MAX_SCALE,
+        hysteresis: int = 1,
+        max_consecutive_skips: int | float | None = 100,
+        skip_together: bool = False,
+        fuse_optimizers: bool | None = None,
+        keep_float32: Sequence[str] | None = None,
+        cache_casts: bool = False,
+        diagnose: bool = True,
+        state_bits: int = 32,
+        stochastic_rounding: bool = False,
+        skip_spikes: float | None = None,
+    ) -> None:
+        """Mixed precision that keeps a float32 module right.
+
+        Args:
+            precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true" or "32-true". None takes the
+                Trainer's, else "16-mixed".
+            opt_level: apex's name for a precision, "O0" to "O3".
+            master_weights: Keep float32 masters behind half weights. On, except at O3.
+            loss_scale: "dynamic", "adaptive" or a number. None is "dynamic" for float16, else no scaling.
+            init_scale: Where a moving scale starts.
+            growth_interval: Clean batches before a dynamic scale doubles.
+            min_scale: The scale's floor.
+            max_scale: The scale's ceiling.
+            hysteresis: Overflows in a row before the scale is lowered.
+            max_consecutive_skips: Then training stops with a diagnosis. None never stops.
+            skip_together: Once an optimizer skips, the later ones in that batch skip too.
+            fuse_optimizers: Run plain Adam, AdamW, SGD and Adagrad on the kernels. On, except for "32-true".
+            keep_float32: Modules to run in float32: dotted names, patterns with *, or class names.
+            cache_casts: Cast each weight once per forward, however often it is used. The manual says when that is safe.
+            diagnose: Look for the cause when steps keep being skipped.
+            state_bits: 32, or 8 to keep the optimizer's moments in 8 bits.
+            stochastic_rounding: With "bf16-true", keep no masters, and round each update into its weight at random.
+            skip_spikes: Skip a step whose gradient norm lies so many standard deviations above the recent ones.
+        """
+        shim.lift_refusals()
+        self._arguments: dict[str, Any] = dict(
+            precision=precision, opt_level=opt_level, master_weights=master_weights, loss_scale=loss_scale,
+            init_scale=init_scale, growth_interval=growth_interval, min_scale=min_scale, max_scale=max_scale,
+            hysteresis=hysteresis, max_consecutive_skips=max_consecutive_skips, skip_together=skip_together,
+            fuse_optimizers=fuse_optimizers, keep_float32=keep_float32, cache_casts=cache_casts, diagnose=diagnose,
+            state_bits=state_bits, stochastic_rounding=stochastic_rounding, skip_spikes=skip_spikes,
+        )  # fmt: skip
+        self._own_engine = Engine(make_policy(**self._arguments, awaits_host=True), self._steps_end_batches)
+        self._mailbox: Mailbox | None = None
+        self._device = torch.device("cpu")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_own_engine": self._engine.pickled()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        shim.lift_refusals()
+        vars(self).update(state, _own_engine=Engine.unpickled(*state["_own_engine"]))
+
+    @property
+    def _engine(self) -> Engine:
+        if self._mailbox is not None and (state := self._mailbox.collect()):
+            self._own_engine.load_state_dict(state, checkpoint.KEY)
+        return self._own_engine
+
+    def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
+        refuse_unsupported(strategy)
+        policy = make_policy(**self._arguments, host_precision=precision)
+        self._own_engine = self._engine.successor(policy)
+        self._mailbox = Mailbox() if shim.may_spawn(strategy) else None
+
+    @property
+    def precision(self) -> str:
+        return self._own_engine.policy.precision
+
+    @property
+    def device(self) -> str:
+        return self._device.type
+
+    @property
+    def scaler(self) -> Scaler:
+        return Scaler(self)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many optimizer steps have been skipped, those before a resume included."""
+        return self._engine.skipped_steps()
+
+    @property
+    def backend(self) -> str:
+        """What runs the step: "native-cuda", "native-avx512", "native-avx2", "native-portable" or "torch"."""
+        return "torch" if self._engine.policy.passthrough else backend_for(self._device).name
+
+    def get_scale(self, loss_id: LossId = 0) -> float:
+        """The scale that this loss's next backward will use."""
+        return self._engine.scales().get(loss_id)
+
+    def step_was_skipped(self, optimizer: Optimizer) -> bool:
+        """Whether this optimizer's last step was skipped."""
+        return self._engine.was_skipped(unwrap(optimizer))
+
+    def step_together(self, *optimizers: Any) -> bool:
+        """Step all of the optimizers or none, and say whether they stepped."""
+        self._engine.skip_together([unwrap(optimizer) for optimizer in optimizers])
+        for optimizer in optimizers:
+            optimizer.step()
+        return not any(self.step_was_skipped(optimizer) for optimizer in optimizers)
+
+    @torch.compiler.disable
+    def grad(
+        self,
+        outputs: Tensor | Sequence[Tensor],
+        inputs: Tensor | Sequence[Tensor],
+        grad_outputs: Tensor | Sequence[Tensor] | None = None,
+        *,
+        create_graph: bool = True,
+        loss_id: LossId = "grad",
+        **kwargs: Any,
+    ) -> tuple[Tensor, ...]:
+        """`torch.autograd.grad` under the scale of `loss_id`. The results are true gradients, in float32.
+
+        After an overflow they are NaN, so that the step which depends on them is skipped.
+        """
+        kwargs.update(grad_outputs=grad_outputs, create_graph=create_graph)
+        return self._engine.grad(outputs, inputs, loss_id, self._is_training(), **kwargs)  # type: ignore[no-any-return]
+
+    def _is_training(self) -> bool:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._engine.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes our own state, GradScaler's and apex's. The constructor's arguments win over saved settings."""
+        if state_dict != {}:
+            self._engine.load_state_dict(state_dict, checkpoint.KEY)

@@ -1,0 +1,97 @@
+"""The autograd engine, the dispatcher and the compiler."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._shims import private
+
+ACCUMULATOR = private("torch._C:_functions.AccumulateGrad")  # the autograd node of a leaf
+TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+def in_backward() -> bool:
+    return bool(private("torch._C:_current_graph_task_id")() != -1)
+
+
+def in_python_backward() -> bool:
+    """Whether the backward of a custom autograd Function is running, and not a forward that it repeats."""
+    node = private("torch._C:_current_autograd_node")()
+    return isinstance(node, torch.autograd.function.BackwardCFunction) and not torch.is_grad_enabled()
+
+
+def is_selectively_checkpointed(node: Any) -> bool:
+    """Whether an autograd node's tensors are recomputed under a dispatch mode, which serves one backward only."""
+    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
+    for one in [one for some in saved for one in (some if isinstance(some, tuple) else (some,))]:
+        frame = _closure(getattr(one, "unpack_hook", None)).get("frame")
+        if isinstance(_closure(getattr(frame, "recompute_fn", None)).get("recompute_context"), TorchDispatchMode):
+            return True
+    return False
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    if getattr(function, "__module__", None) != "torch.utils.checkpoint":
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if name in ("frame", "recompute_context")}
+
+
+def hook_tables(leaves: list[Tensor]) -> list[Any]:
+    """The dicts in which they keep what `register_hook` was given."""
+    return [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+
+
+def overloads(name: str) -> list[Any]:
+    """Those of an ATen operator that the dispatcher knows, less the forms with `out`. None if this torch lacks it."""
+    packet = getattr(torch.ops.aten, name, None)
+    found = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
+    known = [operator for operator in found if private("torch._C:_dispatch_has_kernel")(operator.name())]
+    return [operator for operator in known if not any(argument.is_out for argument in operator._schema.arguments)]
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return bool(private("torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
+
+
+def redispatch(operator: Any, keys: Any, without: str, args: Any, kwargs: Any) -> Any:
+    """Go on as if there were no kernel for that key."""
+    later = private("torch._C:_dispatch_keyset_full_after")(getattr(private("torch._C:DispatchKey"), without))
+    return operator.redispatch(keys & later, *args, **kwargs)
+
+
+@contextmanager
+def backward_compiled_without_autocast() -> Iterator[None]:
+    """Else torch.compile takes the backward to run under the autocast of its forward."""
+    config = private("torch._functorch.config")  # whose own `patch` leaks a little at each use
+    before, config.backward_pass_autocast = config.backward_pass_autocast, "off"
+    try:
+        yield
+    finally:
+        config.backward_pass_autocast = before
+
+
+def tell_device_thread(grad: Tensor) -> None:
+    """The same as a hook, for the thread that runs a GPU's backward, since each thread has its own config.
+
+    It stays so. What that thread compiles is a checkpoint's forward, whose backward is never under autocast.
+    """
+    private("torch._functorch.config").backward_pass_autocast = "off"
+
+
+def never_compile_alone(function: Any) -> None:
+    """Dynamo still follows it as part of its caller."""
+    private("torch._dynamo.eval_frame:skip_code")(function.__code__)

@@ -1,0 +1,46 @@
+"""Tells from the call stack who is asking, where torch or Lightning needs another answer than user code does."""
+
+import sys
+from typing import Any
+
+from precision_plugin._shims import private
+
+_COMPILER = ("torch._inductor", "torch._functorch._aot", "torch._subclasses", "torch._dynamo.variables")
+_MODEL = ("torch.nn.modules", "torch.utils.checkpoint", "torch.optim", "torch.autograd.graph")
+
+
+def _module_of(frame: Any) -> str:
+    return "" if frame is None else str(frame.f_globals.get("__name__"))
+
+
+def _caller() -> Any:
+    """The frame that has called into this package."""
+    frame: Any = sys._getframe()
+    while _module_of(frame).startswith(("precision_plugin.", "torch._dynamo.")):
+        frame = frame.f_back
+    return frame
+
+
+def is_compiler() -> bool:
+    """Whether torch.compile, or code that it has made, is asking. It leaves `__torch_function__` on in places."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_filename.startswith("<eval_with_key>"):  # a graph, which may also be the user's own
+            frame = frame.f_back
+            while _module_of(frame).startswith(("torch.nn.modules.module", "torch.fx.")):
+                frame = frame.f_back
+            return _module_of(frame).startswith(("torch._dynamo", "torch._functorch", "torch._inductor"))
+        if (name := _module_of(frame)).startswith(_COMPILER + _MODEL):
+            return name.startswith(_COMPILER)
+        frame = frame.f_back
+    return False
+
+
+def is_module_to() -> bool:
+    """Whether `Module.to`, `cuda` or the like is asking, which will make the result the parameter's data."""
+    return getattr(_caller().f_back, "f_code", None) is private("torch.nn:Module._apply").__code__
+
+
+def is_moving_state() -> bool:
+    """Whether Lightning is moving an optimizer's state to a device, as it does at a resume and after a fit."""
+    return bool(_caller().f_code.co_name == "_optimizer_to_device")

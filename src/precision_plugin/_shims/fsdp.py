@@ -1,0 +1,63 @@
+"""The inside of FSDP2, which has no public way to change a dtype later."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+class Unit:
+    """The parameters that FSDP2 gathers together."""
+
+    def __init__(self, module: Any, group: Any) -> None:
+        self._module, self.key = module, group
+        self.params: list[Tensor] = [one.sharded_param for one in group.fsdp_params]
+        infos = [one._module_info for one in group.fsdp_params]
+        self.owners: list[nn.Module] = [owner for info in infos for owner in (info.module, *info.shared_modules)]
+
+    @property
+    def dtypes(self) -> list[Any]:
+        """Each parameter's `MixedPrecisionPolicy`."""
+        return [one.mp_policy for one in self.key.fsdp_params]
+
+    def gathering_in(self, dtype: torch.dtype) -> list[Any]:
+        """The policies with that dtype, and with gradients summed in float32, unless the user has set one."""
+        if any(own.param_dtype is not None for own in self.dtypes):
+            return self.dtypes
+        return [
+            dataclasses.replace(own, param_dtype=dtype, reduce_dtype=own.reduce_dtype or torch.float32)
+            for own in self.dtypes
+        ]
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def change(self, dtypes: list[Any], stored: dict[int, torch.dtype]) -> None:
+        """Set the policies, and the dtype of the shards at these places. Parameters keep their identity."""
+        self._module.reshard()
+        self.key.mp_policy = dtypes[0]  # where torch 2.11 and 2.13 look
+        for place, one in enumerate(self.key.fsdp_params):
+            if place in stored:
+                p = getattr(one._module_info.module, one._module_info.param_name)
+                grad, p.grad, new = p.grad, None, p.detach().to(stored[place])
+                p.data, p._local_tensor, p._spec = new, new._local_tensor, new._spec
+                if p.grad_dtype is not p.dtype:  # once set, it no longer follows the dtype
+                    p.grad_dtype = None
+                p.grad = None if grad is None else grad.to(p.dtype)
+                one.reset_sharded_param()
+            one.mp_policy, one.all_gather_outputs = dtypes[place], []
+            vars(one).pop("_unsharded_param", None)
+        self.key._init_mp_dtypes()
+
+
+def units(root: nn.Module) -> list[Unit]:
+    found = {}
+    for module in filter(is_fully_sharded, root.modules()):
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        found.update({id(group): Unit(module, group) for group in groups if group is not None and group.fsdp_params})
+    return list(found.values())

@@ -1,0 +1,143 @@
+"""The one patch to Lightning's classes, and every use of its private names.
+
+Lightning refuses `precision=` beside a precision plugin, yet `Trainer(precision=16,
+plugins=[AmpPrecision()])` is how this package is used. `lift_refusals` wraps the method that
+refuses. If one of our plugins is among the arguments, it is handed the precision and
+Lightning is told that none was given; the plugin also supplies the default CheckpointIO.
+Every other call passes through unchanged.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from precision_plugin._shims import methods, private
+
+
+class Guest:
+    """A plugin for which the refusal is lifted."""
+
+    _default_io: type | None = None  # the CheckpointIO to use where the user names none
+
+    def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
+        raise NotImplementedError
+
+
+# By namespace: the class that refuses, and where our plugin for that namespace is.
+_HOSTS = {
+    "pytorch_lightning": ("trainer.connectors.accelerator_connector:_AcceleratorConnector", "precision_plugin"),
+    "lightning.pytorch": (
+        "trainer.connectors.accelerator_connector:_AcceleratorConnector",
+        "precision_plugin.lightning",
+    ),
+    "lightning_fabric": ("connector:_Connector", "precision_plugin.fabric"),
+    "lightning.fabric": ("connector:_Connector", "precision_plugin.fabric"),
+}
+
+
+def lift_refusals() -> None:
+    """In each namespace that is in use, so that the plugin of another gets a message too."""
+    for namespace in _HOSTS.keys() & sys.modules.keys():
+        _lift_refusal(namespace)
+
+
+def _lift_refusal(namespace: str) -> None:
+    connector = private(f"{namespace}.{_HOSTS[namespace][0]}")
+    original = connector._check_config_and_set_final_flags
+    if getattr(original, "_lifted", False):
+        return
+
+    @functools.wraps(original)
+    def check(self: Any, *, strategy: Any, precision: Any, plugins: Any, **others: Any) -> None:
+        if isinstance(plugins, Iterable) and not isinstance(plugins, str):
+            plugins = list(plugins)
+        given = plugins if isinstance(plugins, list) else [plugins]
+        held = [getattr(strategy, name, None) for name in ("_precision_plugin", "_precision")]
+        ours = [plugin for plugin in (*given, *held) if isinstance(plugin, Guest)]
+        for plugin in ours:
+            if not isinstance(plugin, sys.modules[namespace].plugins.Precision):
+                advice = f"from {_HOSTS[namespace][1]} import AmpPrecision"
+                raise TypeError(f"This AmpPrecision was not made for {namespace}. Write `{advice}`.")
+            plugin._join_host(precision, strategy, self)
+        original(self, strategy=strategy, precision=None if ours else precision, plugins=plugins, **others)
+        if ours and ours[0]._default_io is not None and self.checkpoint_io is None:
+            self.checkpoint_io = ours[0]._default_io()
+
+    check._lifted = True  # type: ignore[attr-defined]
+    connector._check_config_and_set_final_flags = check
+
+
+# Lightning calls no hook before it collects the weights for a checkpoint, and shows no plugin what a step returns.
+COLLECT_WEIGHTS = ("lightning_module_state_dict", "get_module_state_dict")  # the Trainer's, and Fabric's
+STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+def wrap_strategy(strategy: Any, names: Iterable[str], around: Callable[..., Any]) -> None:
+    for name in names:
+        if hasattr(strategy, name):
+            methods.wrap(strategy, name, around)
+
+
+def run_hooks_and_clip(plugin: Any, model: Any, optimizer: Any) -> None:
+    """`on_before_optimizer_step`, then `configure_gradient_clipping`."""
+    plugin._after_closure(model, optimizer)
+
+
+def is_clipping(module: Any) -> bool:
+    """Whether `configure_gradient_clipping` is running, after which no hook sees the gradients."""
+    return bool(module._current_fx_name == "configure_gradient_clipping")
+
+
+def logging_step(trainer: Any) -> int | None:
+    """The step to log this batch at, if it is one that the Trainer logs."""
+    if not trainer.loggers or not trainer._logger_connector.should_update_logs:
+        return None
+    return batches_that_stepped(trainer)
+
+
+def batches_that_stepped(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def weight_averagers(lightning: Any, trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, lightning.callbacks.WeightAveraging)]
+
+
+def pass_over_step(averagers: list[Any], trainer: Any) -> None:
+    """Have them take this batch's step for one that they have seen. An automatic one is not counted yet."""
+    for callback in averagers:
+        callback._latest_update_step = trainer.global_step + trainer.lightning_module.automatic_optimization
+
+
+def shards_later(strategy: Any) -> bool:
+    """Fabric's `ModelParallelStrategy` shards a module only after the precision plugin has converted it."""
+    return hasattr(strategy, "_parallelize_fn")
+
+
+def averages_plainly(strategy: Any) -> bool:
+    """A communication hook may leave the ranks with different gradients."""
+    return getattr(strategy, "_ddp_comm_hook", NotImplemented) is None
+
+
+@contextmanager
+def fabric_allows_backward(namespaces: list[str]) -> Iterator[None]:
+    """Fabric raises at any backward through its models unless it has set this flag itself."""
+    modules: list[Any] = [importlib.import_module(f"{name}.wrappers") for name in namespaces]
+    before = [module._in_fabric_backward for module in modules]
+    try:
+        for module in modules:
+            module._in_fabric_backward = True
+        yield
+    finally:
+        for module, flag in zip(modules, before, strict=True):
+            module._in_fabric_backward = flag
+
+
+def may_spawn(strategy: Any) -> bool:
+    """Whether this strategy, an instance or a name, may train in child processes."""
+    method = str(getattr(strategy, "_start_method", strategy)).lower()
+    interactive = hasattr(sys, "ps1") or bool(sys.flags.interactive)
+    return any(word in method for word in ("spawn", "fork", "notebook")) or (method == "auto" and interactive)

@@ -1,0 +1,36 @@
+"""Wraps a method of one object, for what no hook can do."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class Wrapped:
+    """`around` gets the object, the method and its arguments. The method is None if the object had none."""
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._owner, self._name, self._around = weakref.ref(owner), name, around
+        self.earlier = vars(owner).get(name)
+
+    @property
+    def __wrapped__(self) -> Any:
+        inherited: Any = getattr(type(self._owner()), self._name, None)
+        return self.earlier or (inherited and inherited.__get__(self._owner()))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._owner(), self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._owner(), self._name)  # a copy has the plain method
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    if not isinstance(vars(owner).get(name), Wrapped):
+        vars(owner)[name] = Wrapped(owner, name, around)
+
+
+def unwrap_all(owner: object) -> None:
+    for name, value in list(vars(owner).items()):
+        if isinstance(value, Wrapped):
+            del vars(owner)[name]
+            vars(owner).update({} if value.earlier is None else {name: value.earlier})

@@ -1,0 +1,54 @@
+"""The inside of `nn.Module`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin._shims import private
+
+REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """`module.parameters(recurse=False)`, ten times as fast."""
+    return [p for p in module._parameters.values() if p is not None]
+
+
+def own_buffers(module: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
+def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
+    """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
+    modules, seen = [root], {root, None}
+    for module in modules:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return modules, [p for module in modules for p in module._parameters.values() if p is not None]
+
+
+def run_always_called_hooks(module: nn.Module, ids: set[int]) -> None:
+    """Those with these ids, as torch runs them when a forward has raised an `Exception`."""
+    for key, hook in list(module._forward_hooks.items()):
+        if key in ids and key in module._forward_hooks_always_called:
+            hook(module, (), None)
+
+
+def copy_tables(module: nn.Module, without: set[int]) -> None:
+    """Give a shallow copy its own tables of children and of hooks, less the hooks with these ids."""
+    for name, table in list(vars(module).items()):
+        if name == "_modules" or (name.startswith(("_forward_", "_state_dict_")) and "hooks" in name):
+            vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
+
+
+def is_distributed() -> bool:
+    """Then DDP or FSDP may hold on to a parameter's accumulator, and write gradients that no graph shows."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, if any."""
+    return private("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")()

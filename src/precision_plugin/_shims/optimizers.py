@@ -1,0 +1,77 @@
+"""The inside of torch's optimizers."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin._shims import private
+
+SHARE_WEIGHTS = "_sync_params"  # the method by which ZeRO's ranks send each other what they have updated
+
+
+def fused_sgd() -> Any:
+    return private("torch:_fused_sgd_")
+
+
+def fused_adam(decoupled: bool) -> Any:
+    return private("torch:_fused_adamw_") if decoupled else private("torch:_fused_adam_")
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """torch's optimizers choose their foreach code for the parameter types in this list, as DTensor's is."""
+    private("torch.optim.optimizer:_foreach_supported_types").append(kind)
+
+
+def takes_hooks(optimizer: object) -> bool:
+    """False for wrappers that never ran `Optimizer.__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def is_hook_table(attribute: object) -> bool:
+    return isinstance(attribute, str) and attribute.startswith("_optimizer_")
+
+
+def run_state_dict_hooks(optimizer: Optimizer, kind: str, *saved: Any) -> Any:
+    """For an optimizer with a `state_dict` of its own. Hooks that get the saved state may replace it."""
+    for hook in getattr(optimizer, f"_optimizer_{kind}_hooks").values():
+        if (changed := hook(optimizer, *saved)) is not None and saved:
+            saved = (changed,)
+    return next(iter(saved), None)
+
+
+def has_state_dict_hook(optimizer: Optimizer, hook: object) -> bool:
+    return hook in optimizer._optimizer_state_dict_post_hooks.values()
+
+
+def step_hooks(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
+    """Those that run before its step and those that run after it, torch's global ones included."""
+    before = [*private("torch.optim.optimizer:_global_optimizer_pre_hooks").values()]
+    after = [*private("torch.optim.optimizer:_global_optimizer_post_hooks").values()]
+    if not takes_hooks(optimizer):
+        return before, after
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*before, *own[0].values()], [*own[1].values(), *after]
+
+
+def keep_innermost(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Make these two of its step hooks the last to run before the step, and the first after it."""
+    for table, last in ((optimizer._optimizer_step_pre_hooks, True), (optimizer._optimizer_step_post_hooks, False)):
+        for key in [key for key, hook in table.items() if hook in (before, after)]:
+            table.move_to_end(key, last)
+
+
+def is_zero(optimizer: object) -> bool:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # slow to import, and noisy
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
+
+
+def shares_of_zero(zero: Any) -> dict[int, list[Tensor]]:
+    """The parameters that each rank updates, by its global rank."""
+    return {
+        dist.get_global_rank(zero.process_group, rank): [p for group in groups for p in group["params"]]
+        for rank, groups in enumerate(zero._partition_parameters())
+    }

@@ -1,0 +1,144 @@
+"""Subclasses, versions, shards, and operations on lists of tensors."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin._shims import private
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# Within these, tensor subclasses do not, or do again, have their say through `__torch_function__`.
+as_stored, as_shown = private("torch._C:DisableTorchFunctionSubclass"), private("torch._C:_EnableTorchFunction")
+
+
+def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Run it `as_stored`. It must call no user code."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with as_stored():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own bookkeeping, which no autograd, transform, mode or subclass is to take for part of a forward."""
+    no_modes = private("torch.utils._python_dispatch:_disable_current_modes")
+    no_subclass, no_transform = private("torch._C:DisableTorchFunction"), private("torch._C:_DisableFuncTorch")
+    with no_subclass(), no_transform(), no_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _storage_users(tensor: Tensor) -> int:
+    return int(private("torch._C:_storage_Use_Count")(tensor.untyped_storage()._cdata))
+
+
+_ALONE = _storage_users(torch.empty(1, device="cpu"))
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor has the same storage."""
+    return _storage_users(tensor) > _ALONE
+
+
+def is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return bool(private("torch._C:_is_alias_of")(tensor, other))
+
+
+def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
+    """A view of `value` whose writes autograd takes for writes to `tensor`."""
+    no_subclass, no_transform = private("torch._C:DisableTorchFunction"), private("torch._C:_DisableFuncTorch")
+    with no_subclass(), no_transform(), torch.inference_mode(False):
+        view = tensor.detach()
+        view.data = value
+    return view
+
+
+def version(tensor: Tensor) -> int:
+    """How often autograd has seen the tensor written in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_kept(tensors: Sequence[Tensor]) -> Any:
+    """A context in which autograd does not notice that the tensors are written."""
+    return private("torch.autograd:_unsafe_preserve_version_counter")(tuple(tensors))
+
+
+class MakesPlainParameters:
+    """For tensor subclasses whose `detach` gives a plain tensor, which `nn.Parameter(tensor)` would refuse.
+
+    That constructor detaches, checks that the class has stayed, and then sets `_is_param`.
+    """
+
+    def detach(self) -> Tensor:
+        detached = Tensor.detach(self)  # type: ignore[arg-type]
+        if not torch.compiler.is_dynamo_compiling() and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            detached.__class__ = type(self)  # type: ignore[assignment]
+        return detached
+
+    @property
+    def _is_param(self) -> bool:
+        return False
+
+    @_is_param.setter
+    def _is_param(self, _: bool) -> None:
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Any:
+    """This rank's shard of a DTensor; anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def settled_shard(tensor: Any) -> Any:
+    """`local`, except for a DTensor that has yet to be summed over the ranks."""
+    if not is_sharded(tensor) or any([placement.is_partial() for placement in tensor._spec.placements]):
+        return tensor
+    return tensor._local_tensor
+
+
+def sharded_like(tensor: Any) -> Callable[[Tensor], Tensor] | None:
+    """For a DTensor, what makes another of its kind from a shard."""
+    if not is_sharded(tensor):
+        return None
+    layout = dict(device_mesh=tensor.device_mesh, placements=tensor.placements, shape=tensor.shape)
+    return functools.partial(type(tensor).from_local, **layout, stride=tensor.stride())
+
+
+class _Foreach:
+    """`foreach.mul_` is `torch._foreach_mul_`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return private(f"torch:_foreach_{name}")
+
+
+foreach = _Foreach()
+
+
+def packed(tensors: list[Tensor]) -> Tensor:
+    """A flat copy of them all."""
+    whole: Tensor = private("torch._utils:_flatten_dense_tensors")(tensors)
+    return whole.clone() if len(tensors) == 1 else whole
+
+
+def unpack_into(tensors: list[Tensor], whole: Tensor) -> None:
+    foreach.copy_(tensors, private("torch._utils:_unflatten_dense_tensors")(whole, tensors))
+
+
+def current_stream(device: int) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, without the objects on the way."""
+    return torch._C._cuda_getCurrentRawStream(device)

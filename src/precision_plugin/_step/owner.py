@@ -1,0 +1,321 @@
+"""The step: measure the gradients, and then update all parts of the optimizer, or none.
+
+The optimizer's own `step` is always called, so that hooks, schedulers and wrappers see an ordinary step. Our work is
+done in torch's step hooks, on the optimizer and on each of its parts, and so a bare `optimizer.step()` is guarded too.
+A part that has a rule is updated by the kernels, and its own code then finds nothing to do. Any other part runs its
+own code, on true weights and gradients.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin._forward.regions import autocast_disabled, drop_casts
+from precision_plugin._gradients.owner import Gradients
+from precision_plugin._gradients.stats import Clip, GradStats, unless
+from precision_plugin._gradients.tensors import rescale, with_grads
+from precision_plugin._interrupts import interruptible, uninterrupted
+from precision_plugin._kernels.backend import Control
+from precision_plugin._kernels.choice import backend_for
+from precision_plugin._kernels.rules import Rule
+from precision_plugin._policy import Policy
+from precision_plugin._shims.optimizers import keep_innermost, step_hooks, takes_hooks
+from precision_plugin._step import set_up
+from precision_plugin._step.foreign import ForeignStep, Overflow
+from precision_plugin._step.parts import family, is_predictable, parts_of
+from precision_plugin._step.spikes import Spikes
+from precision_plugin._undo import Undo
+from precision_plugin._weights import store
+from precision_plugin._weights.owner import Weights
+from precision_plugin.optim._base import native_rule
+from precision_plugin.optim._stepping import Update, parameters
+
+Closure = Callable[[], Any]
+
+
+def no_closure() -> None:
+    """For a host that always passes a closure, where the gradients are there already."""
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for `optimizer.step`
+    before_update: Callable[[], Clip] = Clip  # the host's hooks after each closure, which decide on the clipping
+    keep_grads: bool = False  # user code may read `.grad` after the step
+    same_grads: bool = False  # DDP has left every rank with the same bits, so they agree on a skip unasked
+
+
+@dataclass
+class _Record:
+    """What is kept for one optimizer. It must not keep the optimizer alive."""
+
+    hooks: list[Any]
+    steps_to_watch: float = 3  # see `ForeignStep`
+
+
+@dataclass
+class _Call:
+    """One call of an optimizer's `step`."""
+
+    optimizer: Optimizer
+    params: list[Tensor]
+    options: StepOptions
+    rules: dict[Optimizer, Rule | None]  # by part
+    is_predictable: bool
+    can_abort: bool  # we have called it, and will catch an Overflow
+    running: list[tuple[Optimizer, Undo]] = field(default_factory=list)  # it, its parts, and `super().step()`
+    pre_hooks: Undo = field(default_factory=Undo)  # what surrounds the user's
+    loss: Any = None
+    clip: Clip = field(default_factory=Clip)
+    stats: GradStats | None = None
+    control: Control | None = None  # for the kernels; None after an overflow that the host knows of
+    is_over: bool = False
+
+
+class Steps:
+    def __init__(
+        self, policy: Policy, weights: Weights, gradients: Gradients, spikes: Spikes, on_step: Callable[[], None]
+    ) -> None:
+        self._policy, self._weights, self._gradients, self._spikes = policy, weights, gradients, spikes
+        self._on_step = on_step
+        self.last: weakref.WeakKeyDictionary[Optimizer, GradStats] = weakref.WeakKeyDictionary()
+        self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
+        self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._call: _Call | None = None
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._records)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        """From now on, guard the optimizer's own `step` and keep its state in float32."""
+        if optimizer in self._records:
+            return
+        set_up.check(optimizer, self._policy, lambda p: store.stored_dtype(p) is torch.bfloat16)
+        self._spikes.watch(optimizer)
+        record = self._records[optimizer] = _Record(set_up.prepare(optimizer, self._policy))
+        members = [*filter(takes_hooks, family(optimizer))][:1]  # itself, or else what it wraps
+        for member in {*members, *filter(takes_hooks, parts_of(optimizer))} - set(self._hooked):
+            self._hooked.add(member)
+            record.hooks += member.register_step_pre_hook(self._before), member.register_step_post_hook(self._after)
+            record.hooks.append(member.register_state_dict_pre_hook(lambda _: self.reset()))
+        for part in parts_of(optimizer) if self._weights.stochastic else ():
+            record.hooks.append(part.register_load_state_dict_post_hook(self._resume))
+            self._resume(part)
+        self.reset()
+
+    def _resume(self, part: Optimizer) -> None:
+        self._weights.resume([p for p in parameters(part) if part.state.get(p)])
+
+    def release(self) -> None:
+        self.reset()
+        self._hooked.clear()
+        for optimizer in self.optimizers:
+            for hook in self._records.pop(optimizer).hooks:
+                hook.remove()
+            set_up.give_back(optimizer)
+
+    def reset(self) -> None:
+        """Put things back after a bare step that raised, and keep our hooks inside any that the user has added."""
+        if self._call is not None and not self._call.can_abort:
+            self._unwind(self._call)
+        for optimizer in self._hooked:
+            keep_innermost(optimizer, self._before, self._after)
+
+    def skip_together(self, optimizers: Sequence[Optimizer]) -> None:
+        """If one of these would skip its next step, all will."""
+        found = {one: self._gradients.measure(parameters(one), self._gradients.must_skip(one)) for one in optimizers}
+        spiked = [one for one, stats in found.items() if self._spikes.would_skip(one, stats)]
+        if spiked or any([stats.found_inf for stats in found.values()]):
+            self._gradients.condemn(one for one in found if one not in spiked)  # each of those notes its own spike
+
+    @uninterrupted
+    def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> Any:
+        """Return what `optimizer.step` returned."""
+        self.watch(optimizer)
+        self.reset()
+        outer, call = self._call, self._begin(optimizer, options, can_abort=True)
+        try:
+            if len(step_hooks(optimizer)[0]) > takes_hooks(optimizer):  # the user's run first, and see true gradients
+                self._gradients.unscale(call.params)
+                call.pre_hooks.enter_context(self._gradients.overflows_kept())
+            if not takes_hooks(optimizer):
+                closure = self._enter(call, optimizer, closure)
+            value = optimizer.step(**options.arguments, **({} if closure is None else {"closure": closure}))
+            self._finish(call)
+            return value
+        except Overflow:
+            self._finish(call)
+            return call.loss
+        finally:
+            self._unwind(call)
+            self._call = outer
+
+    def _begin(self, optimizer: Optimizer, options: StepOptions, can_abort: bool) -> _Call:
+        rules = {part: native_rule(part, self._policy.fuse_optimizers) for part in parts_of(optimizer)}
+        predictable = rules.get(optimizer) is not None or is_predictable(optimizer)
+        self._call = _Call(optimizer, parameters(optimizer), options, rules, predictable, can_abort)
+        return self._call
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        call = self._call or self._begin(optimizer, StepOptions(), can_abort=False)
+        if not call.running and optimizer is not call.optimizer:
+            return None
+        given = args[1] if len(args) > 1 else kwargs.get("closure")
+        try:
+            closure = self._enter(call, optimizer, given if callable(given) else None)
+        except (Exception, KeyboardInterrupt):
+            self.reset()
+            raise
+        if closure is None:
+            return None
+        return ((optimizer, closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
+
+    @uninterrupted
+    def _after(self, optimizer: Optimizer, *_: Any) -> None:
+        call = self._call
+        if call is None or not call.running or call.running[-1][0] is not optimizer:
+            return
+        if len(call.running) > 1:
+            call.running.pop()[1].close()
+        else:
+            self._finish(call)  # before the user's post-hooks look
+
+    @uninterrupted
+    def _enter(self, call: _Call, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+        """At the start of the optimizer's `step`, or of a part's. Return the closure that this is to get."""
+        is_repeated = any([optimizer is other for other, _ in call.running])
+        call.running.append((optimizer, undo := Undo()))
+        if is_repeated or not (optimizer is call.optimizer or optimizer in call.rules):
+            return closure
+        if optimizer is call.optimizer:
+            call.pre_hooks.close()
+            if closure not in (None, no_closure) and not call.is_predictable:
+                return self._leave_to(call, undo, closure)
+            self._evaluate(call, closure)
+            closure = closure and (lambda: call.loss)
+        rule, params = call.rules.get(optimizer), call.params if optimizer is call.optimizer else parameters(optimizer)
+        with self._closed(params):
+            update = self._decide(call) if call.stats is None else None
+            if call.control is not None and rule is not None:
+                (update or self._plan(optimizer, rule)).run(call.control)
+                undo.set(optimizer, "param_groups", [])
+        if call.control is None:
+            for p in with_grads(params):  # which leaves any optimizer nothing to do
+                undo.set(p, "grad", None)
+        elif rule is None and (optimizer in call.rules or not call.is_predictable):
+            undo.enter_context(self._own_code(params))
+        return closure
+
+    def _evaluate(self, call: _Call, closure: Closure | None) -> None:
+        """User code, whose own backwards and steps are no part of this step."""
+        self._call = None
+        try:
+            with torch.enable_grad():
+                call.loss = None if closure is None else interruptible(closure)
+                call.clip = interruptible(call.options.before_update)
+        finally:
+            self._call = call
+
+    def _leave_to(self, call: _Call, undo: Undo, closure: Closure | None) -> Closure:
+        def evaluate() -> tuple[Any, bool]:
+            self._evaluate(call, closure)
+            with self._closed(call.params):
+                self._decide(call)
+            return call.loss, call.control is not None
+
+        def close() -> None:
+            step.close(not call.stats.found_inf if call.is_over and call.stats else None)
+            record.steps_to_watch = step.steps_to_watch
+
+        if self._gradients.carried != 1.0:
+            self._gradients.unscale([])  # it may look at what has accumulated
+        with self._closed(call.params):
+            self._weights.settle_masters(call.params)
+        record = self._records[call.optimizer] if call.can_abort else _Record([], steps_to_watch=math.inf)
+        step = ForeignStep(call.optimizer, record.steps_to_watch, evaluate, lambda: self._own_code(call.params))
+        undo.callback(close)
+        return step.closure
+
+    @contextmanager
+    def _own_code(self, params: list[Tensor]) -> Iterator[None]:
+        with autocast_disabled(), self._weights.shown_in_float32(params):
+            yield
+
+    def _closed(self, params: list[Tensor]) -> AbstractContextManager[None]:
+        return store.closed(params) if self._policy.half_weights else nullcontext()
+
+    def _plan(self, part: Optimizer, rule: Rule) -> Update:
+        return Update(part, rule, self._policy.state_bits, self._weights.steps if self._weights.stochastic else None)
+
+    def _measure(self, call: _Call, update: Update | None = None) -> GradStats:
+        same, skip = call.options.same_grads, self._gradients.must_skip(call.optimizer)
+        stats = self._gradients.measure(call.params, skip, same, update.total if update else None)
+        call.stats = self._spikes.checked(call.optimizer, stats, same)
+        return call.stats
+
+    def _decide(self, call: _Call) -> Update | None:
+        """Measure, and say in `control` what the parts are to do. Return the plan, if one serves both passes.
+
+        Where only the kernels see the gradients, they unscale, clip and skip by themselves, and the host need not wait.
+        """
+        to_round = self._weights.settle_masters(call.params)
+        gradients, keep, rules = self._gradients, call.options.keep_grads, list(call.rules.values())
+        hooks = [table for one in (call.optimizer, *call.rules) for table in step_hooks(one)]
+        only_kernels = call.is_predictable and None not in rules and all([len(table) <= 1 for table in hooks])
+        # Pass two cannot leave true gradients in float16, in another rank's share, or if a rule clips them again.
+        clips_again, own_rule = any([rule and rule.max_norm for rule in rules]), call.rules.get(call.optimizer)
+        covered = sum([len(group["params"]) for part in call.rules for group in part.param_groups])
+        can_write = self._policy.precision != "16-true" and covered == len(call.params) and not clips_again
+        fuses = only_kernels and (can_write or not keep) and not (clips_again and (call.clip.max_value or not own_rule))
+        update = self._plan(call.optimizer, own_rule) if fuses and own_rule and not to_round else None
+        stats = self._measure(call, update)
+        if to_round and not stats.found_inf:
+            store.drop_masters(to_round)
+        if (stats.on_host or not only_kernels) and stats.found_inf:
+            call.control = None
+            if keep:
+                gradients.unscale_and_clip(call.params, stats, Clip())
+            if call.can_abort:
+                raise Overflow
+        elif fuses:
+            writes = keep or (can_write and backend_for(stats.measured.device, rules[0]).unscales_in_place)
+            call.control = Control(stats.measured, stats.unscale, *call.clip, write_grads=writes)
+            if writes:
+                gradients.unscale_all_but(call.params)
+        else:
+            gradients.unscale_and_clip(call.params, stats, call.clip)
+            call.control = Control(found_inf=None if stats.on_host else torch.as_tensor(stats.found_inf_flag))
+        return update
+
+    def _finish(self, call: _Call) -> None:
+        if call.is_over:
+            return
+        stats, call.is_over = call.stats or self._measure(call), True  # an optimizer may never call its closure
+        self._unwind(call)
+        if call.options.keep_grads and call.control and call.control.unscale != 1.0 and not stats.measured.is_cpu:
+            rescale(with_grads(call.params), unless(stats.found_inf_flag, 1.0, stats.unscale))  # a skip wrote nothing
+        if self._weights.stochastic and any(_moves(group["lr"]) for group in call.optimizer.param_groups):
+            self._weights.steps += 1
+        self.last[call.optimizer] = stats
+        self._gradients.after_step(call.optimizer, stats)
+        self._on_step()
+
+    def _unwind(self, call: _Call) -> None:
+        self._call = None
+        with Undo() as all_of_them:
+            all_of_them.callback(drop_casts)
+            while call.running:
+                all_of_them.enter_context(call.running.pop(0)[1])
+
+
+def _moves(lr: float | Tensor) -> bool:
+    """Loading a sharded checkpoint takes a step at a rate of zero, which is none of the run's."""
+    return isinstance(lr, Tensor) or lr != 0

@@ -1,0 +1,63 @@
+"""Finds and changes the tensors in nested lists, tuples, mappings and dataclasses."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+_FLOATS = (*HALF, torch.float32, torch.float64)
+
+
+def _parts(data: Any) -> dict[Any, Any] | None:
+    if data is None or isinstance(data, (Tensor, int, float, type)):
+        return None
+    if isinstance(data, (list, tuple)):
+        return dict(enumerate(data))
+    if isinstance(data, Mapping):
+        return dict(data.items())
+    return {field.name: getattr(data, field.name) for field in fields(data)} if is_dataclass(data) else None
+
+
+def leaves(*data: Any) -> list[Any]:
+    found = []
+    for value in data:
+        found += [value] if (parts := _parts(value)) is None else leaves(*parts.values())
+    return found
+
+
+def tensors_in(*data: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(*data) if isinstance(leaf, Tensor)]
+
+
+def mapped(data: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy with each tensor changed."""
+    if (parts := _parts(data)) is None or not tensors_in(data):
+        return change(data) if isinstance(data, Tensor) else data
+    new = {key: mapped(part, change) for key, part in parts.items()}
+    if isinstance(data, (list, tuple)):
+        return type(data)(*new.values()) if hasattr(data, "_fields") else type(data)(list(new.values()))
+    if type(data) is dict or (isinstance(data, Mapping) and not isinstance(data, MutableMapping)):
+        return new
+    data = copy.copy(data)
+    for key, part in new.items():
+        if isinstance(data, MutableMapping):
+            data[key] = part
+        else:
+            object.__setattr__(data, key, part)  # the dataclass may be frozen
+    return data
+
+
+def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = _FLOATS) -> Any:
+    """With each tensor of a source dtype cast. If there is none, it is the same object."""
+    if not any([tensor.dtype in sources and tensor.dtype != dtype for tensor in tensors_in(data)]):
+        return data
+    return mapped(data, lambda tensor: tensor.to(dtype) if tensor.dtype in sources else tensor)
+
+
+def widened(data: Any) -> Any:
+    """With float32 tensors in the place of half ones."""
+    return cast(data, torch.float32, HALF)

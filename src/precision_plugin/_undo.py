@@ -1,0 +1,69 @@
+"""The one way to put things back: after a step, a trial, a skipped batch or a failed set-up."""
+
+import random
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._kernels import layouts
+from precision_plugin._shims.tensors import is_sharded, local, packed, unpack_into, versions_kept
+from precision_plugin._weights.store import true_copy, write
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor or not (torch.nn.parameter.is_lazy(tensor) or is_sharded(tensor))
+
+
+class Undo(ExitStack):
+    """`close` puts back all that was kept, the latest first. `pop_all` lets the changes stand."""
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        self.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def keep_contents(self, container: dict[Any, Any] | list[Any]) -> None:
+        """They go back into the same container, which others may share."""
+        if isinstance(container, list):
+            self.callback(container.extend, list(container))
+        else:
+            self.callback(container.update, dict(dict.items(container)))
+        self.callback(container.clear)
+
+    def keep_value(self, tensor: Tensor, device: torch.device | None) -> Tensor:
+        """Of this rank's share of a weight or of state. Return the copy, which is on `device` or beside the tensor."""
+        copy = true_copy(local(tensor), device)
+        self.callback(lambda: write(local(tensor), copy) if local(tensor).shape == copy.shape else None)
+        return copy
+
+    def keep_buffers(self, buffers: list[Tensor], go_back: Callable[[], Tensor | bool] = lambda: True) -> None:
+        """Of many small tensors at once. If `go_back` answers with a flag on a device, the choice is made there."""
+        groups = defaultdict(list)
+        for buffer in filter(is_whole, buffers):
+            if not buffer.is_inference() and layouts.is_dense(buffer):
+                groups[buffer.device, buffer.dtype].append(buffer)
+        with torch.no_grad():
+            self.callback(_restore, [(group, packed(group)) for group in groups.values()], go_back)
+
+    def keep_random_state(self, device: torch.device) -> None:
+        self.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            self.callback(numpy.random.set_state, numpy.random.get_state())
+        devices = [device] if hasattr(torch.get_device_module(device), "get_rng_state") else []
+        self.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+
+
+@torch.no_grad()
+def _restore(saved: list[tuple[list[Tensor], Tensor]], go_back: Callable[[], Tensor | bool]) -> None:
+    flag = bool(saved) and go_back()
+    for buffers, before in saved:
+        if isinstance(flag, Tensor) and not flag.is_cpu:
+            before = torch.where(flag.to(before.device), before, packed(buffers))
+        elif not flag:
+            return
+        with versions_kept(buffers):  # a graph that is still to be run may have saved them
+            unpack_into(buffers, before)

@@ -1,0 +1,225 @@
+"""Decides once how each parameter is stored during a run, and gives it back afterwards."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from precision_plugin._kernels import layouts
+from precision_plugin._kernels.formats import master_of
+from precision_plugin._policy import Policy
+from precision_plugin._shims.modules import is_distributed, own_buffers, own_parameters
+from precision_plugin._shims.tensors import as_stored, on_stored, unobserved
+from precision_plugin._trees import HALF
+from precision_plugin._weights import shards, store, true_weights
+from precision_plugin._weights.exemptions import Exemptions
+from precision_plugin._weights.store import STORE, true_copy
+from precision_plugin._weights.true_weights import ApexWeight, LoadedWeight, TrueWeight
+
+
+class _Given(NamedTuple):
+    dtype: torch.dtype
+    follower: "weakref.ref[nn.Module] | None"  # whose running statistics took the parameter's dtype
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """Looked up anew, since moving a module replaces them."""
+        module = None if self.follower is None else self.follower()
+        return [] if module is None else [buffer for buffer in own_buffers(module) if buffer.is_floating_point()]
+
+
+def _is_ordinary(p: Tensor) -> bool:
+    """A subclass may hold packed bits or shards, and float64 is there for a reason."""
+    ordinary = type(p) in (nn.Parameter, LoadedWeight) and p.dtype in (torch.float32, *HALF)
+    return ordinary and p.layout is torch.strided and not p.is_meta
+
+
+def _flatten(module: nn.Module) -> None:
+    """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
+
+
+class Weights(store.Store):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy.stochastic_rounding)
+        self.training = True  # without it, weights that came in 16 bits have no need of more digits
+        self._policy = policy
+        self._given = WeakIdKeyDictionary()  # for each parameter that was changed
+        self._decided = WeakIdKeyDictionary()  # models, and parameters
+        self._frozen = WeakIdKeyDictionary()  # these are decided on anew when they thaw
+        self._resumed = WeakIdKeyDictionary()  # see `resume`
+
+    def resume(self, params: list[Tensor]) -> None:
+        """For weights that an earlier run has stepped under stochastic rounding.
+
+        They lose their masters at the next forward, which is when that run would have rounded what was last written.
+        """
+        self._resumed.update((p, True) for p in params if p.requires_grad and vars(p).get(STORE) is self)
+
+    def close(self, weights: Iterable[Tensor] | None = None) -> None:
+        with self.lock:
+            while weights is None and self._resumed:
+                if isinstance(p := self._resumed.popitem()[0], TrueWeight):
+                    self.open(p, [p])
+                    store.drop_masters([p])
+                    super().close([p])
+            super().close(weights)
+
+    @on_stored
+    def has_thawed(self) -> bool:
+        return self.training and any([p.requires_grad for p in self._frozen])
+
+    def convert(self, root: nn.Module, exemptions: Exemptions) -> None:
+        """DDP would not notice a new dtype, so where it may be at work, only a model's first call changes any."""
+        may_change, sharded = not (root in self._decided and is_distributed()), shards.owners(root)
+        if may_change:
+            shards.convert(root, self._policy, exemptions, self.training)
+        self._decided[root], frozen = True, []
+        with self.lock, unobserved():
+            storages = Counter(p.untyped_storage().data_ptr() for p in root.parameters() if _is_ordinary(p))
+            for name, module in root.named_modules():
+                own = [] if module in sharded else own_parameters(module)
+                fresh = [p for p in own if _is_ordinary(p) and p not in self._decided]
+                dtypes = [p.dtype for p in fresh]
+                for p in fresh:
+                    rests = p.dtype in HALF and not (p.requires_grad and self.training)
+                    if rests and not (may_change and id(p) in exemptions.needs_float32):
+                        frozen.append((name, p))
+                    elif id(p) not in exemptions.shared:
+                        dtype = exemptions.dtype_of(p) if may_change else p.dtype
+                        self._convert(p, module, dtype, storages[p.untyped_storage().data_ptr()] > 1)
+                if dtypes != [p.dtype for p in fresh]:
+                    _flatten(module)
+            for name, p in frozen:
+                self._frozen[p] = True
+                if self._policy.half_weights or self._given:  # beside float32 weights, it must bear float32 inputs
+                    self._given.setdefault(p, _Given(p.dtype, None))
+                    p.__class__, vars(p)[true_weights.NAME], vars(p)[STORE] = LoadedWeight, name, self
+
+    def _convert(self, p: Tensor, module: nn.Module, dtype: torch.dtype, shares_storage: bool) -> None:
+        self._decided[p], policy = self._frozen.pop(p, True), self._policy
+        if dtype is p.dtype is torch.float32:
+            return
+        follows = hasattr(module, "running_var") and (dtype is torch.float32 or not policy.float32_norms)
+        for buffer in self._given.setdefault(p, _Given(p.dtype, weakref.ref(module) if follows else None)).buffers:
+            buffer.data = buffer.to(dtype)
+        if dtype is torch.float32:
+            true_weights.give_back(p, true_copy(p))
+            return
+        value = None if p.dtype is dtype else true_copy(p) if p.dtype in HALF or shares_storage else p.data
+        vars(p)[STORE], p.__class__ = self, ApexWeight if policy.shows_half else TrueWeight
+        if value is not None:
+            value = value if layouts.is_dense(value) else value.clone()
+            true_weights.set_dtype(p, torch.empty_like(value, dtype=dtype))
+        if policy.master_weights or self.stochastic:  # a weight keeps its digits until it trains
+            store.give_masters([p])
+        if value is not None:
+            self.hold(p, value)
+            del value
+            self.close([p])
+
+    @on_stored
+    def settle(self) -> None:
+        """Close them all, with the masters that no step needs on the host.
+
+        Lightning builds DDP on a stream that waits for no other, and none waits for it. So the host waits for all.
+        """
+        with self.lock:
+            self._synchronize()
+            self.close()
+            for p in self._given:
+                if self.stochastic or not (p.requires_grad and self.training):
+                    store.park_master(p)
+            self._synchronize()
+
+    def _synchronize(self) -> None:
+        for device in {p.device for p in self._given if p.is_cuda}:
+            torch.accelerator.synchronize(device)
+
+    @on_stored
+    def settle_masters(self, params: list[Tensor]) -> list[Tensor]:
+        """For closed weights that may now be stepped, wherever they come from and whatever their optimizer wants.
+
+        Return those that are to lose their masters if the step is taken.
+        """
+        if self.stochastic:
+            return [p for p in params if master_of(p) is not None and p.grad is not None]
+        if self._policy.half_weights and self._policy.master_weights:
+            store.give_masters([p for p in params if p.grad is not None])
+        return []
+
+    def reload(self, root: nn.Module, saved: dict[str, Any]) -> None:
+        """For a model that loaded these weights while it still had the 16 bits that it came in."""
+        widened = [p for p, given in self._given.items() if given.dtype in HALF and type(p) is not LoadedWeight]
+        wanted = {id(tensor) for p in widened for tensor in (p, *self._given[p].buffers)}
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            if id(tensor) in wanted and name in saved and saved[name].shape == tensor.shape:
+                store.write(tensor, saved[name].float())
+
+    def give_back(self, roots: list[nn.Module], strays: bool = False) -> None:
+        """The models' parameters, and with `strays` also those that have left their model since.
+
+        Weights that came in 16 bits go back to that, unless they have been trained and would lose digits.
+        """
+        given, own = self._given, {id(p): p for root in roots for p in root.parameters()}
+        params = [p for p in list(given) if strays or id(p) in own]
+        layers = {module for root in roots for module in root.modules() if isinstance(module, nn.RNNBase)}
+        recurrent = [layer for layer in layers if isinstance(next(layer.parameters()), TrueWeight)]
+        with self.lock, unobserved():
+            for p in params:
+                true_weights.give_back(p, self.open(p, [p]) if isinstance(p, TrueWeight) else p.data)
+            widened = [p for p in params if given[p].dtype in HALF and p.dtype is torch.float32]
+            trained = any(not torch.equal(p, p.to(given[p].dtype).float()) for p in widened)
+            for p in widened:
+                if not (trained and p.requires_grad) and torch.equal(p, narrow := p.to(given[p].dtype)):
+                    true_weights.give_back(p, narrow)
+            for p in params:
+                for buffer in given.pop(p).buffers:
+                    buffer.data = buffer.to(p.dtype)
+        for one in (*roots, *own.values()):
+            self._decided.pop(one, None)
+        for root in roots:
+            shards.restore(root)
+        for layer in recurrent:
+            _flatten(layer)
+
+    @contextmanager
+    def shown_in_float32(self, params: list[Tensor]) -> Iterator[None]:
+        """For an optimizer's own code: float32 weights and gradients, wherever its half parameters come from."""
+        with ExitStack() as stack:
+            with as_stored():
+                half = [p for p in params if p.dtype in HALF]
+            for p in half:
+                store.widen_grad(p)
+                if type(p) in (Tensor, nn.Parameter, ApexWeight, LoadedWeight):
+                    stack.callback(_show_as, p, type(p), STORE in vars(p))
+                    vars(p).setdefault(STORE, self)
+                    p.__class__ = TrueWeight
+            for one in store.stores_of(half):
+                stack.callback(one.close, half)
+                stack.enter_context(one.one_at_a_time())
+            yield
+
+
+def _show_as(p: Tensor, kind: type[Tensor], has_store: bool) -> None:
+    if not issubclass(kind, TrueWeight):
+        vars(p)[STORE].let_go(p)
+    p.__class__ = kind
+    if not has_store:
+        del vars(p)[STORE]
+
+
+@on_stored
+def exposed_master(p: Tensor) -> Tensor:
+    """The parameter's unrounded value, sharing its float32 gradient. The value is for reading."""
+    store.widen_grad(p)
+    shares = p.dtype is torch.float16 and master_of(p) is not None
+    value = store.fitted_master(p).detach() if shares else true_copy(p)  # type: ignore[union-attr]
+    value.requires_grad_(p.requires_grad).grad = p.grad
+    return value

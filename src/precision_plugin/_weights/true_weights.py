@@ -1,0 +1,405 @@
+"""Parameters that are stored in half precision, and that user code finds to be float32.
+
+Each function that gets one comes to `__torch_function__` first. What autocast would round anyway is given the
+stored tensor, which is the point of half weights. Everything else is given the float32 memory of the opened weight.
+The parameter itself never changes, so it keeps its identity, its attributes and DDP's hooks.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from precision_plugin._kernels import layouts
+from precision_plugin._kernels.formats import join, master_of
+from precision_plugin._shims import callers
+from precision_plugin._shims.autograd import in_python_backward, never_compile_alone
+from precision_plugin._shims.optimizers import allow_foreach
+from precision_plugin._shims.tensors import (
+    MakesPlainParameters,
+    as_shown,
+    as_stored,
+    is_view_of,
+    unobserved,
+    with_version_of,
+)
+from precision_plugin._trees import HALF, cast, mapped, tensors_in, widened
+from precision_plugin._weights import sums
+from precision_plugin._weights.roles import Role, name_of, role_of
+from precision_plugin._weights.store import STORE, VALUE, StoredParameter, open_value, true_copy
+
+Function = Callable[..., Any]
+NAME = "_amp_name"  # the attribute that holds a weight's name, for warnings
+_NAMES_A_HALF_DTYPE = re.compile(
+    r"\b(half|b?float16)|(Half|BFloat16)Tensor|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal", re.I
+)
+_saving: ContextVar[tuple[torch.device, dict[int, Tensor]] | None] = ContextVar("saving", default=None)
+
+
+class _Intercepted(MakesPlainParameters):
+    @classmethod
+    def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _traced(function, args, kwargs or {})
+        if (role := role_of(function)) is not Role.IDENTITY:
+            return _eager(role, function, types, args, kwargs or {})
+        with as_stored():
+            return function(*args, **(kwargs or {}))
+
+    # torch does not send these three to `__torch_function__`.
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        return _eager(Role.WRITE, Tensor.set_, (), (self, *args), kwargs)
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return _eager(Role.TEMPLATE, Tensor.new, (), (self, *args), kwargs)
+
+    def as_subclass(self, kind: type) -> Any:
+        return _eager(Role.READ, Tensor.as_subclass, (), (self, kind), {})
+
+
+never_compile_alone(_Intercepted.__torch_function__)
+
+
+class _Weight(_Intercepted, StoredParameter):
+    """Its copies and pickles are plain parameters."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_amp_")}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        value = self.data.clone() if isinstance(self, LoadedWeight) else true_copy(self)
+        return memo.setdefault(id(self), nn.Parameter(value, self.requires_grad))  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.__deepcopy__({}))
+
+
+class TrueWeight(_Weight):
+    """Its `dtype` is float32."""
+
+
+class ApexWeight(TrueWeight):
+    """Its `dtype` is the stored one, as programs written for apex expect."""
+
+
+class LoadedWeight(_Weight):
+    """A frozen weight that came in half precision, and is all that it seems. It only bears float32 operands."""
+
+
+class _View(_Intercepted, Tensor):
+    """Of a stored tensor. It opens its weight only if more than a product is asked of it."""
+
+    _amp_root: Tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+
+_OURS = {TrueWeight, ApexWeight, LoadedWeight, _View}
+allow_foreach(TrueWeight)
+
+
+@contextmanager
+def saved_to(device: torch.device) -> Iterator[None]:
+    """In here a `state_dict` makes its float32 copies on that device, one by one, unless the weights are on it."""
+    token = _saving.set((device, {}))
+    try:
+        yield
+    finally:
+        _saving.reset(token)
+
+
+def is_dtype_error(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError | TypeError) and _NAMES_A_HALF_DTYPE.search(str(error)) is not None
+
+
+def _retried_in_one_dtype(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
+    """Some functions refuse to mix dtypes. They get float32, or else the dtype of the tensor that they write."""
+    try:
+        return call(args, kwargs)
+    except RuntimeError as error:
+        tensors = tensors_in(args, kwargs)
+        if not is_dtype_error(error) or "out" in kwargs or not any([t.dtype in HALF for t in tensors]):
+            raise
+    dtype = tensors[0].dtype if role is Role.WRITE else torch.float32
+    return call(*cast((args, kwargs), dtype, (torch.float32, *HALF)))
+
+
+def _close(weights: list[Tensor]) -> None:
+    for root in map(_root, weights):
+        if open_value(root) is not None:
+            root._amp_store.close([root])
+
+
+def _root(tensor: Tensor) -> Any:
+    return tensor._amp_root if isinstance(tensor, _View) else tensor
+
+
+def _under_autocast(weight: Tensor) -> bool:
+    device = weight.device.type
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is weight.dtype
+
+
+@torch.compiler.disable
+def _eager(role: Role, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
+    others = not _OURS.issuperset(types)  # subclasses with a `__torch_function__` of their own
+
+    def call(args: Any, kwargs: Any) -> Any:
+        if others:
+            with as_stored():
+                args, kwargs = mapped((args, kwargs), _as_plain)
+            with as_shown():
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    if role is Role.DIFFERENTIATE:
+        return _differentiate(*args, **kwargs)
+    with as_stored():
+        weights: list[Tensor] = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, TrueWeight | _View)]
+        if role is Role.WRITE:
+            _warn_of_lost_update(*tensors_in(*args, *kwargs.values()))
+        if not weights:
+            return _with_loaded(role, call, args, kwargs)
+        usable = all([isinstance(_root(weight), TrueWeight) for weight in weights])  # a view may outlast its run
+        if usable and role in (Role.PRODUCT, Role.RECURRENT, Role.EMBEDDING) and _under_autocast(weights[0]):
+            if kwargs.get("max_norm") is None:
+                return _with_stored(role, call, weights, args, kwargs)
+        elif callers.is_compiler():
+            return call(args, kwargs)
+        elif usable and (result := _without_opening(role, call, weights, args, kwargs)) is not NotImplemented:
+            return result
+        return _with_true(role, call, weights, args, kwargs)
+
+
+def _as_plain(tensor: Tensor) -> Tensor:
+    return Tensor.as_subclass(tensor, Tensor) if type(tensor) in _OURS else tensor
+
+
+def _with_stored(role: Role, call: Function, weights: list[Tensor], args: Any, kwargs: Any) -> Any:
+    _close(weights)
+    if instead := sums.stand_ins(weights):
+        args, kwargs = mapped((args, kwargs), lambda t: instead.get(id(t), t))
+    if role is Role.EMBEDDING:
+        return sums.embedding(call, args, kwargs)
+    if role is Role.RECURRENT:  # CUDA's autocast would run it in float16, whatever its dtype
+        with torch.autocast(weights[0].device.type, enabled=False):
+            return call(*cast((args, kwargs), weights[0].dtype))
+    return call(args, kwargs)
+
+
+def _without_opening(role: Role, call: Function, weights: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """NotImplemented where the float32 values are needed."""
+    first = weights[0]
+    is_subject = bool(args) and args[0] is first
+    if role is Role.SET_GRAD:
+        if args[1] is not None and args[1].dtype is not first.dtype and first.is_leaf:
+            first.grad_dtype = None
+        return call(args, kwargs)
+    if role is Role.SET_DATA and is_subject and isinstance(first, TrueWeight):
+        return None if args[1] is first else _set_data(first, args[1])
+    if role is Role.DETACH and (saving := _saving.get()) and first.device != saving[0] and first is _root(first):
+        if id(first) not in saving[1]:  # a tied weight comes more than once
+            saving[1][id(first)] = true_copy(first, saving[0])
+        return saving[1][id(first)]
+    if role is Role.REPLICATE:
+        _root(first)._amp_store.close()
+        return call(args, kwargs)
+    if role is Role.NORM and args and not is_subject and args[0].dtype is first.dtype:
+        return _with_stored(role, call, weights, args, kwargs)
+    is_apex = isinstance(_root(first), ApexWeight)
+    if role is Role.DTYPE or (role is Role.CAST and not is_subject) or (role is Role.MEMORY and is_apex):
+        _close(weights if role is Role.MEMORY else [])
+        return call(*((args, kwargs) if is_apex else mapped((args, kwargs), _blank)))
+    if role is Role.TEMPLATE:
+        return call(*mapped((args, kwargs), _blank))
+    if is_subject and role is Role.CAST and len(weights) == 1 and "memory_format" not in kwargs:
+        blank = first.new_empty(0, dtype=torch.float32)
+        if (wanted := call((blank, *args[1:]), kwargs)) is blank:
+            return first
+        dtype, device = getattr(wanted, "dtype", None), getattr(wanted, "device", None)
+        if dtype is torch.float32 and not wanted.is_meta and isinstance(first, TrueWeight) and callers.is_module_to():
+            first._amp_store.move(first, wanted.device)
+            return first
+        if (dtype, device) == (first.dtype, first.device) and not is_apex:  # the cast that autocast would make
+            return _with_stored(role, lambda args, _: args[0].clone(), weights, args, kwargs)
+    # Code that looks for a weight's accumulator does so through a differentiable view.
+    is_used = _under_autocast(first) or in_python_backward() or (first.requires_grad and torch.is_grad_enabled())
+    if is_subject and ((role is Role.VIEW and (is_used or is_apex)) or (role is Role.CAST and is_apex)):
+        return _viewed(call, first, args, kwargs)
+    return NotImplemented
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    """For a function that asks only what a weight is like. No memory is touched."""
+    return torch.empty_like(tensor, dtype=torch.float32) if isinstance(tensor, (TrueWeight, _View)) else tensor
+
+
+def _viewed(call: Function, weight: Tensor, args: Any, kwargs: Any) -> Any:
+    source = sums.stand_ins([weight]).get(id(weight), weight)
+    result = call((source, *args[1:]), kwargs)
+    if result is source:
+        return weight
+    views = result if isinstance(result, tuple) else (result,)
+    if not all([isinstance(view, Tensor) and is_view_of(view, weight) for view in views]):
+        return result if isinstance(result, str) else NotImplemented
+    for view in views:
+        if view.dtype is not weight.dtype:
+            return NotImplemented
+        view.__class__, view._amp_root = _View, _root(weight)
+    return result
+
+
+def _with_true(role: Role, call: Function, weights: list[Tensor], args: Any, kwargs: Any) -> Any:
+    roots = [_root(weight) for weight in weights]
+    values = {id(weight): _true(weight, root, roots) for weight, root in zip(weights, roots, strict=True)}
+    args, kwargs = mapped((args, kwargs), lambda t: values.get(id(t), t))
+    if role in (Role.PRODUCT, Role.RECURRENT):
+        args, kwargs = widened((args, kwargs))
+    result = _retried_in_one_dtype(role, call, args, kwargs)
+    for weight in weights:
+        value = values[id(weight)]
+        is_written = role is Role.WRITE and isinstance(weight, TrueWeight) and args and value is args[0]
+        if is_written and not value.is_set_to(vars(weight)[VALUE]):  # by `set_` or `t_`, say
+            _set_data(weight, value)
+        if result is value:
+            return weight
+    return result
+
+
+def _true(weight: Tensor, root: Any, roots: list[Tensor]) -> Tensor:
+    """A view of the opened weight's memory that stands for `weight` in autograd."""
+    with getattr(vars(root).get(STORE), "lock", nullcontext()):  # another thread may be ending the run
+        value = root._amp_store.open(root, roots) if isinstance(root, TrueWeight) else root.data
+    if weight is not root:
+        offset = weight.storage_offset() - root.storage_offset() + value.storage_offset()
+        value = value.as_strided(weight.shape, weight.stride(), offset)
+    return sums.in_place_of(weight, with_version_of(weight, value))
+
+
+def _set_data(weight: Any, value: Tensor) -> None:
+    value = value.detach() if type(value) not in _OURS else _with_true(Role.READ, _data, [value], (value,), {})
+    with weight._amp_store.lock, unobserved():
+        if value.dtype not in (torch.float32, *HALF) or value.layout is not torch.strided:
+            give_back(weight, value)
+            return
+        value = value.float()
+        value = value if layouts.is_dense(value) else value.clone()
+        if (value.shape, value.stride(), value.device) != (weight.shape, weight.stride(), weight.device):
+            weight.data = torch.empty_like(value, dtype=weight.dtype).copy_(value)
+        weight._amp_store.hold(weight, value)
+
+
+def _data(args: Any, kwargs: Any) -> Any:
+    return args[0].data
+
+
+def set_dtype(p: Tensor, value: Tensor) -> None:
+    """Give a parameter data of another dtype. DDP must be set up afterwards, as this replaces its accumulator."""
+    with as_stored():
+        grad, p.grad = p.grad, None
+        p.data = value
+        if p.grad_dtype is not p.dtype or grad is not None:
+            p.grad_dtype = None  # once set, it no longer follows the dtype, and torch cannot unset it
+        p.grad = grad
+
+
+def give_back(p: Tensor, value: Tensor) -> None:
+    """Make it a plain parameter with this data."""
+    set_dtype(p, value)
+    p.__class__ = nn.Parameter if isinstance(p, _Weight) else type(p)
+    if STORE in vars(p):
+        vars(p)[STORE].let_go(p)
+    for name in [name for name in vars(p) if name.startswith("_amp_")]:
+        del vars(p)[name]
+    if p.grad is not None:
+        p.grad = p.grad.to(p.dtype)
+
+
+def _with_loaded(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
+    if (first := next((t for t in tensors_in(args, kwargs) if isinstance(t, LoadedWeight)), None)) is None:
+        return call(args, kwargs)  # another thread has just ended the run
+    autocast = torch.is_autocast_enabled(first.device.type)
+    if role is Role.PRODUCT and not autocast and not callers.is_compiler():
+        return call(*widened((args, kwargs)))
+    if role is Role.EMBEDDING and not _under_autocast(first) and not callers.is_compiler():
+        return call(args, kwargs).float()  # autocast cannot mix the two half dtypes
+    return _retried_in_one_dtype(role, call, args, kwargs)
+
+
+def _warn_of_lost_update(written: Tensor, *operands: Tensor) -> None:
+    is_finer = any(t.dtype is torch.float32 or isinstance(t, TrueWeight) for t in operands)
+    if isinstance(written, LoadedWeight) and is_finer and (name := vars(written).pop(NAME, None)) is not None:
+        text = "is frozen and came in 16 bits, so small updates are lost. Load its module in float32."
+        warnings.warn(f"precision-plugin: a weight of module {name!r} {text}", RuntimeWarning, stacklevel=2)
+
+
+def _differentiate(outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any) -> Any:
+    """By edges, since turning `__torch_function__` off would reach into the forwards that a backward repeats."""
+    with as_stored():
+        outputs = [_as_plain(output) if isinstance(output, Tensor) else output for output in outputs]
+        edges = [get_gradient_edge(one) if type(one) in _OURS else one for one in inputs]
+    grads = torch.autograd.grad(outputs, edges, **options)
+    return tuple(
+        torch.zeros_like(one, requires_grad=options["create_graph"]) if grad is None and materialize_grads else grad
+        for one, grad in zip(inputs, grads, strict=True)
+    )
+
+
+@torch.compiler.assume_constant_result
+def _traced_role(function: Function) -> str:
+    return role_of(function).name
+
+
+@torch.compiler.assume_constant_result
+def _is_transpose(function: Function) -> bool:
+    return name_of(function) in ("t", "T", "mT", "transpose", "swapaxes", "permute", "contiguous")
+
+
+@torch.compiler.disable
+def _outside_graph(function: Function, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _traced(function: Function, args: Any, kwargs: Any) -> Any:
+    """What Dynamo follows. A graph cannot open a weight, so it joins a copy, and leaves writes to `_eager`."""
+    role = _traced_role(function)
+    with as_stored():
+        ours = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, (_Weight, _View))]
+        weights = [t for t in ours if isinstance(t, TrueWeight)]
+        if role == "IDENTITY":
+            return function(*args, **kwargs)
+        writes = role == "WRITE" and any([isinstance(t, (_Weight, _View)) for t in tensors_in(args[:1])])
+        # The copy that a graph joins would take the write. A transpose is mostly for a product, and stays in the graph.
+        is_fixed = torch.is_grad_enabled() and ours[0].requires_grad
+        may_write = role == "DETACH" and (function is not Tensor.detach or not torch.is_grad_enabled())
+        may_write = may_write or (role == "VIEW" and bool(weights) and not is_fixed and not _is_transpose(function))
+        is_view = any([isinstance(t, _View) for t in ours])
+        if not (writes or may_write or is_view or role in ("SET_DATA", "SET_GRAD", "DIFFERENTIATE")):
+            shows_half = not weights or isinstance(weights[0], ApexWeight)
+            if role == "DTYPE":
+                return function(*(args if shows_half else mapped(args, _blank)), **kwargs)
+            stored = role in ("PRODUCT", "RECURRENT", "NORM", "EMBEDDING", "REPLICATE")
+            stored = stored or (role == "VIEW" and not is_fixed) or (shows_half and role in ("VIEW", "CAST", "MEMORY"))
+            if stored and _under_autocast(ours[0]) and all([weight._amp_value is None for weight in weights]):
+                return function(*args, **kwargs)
+            args, kwargs = mapped((args, kwargs), _joined)
+            if role == "PRODUCT" and not torch.is_autocast_enabled(ours[0].device.type):
+                args, kwargs = widened((args, kwargs))
+            return function(*args, **kwargs)
+    return _outside_graph(function, args, kwargs)
+
+
+def _joined(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, TrueWeight):
+        return tensor
+    if (value := tensor._amp_value) is None:
+        master = master_of(tensor)
+        value = join(tensor, None if master is None else master.to(tensor.device))
+    return sums.Alias.apply(tensor, value)  # type: ignore[no-any-return]

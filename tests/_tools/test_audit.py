@@ -1,0 +1,186 @@
+import copy
+import math
+import random
+
+from support.devices import DEVICE
+from support.faults import Positions
+from support.harness import HALF_PRECISIONS, assert_identical, batches, mlp, mse, normed_mlp, weights
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from precision_plugin import AmpPrecision, audit
+
+_, X, Y = (value.to(DEVICE) if torch.is_tensor(value) else value for value in batches(1)[0])
+
+
+class Variance(nn.Module):
+    def forward(self, x):
+        x = x + 20
+        return (x - 20) / (x.square().mean(1, keepdim=True) - x.mean(1, keepdim=True).square()).abs().add(0.1).sqrt()
+
+
+class Time(nn.Linear):
+    """Its input is large, and its output goes through a sine."""
+
+    def forward(self, x):
+        return super().forward(x + 3000).sin()
+
+
+class Block(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(8, 8), middle, nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.last(self.middle(self.first(x)))
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x) + torch.empty_like(x).uniform_() + random.random() + numpy.random.rand()
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+def stack(*middles):
+    return nn.Sequential(*map(Block, middles), nn.Linear(8, 4)).to(DEVICE)
+
+
+def audited(model, precision="bf16-mixed", **options):
+    return audit(model, lambda: mse(model(X), Y), precision, **options)
+
+
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+def test_a_healthy_model_with_random_draws_gets_an_empty_list(precision):
+    attention = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, activation="gelu")
+    result = audited(stack(nn.Dropout(0.5), Noise(), attention, Recomputed(nn.Dropout(0.5))), precision)
+    assert 0 < result.gradient_error < 0.03 and result.keep_float32 == [] and "Healthy" in str(result)
+
+
+def test_the_error_is_that_of_plain_autocast():
+    model = stack(Positions())
+    exact = torch.autograd.grad(mse(model(X), Y), model.parameters())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = mse(model(X), Y)
+    exact, half = (nn.utils.parameters_to_vector(g) for g in (exact, torch.autograd.grad(loss, model.parameters())))
+    assert audited(model).gradient_error == pytest.approx(float((half - exact).norm() / exact.norm()), rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+@pytest.mark.parametrize("culprit", [Positions, Variance])
+def test_it_names_the_module_that_loses_the_digits(precision, culprit):
+    model = stack(nn.Tanh(), culprit(), nn.Tanh(), nn.Tanh())
+    result = audited(model, precision, tolerance=0.03)
+    assert result.gradient_error > 0.03 and result.keep_float32 == ["1.middle"]
+    assert audited(model, precision, keep_float32=result.keep_float32).gradient_error < 0.03
+    assert eval(str(result).splitlines()[-1], {"AmpPrecision": AmpPrecision}).precision == precision
+    assert str(result).endswith("keep_float32=['1.middle'])")
+
+
+def test_several_culprits_one_with_weights():
+    model = nn.Sequential(Time(8, 8), stack(nn.Tanh(), Positions(), nn.Tanh(), Positions())).to(DEVICE)
+    assert audited(model, "bf16-true").keep_float32 == ["0", "1.1.middle", "1.3.middle"]
+    more = audited(model, "bf16-true", keep_float32=["Positions"], cache_casts=True)
+    assert more.keep_float32 == ["0"] and str(more).endswith("keep_float32=['Positions', '0'], cache_casts=True)")
+
+
+class Overflows(nn.Module):
+    def forward(self, x):
+        return (x * 1e5).tanh() * 0 + (x * 1e5) / 1e5
+
+
+class Crashes(nn.Module):
+    def forward(self, x):
+        return x.add(x.new_zeros(1), alpha=1e9)
+
+
+@pytest.mark.parametrize("culprit", [Overflows, Crashes])
+def test_a_forward_that_fails_in_float16(culprit):
+    result = audited(stack(nn.Tanh(), culprit()), "16-mixed")
+    assert result.gradient_error == math.inf and result.keep_float32 == ["1.middle"]
+
+
+def test_it_says_so_when_no_set_helps():
+    model = mlp().to(DEVICE)
+    result = audit(model, lambda: mse(model(((X + 500) @ torch.eye(8, device=DEVICE)) - 500), Y), "bf16-mixed")
+    assert result.gradient_error > 0.05 and result.keep_float32 == [] and "No set of modules helps" in str(result)
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_everything_is_left_as_it_was(interrupted):
+    model, outside = stack(nn.BatchNorm1d(8), Positions(), nn.Dropout()), torch.ones(1, requires_grad=True)
+    model[0].first.weight.grad = grad = torch.ones(8, 8, device=DEVICE)
+    model.calls, calls = [], []
+
+    def loss():
+        model.calls.append(calls.append(random.random()))
+        if interrupted and len(calls) == 3:
+            raise KeyboardInterrupt
+        return mse(model(X), Y) * outside.to(DEVICE)
+
+    before = weights(model), list(model.parameters()), torch.get_rng_state(), random.getstate()
+    try:
+        audit(model, loss, "16-true")
+    except KeyboardInterrupt:
+        assert interrupted
+    assert_identical(weights(model), before[0])
+    assert all(p is q and type(p) is nn.Parameter for p, q in zip(model.parameters(), before[1], strict=True))
+    assert torch.equal(torch.get_rng_state(), before[2]) and random.getstate() == before[3]
+    assert [p.grad for p in model.parameters() if p.grad is not None] == [grad] and grad.eq(1).all()
+    assert outside.grad is None and model.calls == [] and len(set(calls)) == 1 and len(calls) >= 3
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def test_a_frozen_base_in_16_bits():
+    model = stack(nn.Tanh(), nn.Tanh())
+    model[0].requires_grad_(False).bfloat16()
+    assert 0 < audited(model).gradient_error < 0.02 and model[0].first.weight.dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: audit(model, mse(model(X), Y), 16), "a function that returns the loss"),
+        (lambda model: audit(model, lambda: model(X), 16), "one number"),
+        (lambda model: audit(model, lambda: model(X).sum() * 0, 16), "all zero"),
+        (lambda model: audited(model, tolerance=0), "tolerance=0 is invalid"),
+        (lambda model: audited(model, keep_float32=["head"]), "no module of that name"),
+        (lambda model: audited(model.requires_grad_(False)), "Unfreeze"),
+        (lambda model: audited(nn.LazyLinear(4)), "Run one forward"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(mlp().to(DEVICE))
+
+
+def manual_step(self, batch):
+    optimizer = self.optimizers()
+    with self.toggled_optimizer(optimizer):
+        optimizer.zero_grad()
+        self.manual_backward(loss := self.loss(batch))
+        optimizer.step()
+    self.log("loss", loss)
+    self.seen.append(loss.item())
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
+@pytest.mark.parametrize("style", [{}, dict(manual=True, training_step=manual_step)], ids=["automatic", "manual"])
+def test_the_callback_prints_its_table_and_changes_nothing(host, precision, style, capsys):
+    def net():
+        return nn.Sequential(normed_mlp(), Positions(), nn.Dropout(), nn.Linear(4, 4))
+
+    callback, plugin = host.ours.PrecisionAudit(), dict(precision=precision, keep_float32=["net.3"])
+    run = host.fit(plugin, host.module(net, **style), 3, callbacks=[callback])
+    assert callback.result.keep_float32 == ["net.1"] and "keep_float32=['net.3', 'net.1']" in capsys.readouterr().out
+    plain = host.fit(plugin, host.module(net, **style), 3)
+    assert_identical(run.weights, plain.weights)
+    assert run.trainer.global_step == 3 and run.module.seen == plain.module.seen
+    assert not any(m._forward_pre_hooks for m in copy.deepcopy(run.module.net).modules())

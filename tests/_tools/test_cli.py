@@ -1,0 +1,101 @@
+import importlib.metadata
+import math
+import os
+from pathlib import Path
+
+from support import FIXTURES
+
+import pytest
+import pytorch_lightning
+import torch
+
+from precision_plugin import AmpPrecision
+from precision_plugin._tools.cli import main
+
+FIXTURE = FIXTURES / "version-1.ckpt"
+
+
+def test_doctor_ends_with_a_line_that_runs(capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("torch: 2.", "back end for cpu: native-", "back end for cuda", "bfloat16"))
+    assert "self-check passed" in output
+    assert output.startswith(f"precision-plugin {importlib.metadata.version('precision-plugin')},")
+    trainer = eval(output.splitlines()[-1], {"Trainer": pytorch_lightning.Trainer, "AmpPrecision": AmpPrecision})
+    assert isinstance(trainer.precision_plugin, AmpPrecision)
+
+
+def test_doctor_says_why_a_device_gets_torch_operations(capsys, monkeypatch, new_back_end):
+    monkeypatch.setenv("PRECISION_PLUGIN_BACKEND", "torch")
+    assert main(["doctor"]) == 0
+    assert "cpu: torch, with its fused optimizers: PRECISION_PLUGIN_BACKEND=torch is set" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("count", ["1.5B", "1500m", "1,500,000,000", "1.5e9", " 1.5 billion"])
+def test_doctor_gives_the_memory_of_each_setting(capsys, count):
+    assert main(["doctor", count]) == 0
+    rows = [line.split()[-2] for line in capsys.readouterr().out.splitlines() if "bytes each" in line]
+    assert rows == ["24.0", "24.0", "21.0", "18.0", "15.2", "12.2", "9.2"]
+
+
+@pytest.mark.parametrize("count", ["0", "many", "7GB", "1,5B", "nan"])
+def test_doctor_says_how_to_write_a_count(capsys, count):
+    with pytest.raises(SystemExit):
+        main(["doctor", count])
+    assert "Write it as 124M" in capsys.readouterr().err
+
+
+def test_inspect(capsys):
+    assert main(["inspect", str(FIXTURE)]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "It holds weights, optimizer state and a loss scale, after 3 steps.",
+        "A resume would go on from there, in any precision. In float16 it would keep the saved loss scale.",
+        "",
+        "precision: 16-true",
+        "weights: 4 float32",
+        "scale of loss_id=0: 512 (under 'AmpPrecision')",
+        "skipped steps: 1",
+        "non-finite tensors: none",
+    ]
+    saved = torch.load(FIXTURE, weights_only=True)
+    del saved["AmpPrecision"]
+    saved["state_dict"]["net.0.bias"][:2] = math.nan
+    saved["optimizer_states"][0]["state"][1]["exp_avg"][0] = math.inf
+    torch.save(saved, "bad.ckpt")
+    main(["inspect", "bad.ckpt"])
+    output = capsys.readouterr().out
+    assert "512 (under 'MixedPrecision')" in output and "state_dict/net.0.bias: 2 of 16" in output
+    assert "optimizer_states/0/state/1/exp_avg: 1 of 16" in output and "Use an earlier" in output.splitlines()[1]
+    torch.save(torch.nn.Linear(1, 1).state_dict(), "weights.pt")
+    main(["inspect", "weights.pt"])
+    assert capsys.readouterr().out.startswith("It holds weights.\nTraining cannot resume")
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: None,
+        Path.mkdir,
+        Path.touch,
+        lambda path: path.write_text("epoch,loss\n"),
+        lambda path: path.write_bytes(FIXTURE.read_bytes()[:2000]),
+        lambda path: torch.save([1, 2], path),
+        lambda path: torch.save({"state_dict": MakesAFolder()}, path),
+        lambda path: torch.save({"AmpPrecision": {"version": 9}}, path),
+    ],
+)
+def test_a_file_that_is_no_checkpoint_gets_one_line(capsys, make):
+    make(Path("file"))
+    assert main(["inspect", "file"]) == 1
+    output = capsys.readouterr()
+    assert (
+        not output.out
+        and output.err.startswith("precision-plugin: cannot inspect 'file'")
+        and output.err.count("\n") == 1
+    )
+    assert not Path("ran").exists()

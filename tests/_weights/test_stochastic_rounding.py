@@ -1,0 +1,132 @@
+"""Updates far below bfloat16's last digit add up, whoever makes them. The oracle is arithmetic."""
+
+from support import loops
+from support.devices import DEVICE
+from support.harness import assert_identical, batches
+from support.storage import BOTH
+
+import pytest
+import torch
+from lightning_fabric import Fabric
+from torch import nn
+
+from precision_plugin import amp
+from precision_plugin.fabric import AmpPrecision as FabricPlugin
+from precision_plugin.optim import Combined, FusedAdamW, FusedLion, FusedMixedPrecisionLamb, FusedSGD
+
+ROUNDED = dict(precision="bf16-true", stochastic_rounding=True)
+STEPS, RATE = 200, 1e-4  # a weight of 1 is to move by five of its last digits
+
+
+def ones():
+    layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(2))
+    for layer in layers:
+        nn.init.ones_(layer.weight)
+    return layers
+
+
+def slope_of_one(net):
+    return sum(layer(torch.ones(1, 64, device=DEVICE)).float().sum() for layer in net)
+
+
+def assert_moved_by_five_digits(net):
+    for layer in net:
+        moved = 1 - layer.weight.detach()
+        assert moved.mean().item() == pytest.approx(STEPS * RATE, rel=0.05)
+        assert (moved == 0).float().mean() < 0.02  # chance leaves 0.6% where they were
+
+
+def fit(host, plugin=ROUNDED, **module):
+    return host.fit(plugin, host.module(ones, loss=lambda self, _: slope_of_one(self.net), **module), STEPS)
+
+
+@pytest.mark.parametrize("plugin", [ROUNDED, BOTH], ids=["32 bits", "8 bits"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda params: FusedAdamW(params, RATE, weight_decay=0, master_weights=True),
+        lambda params: FusedMixedPrecisionLamb(params, RATE, weight_decay=0),
+        lambda params: Combined(*(FusedLion([p], RATE, master_weights=True) for p in params)),
+    ],
+    ids=["adamw", "lamb", "combined"],
+)
+def test_an_optimizer_that_wants_masters_rounds_at_random_too(one_host, plugin, make):
+    assert_moved_by_five_digits(fit(one_host, plugin, optimizer=make).module.net)
+
+
+@pytest.mark.parametrize("front_end", ["fabric", "amp"])
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, FusedLion])
+def test_each_new_optimizer_draws_new_bits(front_end, every, kind):
+    net, fabric = loops.made(ones), Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin(**ROUNDED))
+    fabric.setup(net) if front_end == "fabric" else None
+    for step in range(STEPS):
+        if step % every == 0 and front_end == "fabric":
+            optimizer = fabric.setup_optimizers(kind(net.parameters(), RATE))
+        elif step % every == 0:
+            options = dict(opt_level="O2", half_dtype=torch.bfloat16, stochastic_rounding=True)
+            _, optimizer = amp.initialize(net, kind(net.parameters(), RATE), **options)
+        optimizer.zero_grad()
+        fabric.backward(slope_of_one(net)) if front_end == "fabric" else loops.backward(
+            "O2", slope_of_one(net), optimizer
+        )
+        optimizer.step()
+    assert_moved_by_five_digits(net)
+
+
+def test_state_that_is_cleared_draws_new_bits(one_host):
+    def on_train_batch_end(self, *_):
+        self.trainer.optimizers[0].state.clear()
+
+    run = fit(one_host, optimizer=lambda params: torch.optim.Adam(params, RATE), on_train_batch_end=on_train_batch_end)
+    assert_moved_by_five_digits(run.module.net)
+
+
+def one_each(self, batch, index):
+    self.zero_grad()
+    self.manual_backward(self.loss(batch))
+    for optimizer in self.optimizers():
+        optimizer.step()
+
+
+def test_optimizers_of_one_parameter_each_draw_different_bits(one_host):
+    run = fit(
+        one_host, optimizer=lambda params: [FusedSGD([p], RATE) for p in params], manual=True, training_step=one_each
+    )
+    assert_moved_by_five_digits(run.module.net)
+    assert (run.module.net[0].weight == run.module.net[1].weight).float().mean() < 0.3
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda p: p.data.mul_(1 - RATE),
+        lambda p: p.sub_(RATE),
+        lambda p: setattr(p, "data", p.data - RATE),
+        lambda p: torch._foreach_mul_([p], 1 - RATE),
+        lambda p: p.view(-1).lerp_(torch.zeros(4096, device=DEVICE), RATE),
+    ],
+    ids=["data", "in place", "new data", "foreach", "view"],
+)
+def test_what_user_code_writes_is_rounded_at_random(one_host, write):
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        for p in self.parameters():
+            write(p)
+
+    run = fit(one_host, optimizer=lambda params: torch.optim.SGD(params, 1e-12), on_train_batch_end=on_train_batch_end)
+    assert_moved_by_five_digits(run.module.net)
+
+
+def test_a_resume_draws_the_same_bits_for_writes_and_for_fresh_state(one_host):
+    def on_train_batch_start(self, batch, index):
+        self.net[0].weight.data.mul_(1 - RATE)
+        if index == 2:
+            self.trainer.optimizers[0].state.clear()
+
+    def run(epochs, path=None):
+        module = one_host.module(on_train_batch_start=on_train_batch_start)
+        return one_host.fit(ROUNDED, module, batches(4), path, max_epochs=epochs)
+
+    run(1).trainer.save_checkpoint("a.ckpt")
+    assert_identical(run(3, "a.ckpt").weights, run(3).weights)

@@ -1,0 +1,65 @@
+"""Other threads change no bit of a fit."""
+
+import copy
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from support.harness import adamw, assert_identical, mse, wide_mlp
+from support.storage import BOTH
+
+import pytest
+import torch
+
+PLUGINS = pytest.mark.parametrize("plugin", ["16-true", "bf16-true", BOTH], ids=str)
+READS = {
+    "norm": lambda net: [p.norm().item() for p in net.parameters()],
+    "state_dict": lambda net: [value.clone() for value in net.state_dict().values()],
+    "deepcopy": lambda net: copy.deepcopy(net[2].weight),
+    "forward": lambda net: net(torch.ones(8, device=net[0].weight.device)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _threads_take_turns_often():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    yield
+    sys.setswitchinterval(before)
+
+
+@PLUGINS
+@pytest.mark.parametrize("read", READS)
+def test_a_thread_that_reads_the_weights(one_host, plugin, read):
+    stop, reader = threading.Event(), []
+
+    def watch(net):
+        count = 0
+        while not stop.wait(2e-4):
+            READS[read](net)
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(1) as pool:
+        start = lambda self: reader.append(pool.submit(watch, self.net))  # noqa: E731
+        try:
+            run = one_host.fit(plugin, one_host.module(wide_mlp, adamw, on_train_start=start), 40)
+        finally:
+            stop.set()
+    assert reader[0].result() > 5
+    assert_identical(run.weights, one_host.fit(plugin, one_host.module(wide_mlp, adamw), 40).weights)
+
+
+@PLUGINS
+@pytest.mark.parametrize("optimizer", [adamw, torch.optim.RMSprop])
+def test_two_trainers_in_two_threads(one_host, plugin, optimizer):
+    def loss(self, batch):
+        return mse(self(batch[1]), batch[2]) + self.net[2].weight.square().mean()
+
+    def fit(module):
+        return one_host.fit(plugin, module, 30).weights
+
+    optimizer = adamw if plugin is BOTH else optimizer
+    alone, *modules = (one_host.module(wide_mlp, optimizer, loss=loss) for _ in range(3))
+    with ThreadPoolExecutor(2) as pool:
+        assert_identical(list(pool.map(fit, modules)), [fit(alone)] * 2)
