@@ -58,7 +58,7 @@ def variations(leaves: list[Any], dtype: torch.dtype) -> Iterator[tuple[str, lis
     yield "no half kernel", leaves, halved(leaves, floats)
     for index in floats if len(floats) > 1 else ():
         yield "mixed dtypes", leaves, halved(leaves, [index])
-    for index in [index for index, value in enumerate(leaves) if type(value) is float]:
+    for index in [index for index, value in enumerate(leaves) if type(value) is float and floats]:
         large = [*leaves[:index], -1e9, *leaves[index + 1 :]]
         yield "large constant", large, halved(large, floats)
 
@@ -97,7 +97,7 @@ def main() -> None:
     for precision, dtype in PRECISIONS.items():
         plugin, model = AmpPrecision(precision), torch.nn.Linear(1, 1)
         before = gaps(lambda dtype=dtype: torch.autocast(DEVICE, dtype), dtype, 20)
-        Fabric(DEVICE, devices=1, plugins=plugin).setup(model)
+        Fabric(accelerator=DEVICE, devices=1, plugins=plugin).setup(model)
         after = gaps(plugin.forward_context, dtype, 20)
         print(f"{precision}: {len(before)} operators fail under autocast, and {len(after)} under the plugin")
         for name, (kind, message) in after.items():

@@ -256,7 +256,7 @@ class Engine:
 
     @property
     def models(self) -> list[nn.Module]:
-        return self._models.roots
+        return list(self._models)
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -315,10 +315,8 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         norms = [dataclasses.asdict(one) for one in self._spikes.norms]
-        saved = _checkpoint.Saved(
-            self.policy.precision, self.scales().states, self.skipped_steps(), norms, self._weights.steps
-        )
-        return _checkpoint.dump(saved)
+        scales, skips = self.scales().states, self.skipped_steps()
+        return _checkpoint.dump(_checkpoint.Saved(self.policy.precision, scales, skips, norms, self._weights.steps))
 
     def load_state_dict(self, state: Any, path: str) -> None:
         saved = _checkpoint.parse(state, path)

@@ -53,7 +53,7 @@ class Policy:
     cache_casts: bool
     diagnose: bool
     float32_norms: bool = True  # only apex's front end turns this off
-    shows_half: bool = False  # a half weight tells its dtype outside autocast too, as under apex
+    shows_half: bool = False  # a half weight tells its stored dtype, as under apex
     state_bits: int = 32
     stochastic_rounding: bool = False
     skip_spikes: float | None = None
@@ -145,11 +145,11 @@ def make_policy(
     limit = max_consecutive_skips
     bits, stochastic = parse_state_bits(state_bits), parse_flag("stochastic_rounding", stochastic_rounding)
     needs_kernels = bits == 8 or stochastic
+    masters = (level != "O3" and not stochastic) if master_weights is None else master_weights
+    fuses = (name != "32-true" or needs_kernels) if fuse_optimizers is None else fuse_optimizers
     policy = Policy(
         precision=name,
-        master_weights=parse_flag(
-            "master_weights", (level != "O3" and not stochastic) if master_weights is None else master_weights
-        ),
+        master_weights=parse_flag("master_weights", masters),
         loss_scale=None if loss_scale is None else _loss_scale(loss_scale, low, high),
         init_scale=min(max(parse_scale("init_scale", init_scale), low), high),
         growth_interval=parse_count("growth_interval", growth_interval),
@@ -158,9 +158,7 @@ def make_policy(
         hysteresis=parse_count("hysteresis", hysteresis),
         max_consecutive_skips=None if limit is None else parse_count("max_consecutive_skips", limit),
         skip_together=parse_flag("skip_together", skip_together),
-        fuse_optimizers=parse_flag(
-            "fuse_optimizers", (name != "32-true" or needs_kernels) if fuse_optimizers is None else fuse_optimizers
-        ),
+        fuse_optimizers=parse_flag("fuse_optimizers", fuses),
         keep_float32=tuple(kept),
         cache_casts=parse_flag("cache_casts", cache_casts),
         diagnose=parse_flag("diagnose", diagnose),

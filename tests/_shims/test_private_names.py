@@ -14,7 +14,7 @@ from precision_plugin._shims import private
 FSDP, TRAINER = "torch.distributed.fsdp._fully_shard", "pytorch_lightning.trainer.connectors"
 # By where they are defined. Those that the shims look up with `private` name their own place.
 ATTRIBUTES = {
-    "torch": "_C _grouped_mm",
+    "torch": "_C _grouped_mm _fused_sgd_ _fused_adam_ _fused_adamw_",
     "torch:Tensor": "_version _backward_hooks",
     "torch:UntypedStorage": "_cdata",
     "torch.nn.parameter": "_is_param",

@@ -35,7 +35,7 @@ class Diagnosis:
     def forward(self, model: nn.Module | None, inputs: Any) -> Iterator[Callable[[Any], None]]:
         """Watch a training step, or one model's forward, if a probe is due."""
         probe = self._probe
-        if probe is None or probe.active or (model is not None and model not in self._models.roots):
+        if probe is None or probe.active or (model is not None and model not in self._models):
             yield lambda output: None
             return
 
@@ -92,7 +92,7 @@ class Diagnosis:
         last_chance = streak + 1 == limit and streak != self._armed_at
         if self._policy.diagnose and self._probe is None and (streak >= self._due or last_chance):
             self._patience = 32
-            self._probe, self._armed_at, self._due = Probe(self._models.roots), streak, 2 * streak
+            self._probe, self._armed_at, self._due = Probe(list(self._models)), streak, 2 * streak
 
     def _rest(self) -> None:
         self._probe, self._report, self._due, self._armed_at = None, None, FIRST_PROBE, 0

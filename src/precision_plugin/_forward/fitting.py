@@ -67,11 +67,7 @@ class Models:
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return iter(self.roots)
-
-    @property
-    def roots(self) -> list[nn.Module]:
-        return list(self._shapes)
+        return iter(list(self._shapes))
 
     def parameters(self) -> list[Tensor]:
         return [p for root in self._shapes for p in contents(root)[1]]
@@ -120,7 +116,7 @@ class Models:
 
     def release(self, some: list[nn.Module] | None = None) -> None:
         """These, or else all, with whatever has left them during the run."""
-        roots = self.roots if some is None else some
+        roots = list(self) if some is None else some
         self._unhook([*(module for root in roots for module in root.modules()), *(() if some else self._hooked)])
         self._weights.give_back(roots, strays=some is None)
         for root in roots:

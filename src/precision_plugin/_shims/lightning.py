@@ -26,15 +26,11 @@ class Guest:
         raise NotImplementedError
 
 
-# By namespace: the class that refuses, and where our plugin for that namespace is.
-_HOSTS = {
-    "pytorch_lightning": ("trainer.connectors.accelerator_connector:_AcceleratorConnector", "precision_plugin"),
-    "lightning.pytorch": (
-        "trainer.connectors.accelerator_connector:_AcceleratorConnector",
-        "precision_plugin.lightning",
-    ),
-    "lightning_fabric": ("connector:_Connector", "precision_plugin.fabric"),
-    "lightning.fabric": ("connector:_Connector", "precision_plugin.fabric"),
+_TRAINERS = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
+_HOSTS = {  # by namespace: the class that refuses, and where our plugin for that namespace is
+    "pytorch_lightning": (_TRAINERS, "precision_plugin"),
+    "lightning.pytorch": (_TRAINERS, "precision_plugin.lightning"),
+    **dict.fromkeys(["lightning_fabric", "lightning.fabric"], ("connector:_Connector", "precision_plugin.fabric")),
 }
 
 

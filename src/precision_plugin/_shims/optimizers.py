@@ -13,12 +13,9 @@ from precision_plugin._shims import private
 SHARE_WEIGHTS = "_sync_params"  # the method by which ZeRO's ranks send each other what they have updated
 
 
-def fused_sgd() -> Any:
-    return private("torch:_fused_sgd_")
-
-
-def fused_adam(decoupled: bool) -> Any:
-    return private("torch:_fused_adamw_") if decoupled else private("torch:_fused_adam_")
+def fused(name: str) -> Any:
+    """torch's kernel for "sgd", "adam" or "adamw"."""
+    return private(f"torch:_fused_{name}_")
 
 
 def allow_foreach(kind: type[Tensor]) -> None:

@@ -91,7 +91,7 @@ class Spikes:
         return GradStats(measured, stats.unscale, spike)
 
     def _main_module(self, optimizer: Optimizer) -> str:
-        names = {id(p): name for root in self._models.roots for name, p in root.named_parameters()}
+        names = {id(p): name for root in self._models for name, p in root.named_parameters()}
         params, shares = parameters(optimizer), defaultdict[str, float](float)
         for index, (p, squares) in enumerate(zip(params, rescale(params, 1.0)[1:, SQUARES].tolist(), strict=True)):
             name = names.get(id(p), f"parameter {index}")

@@ -284,7 +284,7 @@ def _true(weight: Tensor, root: Any, roots: list[Tensor]) -> Tensor:
 
 
 def _set_data(weight: Any, value: Tensor) -> None:
-    value = value.detach() if type(value) not in _OURS else _with_true(Role.READ, _data, [value], (value,), {})
+    value = (_true(value, _root(value), [_root(value)]) if type(value) in _OURS else value).data
     with weight._amp_store.lock, unobserved():
         if value.dtype not in (torch.float32, *HALF) or value.layout is not torch.strided:
             give_back(weight, value)
@@ -294,10 +294,6 @@ def _set_data(weight: Any, value: Tensor) -> None:
         if (value.shape, value.stride(), value.device) != (weight.shape, weight.stride(), weight.device):
             weight.data = torch.empty_like(value, dtype=weight.dtype).copy_(value)
         weight._amp_store.hold(weight, value)
-
-
-def _data(args: Any, kwargs: Any) -> Any:
-    return args[0].data
 
 
 def set_dtype(p: Tensor, value: Tensor) -> None:

@@ -83,9 +83,7 @@ def initialize(
     refuse_unknown("amp.initialize", list(options), policy.make_policy)
     level = policy.parse_opt_level(opt_level) if enabled else "O0"
     model_list, optimizer_list = listed(models), listed(optimizers)
-    if not all(isinstance(m, nn.Module) for m in model_list) or not all(
-        hasattr(o, "param_groups") for o in optimizer_list
-    ):
+    if not all([isinstance(m, nn.Module) for m in model_list] + [hasattr(o, "param_groups") for o in optimizer_list]):
         raise TypeError("amp.initialize takes a module or a list of modules, then an optimizer or a list of them.")
     if options.get("skip_together"):
         raise ValueError("skip_together needs batches, which amp does not know. Name both optimizers in scale_loss.")
@@ -124,13 +122,8 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
             root = root.module
         if _loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
             inputs = wanted.compute_dtype if wanted.half_weights else None
-            region = regions.Region(
-                wanted.compute_dtype,
-                inputs,
-                outputs or torch.float32,
-                optional=inputs is None,
-                uncached=not wanted.cache_casts,
-            )
+            dtypes = wanted.compute_dtype, inputs, outputs or torch.float32
+            region = regions.Region(*dtypes, optional=inputs is None, uncached=not wanted.cache_casts)
             fitting.add_hooks(root, region.install(root))
         State.by_owner[root] = engine
     for optimizer in optimizers:

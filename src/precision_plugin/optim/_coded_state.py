@@ -39,9 +39,8 @@ class CodedState(dict[str, Any]):
             values = codes.decode(codes.records_of(records, begin, size).to(device), len(parts[0]), self._logarithmic)
             for part, value in zip(parts, values, strict=True):
                 part.copy_(value)
-        return plain | dict(
-            zip(self.names, map(self._as_sharded, moments) if self._as_sharded else moments, strict=True)
-        )
+        shown = map(self._as_sharded, moments) if self._as_sharded else moments
+        return plain | dict(zip(self.names, shown, strict=True))
 
     def open(self) -> None:
         if codes.KEY in self:

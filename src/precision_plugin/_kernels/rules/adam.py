@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
-from precision_plugin._shims.optimizers import fused_adam
+from precision_plugin._shims.optimizers import fused
 from precision_plugin._shims.tensors import foreach
 
 
@@ -77,7 +77,7 @@ def _formula(s: Settings, o: Operands) -> None:
 def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
     first, second, *peak = o.moments
     steps = o.steps if s.bias_correction else [torch.full_like(o.steps[0], 1e30)] * len(o.steps)  # corrections of 1
-    fused_adam(s.decoupled)(
+    fused("adamw" if s.decoupled else "adam")(
         o.weights, o.grads, first, second, peak[0] if peak else [], steps,
         lr=o.lr, beta1=s.beta1, beta2=s.beta2, weight_decay=s.weight_decay, eps=s.eps,
         amsgrad=bool(peak), maximize=s.maximize, grad_scale=grad_scale, found_inf=o.found_inf,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
-from precision_plugin._shims.optimizers import fused_sgd
+from precision_plugin._shims.optimizers import fused
 from precision_plugin._shims.tensors import foreach
 
 
@@ -42,7 +42,7 @@ def _formula(s: Settings, o: Operands) -> None:
 
 def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
     o.shrink_weights(s)
-    fused_sgd()(
+    fused("sgd")(
         o.weights, o.grads, o.moments[0] if o.moments else [],
         weight_decay=0.0 if s.decoupled else s.weight_decay, momentum=s.momentum, lr=o.lr, dampening=s.dampening,
         nesterov=s.nesterov, maximize=s.maximize, is_first_step=False, grad_scale=grad_scale, found_inf=o.found_inf,
