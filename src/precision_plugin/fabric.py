@@ -50,13 +50,17 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             wrap_strategy(strategy, ["clip_gradients_norm"], self._unless_overflowed)
             if self._engine.policy.half_weights:
                 wrap_strategy(strategy, COLLECT_WEIGHTS, saved_to_host)
+                wrap_strategy(strategy, ["setup_module"], self._with_module)
                 if shards_later(strategy):
-                    wrap_strategy(strategy, ["setup_module"], lambda _, set_up, module: self._adopted(set_up(module)))
                     return module
-        return self._adopted(module)
-
-    def _adopted(self, module: nn.Module) -> nn.Module:
         _loops.adopt(self._engine, module)
+        return module
+
+    def _with_module(self, strategy: Any, set_up: Callable[[Any], nn.Module], module: nn.Module) -> nn.Module:
+        if isinstance(module := set_up(module), nn.parallel.DistributedDataParallel):
+            self._engine.add_ddp(module)
+        elif shards_later(strategy):
+            _loops.adopt(self._engine, module)
         return module
 
     def _checked_first(self, strategy: Any, set_up: Any, module: nn.Module, optimizers: list[Any], *more: Any) -> Any:
@@ -68,13 +72,11 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             raise
         return set_up(module, optimizers, *more)
 
-    def _with_optimizer(self, strategy: Any, set_up: Callable[[Any], Optimizer], optimizer: Optimizer) -> Optimizer:
+    def _with_optimizer(self, _: Any, set_up: Callable[[Any], Optimizer], optimizer: Optimizer) -> Optimizer:
         self._meet(optimizer := set_up(optimizer))
         return optimizer
 
-    def _unless_overflowed(
-        self, strategy: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _unless_overflowed(self, _: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Fabric's clip would raise at an overflow, which only calls for a skip."""
         self._meet(optimizer)
         if self._engine.found_inf(optimizer):

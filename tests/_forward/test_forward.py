@@ -90,6 +90,8 @@ GAPS = {
     "scatter": lambda y, x: x[:, :4].scatter(1, x[:, :4].argsort(1), y),
     "masked_scatter": lambda y, x: x[:, :4].masked_scatter(x[:, :4] > 0, y),
     "lerp": lambda y, x: torch.lerp(x[:, :4], y, 0.5),
+    "addmm_": lambda y, x: x[:, :4].clone().addmm_(y, x[:4, :4]),
+    "sign": lambda y, x: y + y.sgn() * 1e-3,
     "mv": lambda y, x: (y @ x[0, :4])[:, None].expand(-1, 4),
     "masked_fill": lambda y, x: y.masked_fill(x[:, :4] > 1, -1e9).softmax(1),
     "masked_fill_": lambda y, x: y.clone().masked_fill_(x[:, :4] > 1, -1e9).softmax(1),

@@ -143,11 +143,11 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("plugin", ["bf16-mixed", SIX_BYTES | dict(state_bits=32)], ids=["mixed", "half"])
 def test_without_a_moving_scale_the_host_waits_only_for_the_batch_before_last(one_host, device, plugin, name):
-    """And in the first step at most once, however many parameters get their state then."""
+    """And in the first step once for all the state that is made then, and once for all masters that are dropped."""
     fit = functools.partial(waits_by_batch, one_host, plugin, net=normed_mlp, optimizer=OPTIMIZERS[name])
     fit(count=1)  # the self-check reads its results
     found = fit(trainer=dict(gradient_clip_val=0.1))
-    assert len(found[0]) <= 1 and found[1:] == [[], *4 * [["an event"]]], found
+    assert len(found[0]) <= 1 + (plugin != "bf16-mixed") and found[1:] == [[], *4 * [["an event"]]], found
 
 
 @pytest.mark.parametrize(

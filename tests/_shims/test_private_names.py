@@ -22,7 +22,8 @@ ATTRIBUTES = {
     "torch._dynamo.device_interface": "_cuda_getCurrentRawStream",
     "torch.nn:Module": "_modules _parameters _buffers _forward_hooks _forward_hooks_always_called "
     "_replicate_for_data_parallel",
-    "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks _optimizer_state_dict_post_hooks",
+    "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks _optimizer_state_dict_post_hooks "
+    "_warned_capturable_if_run_uncaptured",
     "torch.distributed.optim:ZeroRedundancyOptimizer": "_sync_params _partition_parameters",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     f"{FSDP}._fully_shard": "_get_fsdp_state _fsdp_param_group",

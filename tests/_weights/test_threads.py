@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from support.devices import DEVICE
 from support.harness import adamw, assert_identical, mse, wide_mlp
 from support.storage import BOTH
 
@@ -42,8 +43,11 @@ def test_a_thread_that_reads_the_weights(one_host, plugin, read):
 
     with ThreadPoolExecutor(1) as pool:
         start = lambda self: reader.append(pool.submit(watch, self.net))  # noqa: E731
+        hooks = dict(on_train_start=start)
+        if DEVICE != "cpu":  # Lightning then moves the module to the host, which no reader bears in float32 either
+            hooks["on_train_end"] = lambda _: stop.set() or reader[0].result()
         try:
-            run = one_host.fit(plugin, one_host.module(wide_mlp, adamw, on_train_start=start), 40)
+            run = one_host.fit(plugin, one_host.module(wide_mlp, adamw, **hooks), 40)
         finally:
             stop.set()
     assert reader[0].result() > 5

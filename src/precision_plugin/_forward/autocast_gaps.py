@@ -12,6 +12,9 @@ PARTICULAR = """
     masked_scatter meshgrid mv new_full put scatter scatter_add scatter_reduce _sparse_mm tensordot threshold vdot
 """.split()
 
+# Products whose other forms autocast has a rule for.
+IN_PLACE = ["addbmm", "addmm", "baddbmm"]
+
 # They take a half input beside float32 weights, but no half weights beside a float32 tensor.
 NORMS = ["batch_norm", "group_norm", "instance_norm", "layer_norm"]
 

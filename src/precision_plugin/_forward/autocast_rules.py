@@ -104,6 +104,7 @@ def _kernel(operator: Any, device: str, rule: Rule) -> Callable[..., Any]:
 def _rules() -> Iterator[tuple[Any, Rule]]:
     for name in autocast_gaps.PARTICULAR:
         yield from ((operator, _in_float32_if_needed) for operator in autograd.overloads(name))
+    for name in autocast_gaps.PARTICULAR + autocast_gaps.IN_PLACE:
         yield from ((operator, _in_written_dtype) for operator in autograd.overloads(f"{name}_"))
     for name in autocast_gaps.NORMS:
         for operator in autograd.overloads(name):

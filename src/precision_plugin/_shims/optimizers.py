@@ -28,6 +28,11 @@ def takes_hooks(optimizer: object) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
+def allow_no_groups(optimizer: Optimizer) -> None:
+    """As its constructor does, which a copy has not run. torch's step would take no groups for capturable ones."""
+    vars(optimizer).setdefault("_warned_capturable_if_run_uncaptured", True)
+
+
 def is_hook_table(attribute: object) -> bool:
     return isinstance(attribute, str) and attribute.startswith("_optimizer_")
 

@@ -277,7 +277,7 @@ class Steps:
         fuses = only_kernels and (can_write or not keep) and not (clips_again and (call.clip.max_value or not own_rule))
         update = self._plan(call.optimizer, own_rule) if fuses and own_rule and not to_round else None
         stats = self._measure(call, update)
-        if to_round and not stats.found_inf:
+        if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)
         if (stats.on_host or not only_kernels) and stats.found_inf:
             call.control = None

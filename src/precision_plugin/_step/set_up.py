@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from precision_plugin._policy import Policy
 from precision_plugin._shims import methods
-from precision_plugin._shims.optimizers import SHARE_WEIGHTS, is_zero, shares_of_zero, takes_hooks
+from precision_plugin._shims.optimizers import SHARE_WEIGHTS, allow_no_groups, is_zero, shares_of_zero, takes_hooks
 from precision_plugin._step.parts import family, parts_of
 from precision_plugin._weights.store import broadcast
 from precision_plugin.optim import Combined
@@ -53,6 +53,7 @@ def prepare(optimizer: Optimizer, policy: Policy) -> list[Any]:
         if not isinstance(member, FusedOptimizer | Combined):  # these have the hooks, or their parts do
             hooks += keep_float32_state(member)
         if torch_rule(member) is not None:
+            allow_no_groups(member)
             hooks.append(member.register_state_dict_post_hook(save_counts_on_host, prepend=True))
     return hooks
 

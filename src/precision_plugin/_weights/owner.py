@@ -14,7 +14,7 @@ from precision_plugin._kernels import layouts
 from precision_plugin._kernels.formats import master_of
 from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import is_distributed, own_buffers, own_parameters
-from precision_plugin._shims.tensors import as_stored, on_stored, unobserved
+from precision_plugin._shims.tensors import on_stored, unobserved
 from precision_plugin._trees import HALF
 from precision_plugin._weights import shards, store, true_weights
 from precision_plugin._weights.exemptions import Exemptions
@@ -193,8 +193,7 @@ class Weights(store.Store):
     def shown_in_float32(self, params: list[Tensor]) -> Iterator[None]:
         """For an optimizer's own code: float32 weights and gradients, wherever its half parameters come from."""
         with ExitStack() as stack:
-            with as_stored():
-                half = [p for p in params if p.dtype in HALF]
+            half = [p for p in params if store.stored_dtype(p) in HALF]
             for p in half:
                 store.widen_grad(p)
                 if type(p) in (Tensor, nn.Parameter, ApexWeight, LoadedWeight):

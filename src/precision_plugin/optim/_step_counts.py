@@ -16,12 +16,10 @@ def _to_host(states: list[Any]) -> None:
             own["step"] = count.clone()
 
 
-def save_counts_on_host(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+def save_counts_on_host(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """A hook for `state_dict`, whose inner dicts are the optimizer's own."""
-    state_dict["state"] = {
-        key: own.copy() if isinstance(own, dict) else own for key, own in state_dict["state"].items()
-    }
-    _to_host(list(state_dict["state"].values()))
+    saved["state"] = {key: own.copy() if isinstance(own, dict) else own for key, own in saved["state"].items()}
+    _to_host(list(saved["state"].values()))
 
 
 def give_counts_back(optimizer: Optimizer) -> None:

@@ -75,7 +75,7 @@ class HostViews {
 
   static Tensor copy_to_device(const Tensor& host) {
     if (host.is_sparse()) return sparse_like(host, copy_to_device(host._indices()), copy_to_device(host._values()));
-    const Tensor source = host.resolve_conj().resolve_neg();
+    const Tensor source = host._is_zerotensor() ? host.clone() : host.resolve_conj().resolve_neg();  // that has no memory
     const Tensor tensor = empty_strided(source.sizes(), source.strides(), source.scalar_type());
     if (source.numel()) memcpy(tensor.data_ptr(), source.const_data_ptr(), tensor.storage().nbytes());
     use(uint64_t(tensor.data_ptr()), true);
