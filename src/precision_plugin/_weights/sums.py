@@ -60,9 +60,9 @@ def _source(weight: Tensor) -> Tensor:
     uses.count += 1
     if uses.count <= FEW:
         return weight
-    if weight.is_leaf and (grad := weight.grad) is not None:
+    if in_backward() and weight.is_leaf and (grad := weight.grad) is not None:  # no other thread may touch `.grad`
         # Each reentrant checkpoint runs a backward of its own, which adds to `.grad` itself.
-        if uses.additions not in (None, version(grad)) and in_backward():
+        if uses.additions not in (None, version(grad)):
             weight.grad_dtype = None
             weight.grad = grad.float()
         uses.additions = version(grad)
