@@ -56,7 +56,7 @@ def both_then_step(ids):
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
-@pytest.mark.parametrize("share", [False, True], ids=["row 13", "row 14"])
+@pytest.mark.parametrize("share", [False, True], ids=["apart", "shared"])
 @pytest.mark.parametrize("ids", [(0, 0), ("a", 1)])
 def test_two_optimizers_while_the_scale_grows(host, precision, share, ids):
     plugin = dict(precision=precision, init_scale=8, growth_interval=1)
