@@ -13,7 +13,7 @@ from precision_plugin._kernels.cpu import Cpu
 
 VARIABLE = "PRECISION_PLUGIN_TEST_SANITIZED"  # the folder of a build, for the tests to use as their back end
 HERE = Path(__file__).parent
-CSRC = HERE.parents[1] / "csrc"
+CSRC = HERE.parents[2] / "csrc"
 _INSTRUCTIONS = {
     "AVX512": ["-mavx512f", "-mf16c"],
     "AVX2": ["-mavx2", "-mf16c", "-Wno-psabi", "-include", HERE / "avx512.h"],  # which emulates the 16 lanes

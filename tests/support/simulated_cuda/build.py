@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 HERE = Path(__file__).parent
-CACHE = HERE.parents[1] / "build/simulated-cuda"
+CACHE = HERE.parents[2] / "build/simulated-cuda"
 TORCH = Path(importlib.util.find_spec("torch").origin).parent  # without importing it
 
 
