@@ -60,10 +60,16 @@ def test_two_trainers_in_two_threads(one_host, plugin, optimizer):
     def loss(self, batch):
         return mse(self(batch[1]), batch[2]) + self.net[2].weight.square().mean()
 
-    def fit(module):
-        return one_host.fit(plugin, module, 30).weights
+    setting_up, both_ready = threading.Lock(), threading.Barrier(2)
 
-    optimizer = adamw if plugin is BOTH else optimizer
-    alone, *modules = (one_host.module(wide_mlp, optimizer, loss=loss) for _ in range(3))
+    def fit(make=adamw if plugin is BOTH else optimizer, **hooks):
+        return one_host.fit(plugin, one_host.module(wide_mlp, make, loss=loss, **hooks), 30).weights
+
+    def in_turn():
+        """Lightning patches DataLoader while it sets up, so only the training itself may overlap."""
+        assert setting_up.acquire(timeout=60)
+        return fit(on_train_start=lambda _: setting_up.release() or both_ready.wait(60))
+
     with ThreadPoolExecutor(2) as pool:
-        assert_identical(list(pool.map(fit, modules)), [fit(alone)] * 2)
+        fits = [pool.submit(in_turn) for _ in range(2)]
+    assert_identical([one.result() for one in fits], [fit()] * 2)
