@@ -51,6 +51,7 @@ class Mixture(NamedTuple):
     clip: float | None
     decays: bool  # user code writes the weights
     reads_moments: bool
+    accumulation: int
 
 
 @st.composite
@@ -65,7 +66,8 @@ def mixtures(draw):
     front_ends = (first := draw(front_end), draw(st.just(first) | front_end))
     clip = None if plugin["skip_spikes"] else draw(st.sampled_from([None, 0.3]))  # a clip by hand would hide the spike
     kind, flags = draw(st.sampled_from([Combined, Subclass])), (draw(st.booleans()), draw(st.booleans()))
-    return Mixture(plugin, parts, kind, front_ends, draw(step), draw(st.integers(0, 21)), clip, *flags)
+    accumulation = draw(st.sampled_from([1, 2]))
+    return Mixture(plugin, parts, kind, front_ends, draw(step), draw(st.integers(0, 21)), clip, *flags, accumulation)
 
 
 def split(net, mixture, twins):
@@ -86,6 +88,13 @@ def loss_of(model, batch, mixture):
     return overflow(mse(model(x), x[:, :4] + y / 2) * factor, number == mixture.overflows_at)
 
 
+def pieces(batch, mixture):
+    number, x, y = batch
+    return [
+        (number, *piece) for piece in zip(x.chunk(mixture.accumulation), y.chunk(mixture.accumulation), strict=True)
+    ]
+
+
 def after_step(net, optimizer, mixture):
     if mixture.decays:
         net[2].weight.data.mul_(0.99)
@@ -94,17 +103,22 @@ def after_step(net, optimizer, mixture):
 
 
 def with_trainer(mixture, data, saved):
-    host = Host()
+    def on_train_batch_end(self, outputs, batch, index):
+        if (index + 1) % mixture.accumulation == 0:
+            after_step(self.net, self.trainer.optimizers[0], mixture)
+
+    host, data = Host(), [piece for batch in data for piece in pieces(batch, mixture)]
     module = host.module(
         wide_mlp,
         loss=lambda self, batch: loss_of(self, batch, mixture),
         configure_optimizers=lambda self: optimizer_for(self.net, mixture),
-        on_train_batch_end=lambda self, *_: after_step(self.net, self.trainer.optimizers[0], mixture),
+        on_train_batch_end=on_train_batch_end,
         on_train_start=lambda self: load(parts(self), saved),
         on_train_end=lambda self: self.seen.extend(save(parts(self))),
     )
     parts = lambda self: (self.net, self.trainer.optimizers[0], self.trainer.precision_plugin)  # noqa: E731
-    return host.fit(mixture.plugin, module, data, gradient_clip_val=mixture.clip).module.seen
+    options = dict(gradient_clip_val=mixture.clip, accumulate_grad_batches=mixture.accumulation)
+    return host.fit(mixture.plugin, module, data, **options).module.seen
 
 
 def with_loop(mixture, data, saved, front_end):
@@ -121,7 +135,8 @@ def with_loop(mixture, data, saved, front_end):
     load((net, optimizer, owner), saved)
     for batch in data:
         optimizer.zero_grad()
-        backward(loss_of(model, batch, mixture))
+        for piece in pieces(batch, mixture):
+            backward(loss_of(model, piece, mixture) / mixture.accumulation)
         if mixture.clip:
             torch.nn.utils.clip_grad_norm_(net.parameters(), mixture.clip)
         optimizer.step()

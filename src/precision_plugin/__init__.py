@@ -1,6 +1,7 @@
 """Mixed precision for PyTorch Lightning that stays right, with fused optimizers underneath."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from precision_plugin import _released_names
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport", "audit"]
 __version__ = "0.3.0"
 
-_released_names.install()
+sys.meta_path.insert(0, _released_names.Finder())
 
 
 def __getattr__(name: str) -> Any:

@@ -262,15 +262,16 @@ class Engine:
     def optimizers(self) -> list[Optimizer]:
         return self._steps.optimizers
 
-    def check(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    @staticmethod
+    def check(policy: Policy, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Raise what adding them would, and change nothing."""
         rounded: set[int] = set()
         for model in models:
-            check_names(model, self.policy)
-            exemptions = Exemptions(model, self.policy)
+            check_names(model, policy)
+            exemptions = Exemptions(model, policy)
             rounded |= {id(p) for p in model.parameters() if exemptions.dtype_of(p) is torch.bfloat16}
         for optimizer in optimizers:
-            set_up.check(optimizer, self.policy, lambda p: id(p) in rounded)
+            set_up.check(optimizer, policy, lambda p: id(p) in rounded)
 
     def add_model(self, model: nn.Module, training: bool = True) -> None:
         self._weights.training = training
@@ -327,8 +328,7 @@ class Engine:
 
     def successor(self, policy: Policy) -> "Engine":
         """One with no model and no run under way, which goes on from this one's state and last steps."""
-        engine = Engine(policy, self.steps_end_batches)
-        engine.load_state_dict(self.state_dict(), "state")
+        engine = self.unpickled(dataclasses.asdict(policy), self.steps_end_batches, self.state_dict())
         engine._steps.last = self._steps.last
         return engine
 

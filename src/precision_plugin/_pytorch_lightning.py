@@ -2,28 +2,27 @@
 
 import pytorch_lightning as pl
 
-from precision_plugin._lightning.trainer import CheckedLoading as _CheckedLoading
-from precision_plugin._lightning.trainer import TrainerPlugin as _TrainerPlugin
-from precision_plugin._tools.audit_callback import AuditCallback as _AuditCallback
-from precision_plugin._tools.report import ReportCallback as _ReportCallback
+from precision_plugin._lightning.trainer import CheckedLoading, TrainerPlugin
+from precision_plugin._tools.audit_callback import AuditCallback
+from precision_plugin._tools.report import ReportCallback
 
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport"]
 
 
-class _CheckpointIO(_CheckedLoading, pl.plugins.TorchCheckpointIO):
+class _CheckpointIO(CheckedLoading, pl.plugins.TorchCheckpointIO):
     pass
 
 
-class AmpPrecision(_TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[misc, override]
+class AmpPrecision(TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[misc, override]
     """`Trainer(precision=16, plugins=[AmpPrecision()])`."""
 
     _lightning = pl
     _default_io = _CheckpointIO
 
 
-class PrecisionAudit(_AuditCallback, pl.Callback):
+class PrecisionAudit(AuditCallback, pl.Callback):
     """`Trainer(callbacks=[PrecisionAudit()])`."""
 
 
-class PrecisionReport(_ReportCallback, pl.Callback):
+class PrecisionReport(ReportCallback, pl.Callback):
     """`Trainer(callbacks=[PrecisionReport("report.html")])`."""

@@ -23,7 +23,7 @@ _MOVED = {
 _PREFIX = "precision_plugin."
 
 
-class _Finder:
+class Finder:
     """Imports the new module only when it is asked for, since some of them import Lightning."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -35,7 +35,3 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(_PREFIX + _MOVED[module.__name__.removeprefix(_PREFIX)])
-
-
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())

@@ -47,7 +47,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             refuse_unsupported(strategy := self._connector.strategy)
             wrap_strategy(strategy, ["setup_module_and_optimizers"], self._checked_first)
             wrap_strategy(strategy, ["setup_optimizer"], self._with_optimizer)
-            wrap_strategy(strategy, ["clip_gradients_norm"], self._unless_overflowed)
+            wrap_strategy(strategy, ["clip_gradients_norm", "clip_gradients_value"], self._unless_overflowed)
             if self._engine.policy.half_weights:
                 wrap_strategy(strategy, COLLECT_WEIGHTS, saved_to_host)
                 wrap_strategy(strategy, ["setup_module"], self._with_module)
@@ -66,20 +66,18 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def _checked_first(self, strategy: Any, set_up: Any, module: nn.Module, optimizers: list[Any], *more: Any) -> Any:
         """Fabric shows us the optimizers only after the module. If one is refused, the module is given back."""
         try:
-            self._engine.check([module], optimizers)
+            self._engine.check(self._engine.policy, [module], optimizers)
         except ValueError:
             self._engine.remove_model(module)
             raise
         return set_up(module, optimizers, *more)
 
     def _with_optimizer(self, _: Any, set_up: Callable[[Any], Optimizer], optimizer: Optimizer) -> Optimizer:
-        self._meet(optimizer := set_up(optimizer))
-        return optimizer
+        return self._meet(set_up(optimizer))
 
     def _unless_overflowed(self, _: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Fabric's clip would raise at an overflow, which only calls for a skip."""
-        self._meet(optimizer)
-        if self._engine.found_inf(optimizer):
+        if self._engine.found_inf(self._meet(optimizer)):
             return torch.zeros((), device=self._device)
         return clip(module, optimizer, *args, **kwargs)
 
@@ -102,8 +100,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             scaled.backward(*args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        self._meet(optimizer)
-        return self._engine.step(optimizer, closure, StepOptions(kwargs))
+        return self._engine.step(self._meet(optimizer), closure, StepOptions(kwargs))
 
     def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` under a scale of its own, as under the Trainer."""
@@ -116,11 +113,10 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             self._meet(unwrap(optimizer))
         return super().step_together(*optimizers)
 
-    def _meet(self, optimizer: Optimizer) -> None:
+    def _meet(self, optimizer: Optimizer) -> Optimizer:
         """At its set-up, or else when it first steps."""
-        engine = self._engine
-        if engine.policy.passthrough or optimizer in engine.optimizers:
-            return
-        if any(is_sharded(p) for p in parameters(optimizer)):
-            engine.join_ranks(self._device, sharded=True)
-        engine.add_optimizer(optimizer)
+        if not self._engine.policy.passthrough and optimizer not in self._engine.optimizers:
+            if any(is_sharded(p) for p in parameters(optimizer)):
+                self._engine.join_ranks(self._device, sharded=True)
+            self._engine.add_optimizer(optimizer)
+        return optimizer

@@ -526,3 +526,57 @@ def test_what_is_cast_to_a_weights_dtype_is_float32(one_host, precision, like):
     type(module).validation_step = look
     one_host.trainer(precision).validate(module, torch.utils.data.DataLoader([0]), verbose=False)
     assert module.seen == [[2049.0]] * 3
+
+
+def decayed_in_compiled_code(host, view):
+    def training_step(self, batch, *_):
+        with torch.no_grad():
+            view(self.net[0].weight).mul_(1 - 1e-4)
+        return 0 * mse(self(batch[0]), batch[1])
+
+    torch.compiler.reset()
+    module = host.module(training_step=training_step)
+    host.fit("bf16-true", torch.compile(module, backend="aot_eager"), [batch[1:] for batch in batches(3)])
+    return module.net[0].weight.detach()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("view", [lambda w: w[1], lambda w: w.view(-1), lambda w: w.data], ids=["row", "flat", "data"])
+def test_compiled_code_writes_through_views(one_host, view):
+    found, expected = decayed_in_compiled_code(one_host, view), one_host.module().net[0].weight.detach()
+    view(expected).mul_((1 - 1e-4) ** 3)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("view", [lambda w: w.T, lambda w: w.t()[1:], lambda w: w.permute(1, 0).detach()])
+def test_compiled_code_is_refused_a_write_through_a_transpose(one_host, view):
+    with pytest.raises(RuntimeError, match="Write into the weight itself"):
+        decayed_in_compiled_code(one_host, view)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_product_with_a_transposed_frozen_weight_stays_in_the_graph(one_host):
+    def forward(self, x):
+        return self.net[0](x).tanh() @ self.net[2].weight.T + self.net[2].bias
+
+    def frozen():
+        (net := mlp())[2].requires_grad_(False)
+        return net
+
+    torch.compiler.reset()
+    compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
+    run = one_host.fit("bf16-true", one_host.module(frozen, forward=compiled))
+    run.assert_like(one_host.fit(None, one_host.module(frozen, forward=forward)))
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_the_live_model_is_an_error_whose_fix_works(one_host):
+    def on_train_end(self):
+        with pytest.raises(RuntimeError, match=r"torch.jit.script\(copy.deepcopy"):
+            torch.jit.script(self.net)
+        self.seen.append(weights(torch.jit.script(copy.deepcopy(self.net))))
+
+    run = one_host.fit("bf16-true", one_host.module(on_train_end=on_train_end))
+    assert_identical(run.module.seen, [weights(run.module.net)])

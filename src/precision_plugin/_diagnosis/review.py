@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -52,13 +52,13 @@ class Diagnosis:
         if found and self._probe is not None:
             self._probe.blame(tensors, found[0])
 
-    def backward(self, losses: list[Tensor], loss_id: LossId, scale: float) -> AbstractContextManager[list[Finding]]:
-        """Watch a backward if a probe is due. The list then holds what it found."""
-        return nullcontext([]) if self._probe is None else self._watch(self._probe, losses, loss_id, scale)
-
     @contextmanager
-    def _watch(self, probe: Probe, losses: list[Tensor], loss_id: LossId, scale: float) -> Iterator[list[Finding]]:
+    def backward(self, losses: list[Tensor], loss_id: LossId, scale: float) -> Iterator[list[Finding]]:
+        """Watch a backward if a probe is due. The list then holds what it found."""
         found: list[Finding] = []
+        if (probe := self._probe) is None:
+            yield found
+            return
         with probe.pausing():
             bad = next((loss for loss in losses if not loss.isfinite().all()), None)
             if bad is not None:

@@ -136,14 +136,8 @@ class PluginBase(shim.Guest):
             stochastic_rounding: With "bf16-true", keep no masters, and round each update into its weight at random.
             skip_spikes: Skip a step whose gradient norm lies so many standard deviations above the recent ones.
         """
+        self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
-        self._arguments: dict[str, Any] = dict(
-            precision=precision, opt_level=opt_level, master_weights=master_weights, loss_scale=loss_scale,
-            init_scale=init_scale, growth_interval=growth_interval, min_scale=min_scale, max_scale=max_scale,
-            hysteresis=hysteresis, max_consecutive_skips=max_consecutive_skips, skip_together=skip_together,
-            fuse_optimizers=fuse_optimizers, keep_float32=keep_float32, cache_casts=cache_casts, diagnose=diagnose,
-            state_bits=state_bits, stochastic_rounding=stochastic_rounding, skip_spikes=skip_spikes,
-        )  # fmt: skip
         self._own_engine = Engine(make_policy(**self._arguments, awaits_host=True), self._steps_end_batches)
         self._mailbox: Mailbox | None = None
         self._device = torch.device("cpu")

@@ -1,6 +1,7 @@
 """Tells from the call stack who is asking, where torch or Lightning needs another answer than user code does."""
 
 import sys
+import traceback
 from typing import Any
 
 from precision_plugin._shims import private
@@ -34,6 +35,12 @@ def is_compiler() -> bool:
             return name.startswith(_COMPILER)
         frame = frame.f_back
     return False
+
+
+def is_between_graphs() -> bool:
+    """Whether code that Dynamo has rewritten is asking, at a graph break."""
+    rewritten = private("torch._dynamo.utils:orig_code_map")
+    return any(frame.f_code in rewritten for frame, _ in traceback.walk_stack(_caller()))
 
 
 def is_module_to() -> bool:

@@ -78,6 +78,18 @@ class _Call:
     control: Control | None = None  # for the kernels; None after an overflow that the host knows of
     is_over: bool = False
 
+    def only_kernels_see_grads(self) -> bool:
+        hooks = [table for one in (self.optimizer, *self.rules) for table in step_hooks(one)]
+        return self.is_predictable and None not in self.rules.values() and all([len(table) <= 1 for table in hooks])
+
+    def kernels_can_write_grads(self) -> bool:
+        """Leave them true, that is. They cannot in another rank's share, or if a rule clips them again."""
+        covered = sum([len(group["params"]) for part in self.rules for group in part.param_groups])
+        return covered == len(self.params) and not self.has_rule_that_clips()
+
+    def has_rule_that_clips(self) -> bool:
+        return any([rule and rule.max_norm for rule in self.rules.values()])
+
 
 class Steps:
     def __init__(
@@ -267,14 +279,13 @@ class Steps:
         Where only the kernels see the gradients, they unscale, clip and skip by themselves, and the host need not wait.
         """
         to_round = self._weights.settle_masters(call.params)
-        gradients, keep, rules = self._gradients, call.options.keep_grads, list(call.rules.values())
-        hooks = [table for one in (call.optimizer, *call.rules) for table in step_hooks(one)]
-        only_kernels = call.is_predictable and None not in rules and all([len(table) <= 1 for table in hooks])
-        # Pass two cannot leave true gradients in float16, in another rank's share, or if a rule clips them again.
-        clips_again, own_rule = any([rule and rule.max_norm for rule in rules]), call.rules.get(call.optimizer)
-        covered = sum([len(group["params"]) for part in call.rules for group in part.param_groups])
-        can_write = self._policy.precision != "16-true" and covered == len(call.params) and not clips_again
-        fuses = only_kernels and (can_write or not keep) and not (clips_again and (call.clip.max_value or not own_rule))
+        gradients, keep, own_rule = self._gradients, call.options.keep_grads, call.rules.get(call.optimizer)
+        only_kernels = call.only_kernels_see_grads()
+        can_write = self._policy.precision != "16-true" and call.kernels_can_write_grads()  # none fits float16
+        can_clip = not call.has_rule_that_clips() or (
+            own_rule and not call.clip.max_value
+        )  # one norm serves both clips
+        fuses = only_kernels and can_clip and (can_write or not keep)
         update = self._plan(call.optimizer, own_rule) if fuses and own_rule and not to_round else None
         stats = self._measure(call, update)
         if to_round and not stats.found_inf_flag:
@@ -286,7 +297,8 @@ class Steps:
             if call.can_abort:
                 raise Overflow
         elif fuses:
-            writes = keep or (can_write and backend_for(stats.measured.device, rules[0]).unscales_in_place)
+            backend = backend_for(stats.measured.device, next(iter(call.rules.values())))
+            writes = keep or (can_write and backend.unscales_in_place)
             call.control = Control(stats.measured, stats.unscale, *call.clip, write_grads=writes)
             if writes:
                 gradients.unscale_all_but(call.params)

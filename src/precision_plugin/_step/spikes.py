@@ -58,8 +58,8 @@ class Spikes:
         self._places: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def watch(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._places and self._deviations is not None:
-            self._places[optimizer] = max(self._places.values(), default=-1) + 1
+        if self._deviations is not None:
+            self._places.setdefault(optimizer, max(self._places.values(), default=-1) + 1)
 
     def _look(self, optimizer: Optimizer, stats: GradStats, same_on_all_ranks: bool) -> tuple[Norms, float] | None:
         """This waits for the device."""

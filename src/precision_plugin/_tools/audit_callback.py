@@ -16,10 +16,6 @@ from precision_plugin._tools.audit import Audit, refusal, run_audit
 _SILENCED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
 class _IdleOptimizer(torch.optim.Optimizer):
     """Stands in for an optimizer, or for a scheduler."""
 
@@ -41,7 +37,7 @@ def _loss(trainer: Any, module: Any, arguments: tuple[Any, ...]) -> Any:
     """It runs in the sandbox, which takes the stand-ins away again. In manual optimization it is the sum of all."""
     losses: list[Tensor] = []
     vars(module).update(
-        dict.fromkeys(_SILENCED, _nothing),
+        dict.fromkeys(_SILENCED, lambda *_, **__: None),
         manual_backward=lambda loss, *_, **__: losses.append(loss.sum()),
         optimizers=lambda *_, **__: _idle(len(trainer.optimizers)),
         lr_schedulers=lambda: _idle(len(trainer.lr_scheduler_configs)),

@@ -270,6 +270,9 @@ def _with_true(role: Role, call: Function, weights: list[Tensor], args: Any, kwa
             _set_data(weight, value)
         if result is value:
             return weight
+    if role is Role.DETACH and callers.is_between_graphs() and (whole := open_value(roots[0])) is not None:
+        # The next graph may write this and read the weight, which the compiler allows only for a real view.
+        return whole.as_strided(result.shape, result.stride(), result.storage_offset())
     return result
 
 
@@ -358,11 +361,6 @@ def _is_transpose(function: Function) -> bool:
     return name_of(function) in ("t", "T", "mT", "transpose", "swapaxes", "permute", "contiguous")
 
 
-@torch.compiler.disable
-def _outside_graph(function: Function, args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
 def _traced(function: Function, args: Any, kwargs: Any) -> Any:
     """What Dynamo follows. A graph cannot open a weight, so it joins a copy, and leaves writes to `_eager`."""
     role = _traced_role(function)
@@ -383,13 +381,28 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
                 return function(*(args if shows_half else mapped(args, _blank)), **kwargs)
             stored = role in ("PRODUCT", "RECURRENT", "NORM", "EMBEDDING", "REPLICATE")
             stored = stored or (role == "VIEW" and not is_fixed) or (shows_half and role in ("VIEW", "CAST", "MEMORY"))
-            if stored and _under_autocast(ours[0]) and all([weight._amp_value is None for weight in weights]):
-                return function(*args, **kwargs)
-            args, kwargs = mapped((args, kwargs), _joined)
+            if not (stored and _under_autocast(ours[0]) and all([weight._amp_value is None for weight in weights])):
+                args, kwargs = mapped((args, kwargs), _joined)
             if role == "PRODUCT" and not torch.is_autocast_enabled(ours[0].device.type):
                 args, kwargs = widened((args, kwargs))
-            return function(*args, **kwargs)
-    return _outside_graph(function, args, kwargs)
+            result = function(*args, **kwargs)  # Dynamo can change the class of a new view only
+            return result[...].as_subclass(_ReadOnly) if role == "VIEW" and weights and not is_fixed else result
+    return _eager(Role[role], function, (), args, kwargs)
+
+
+class _ReadOnly(Tensor):
+    """A weight that a graph has transposed. It holds rounded values for a product, and would lose a write."""
+
+    @classmethod
+    def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        role = _traced_role(function)
+        if role == "WRITE" and isinstance(args[0], cls):
+            raise RuntimeError("Compiled code cannot write a 16-bit weight's transpose. Write into the weight itself.")
+        if len(types) > 1:
+            return NotImplemented
+        with as_stored():
+            result = function(*args, **(kwargs or {}))
+            return mapped(result, lambda t: t[...].as_subclass(cls)) if role in ("VIEW", "DETACH") else result
 
 
 def _joined(tensor: Tensor) -> Tensor:

@@ -12,9 +12,7 @@ class _LossScaler:
     def loss_scale(self) -> float:
         return latest_engine().scales().get(self._loss_id)
 
-    @property
-    def _loss_scale(self) -> float:
-        return self.loss_scale()
+    _loss_scale = property(loss_scale)
 
 
 def __getattr__(name: str) -> Any:

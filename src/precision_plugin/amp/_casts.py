@@ -29,8 +29,7 @@ def _casting() -> torch.dtype | None:
 def _with_casts(function: Callable[..., Any], choose: Callable[[torch.dtype, Any], torch.dtype]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        half = _casting()
-        if half is None:
+        if (half := _casting()) is None:
             return function(*args, **kwargs)
         dtype = choose(half, (args, kwargs))
         args, kwargs = cast((args, kwargs), dtype)

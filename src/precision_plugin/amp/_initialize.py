@@ -108,7 +108,7 @@ def initialize(
 
 def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optimizer], outputs: Any) -> Engine:
     parts = [module for root in roots for module in root.modules()]
-    Engine(wanted).check(roots, optimizers)
+    Engine.check(wanted, roots, optimizers)
     for root in roots:
         wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in root.modules())
         if wanted.half_weights and wrapped and not any(part in State.by_owner for part in parts):

@@ -1,6 +1,7 @@
 """What the fused optimizers, and the optimizers that wrap another, have in common."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -107,6 +108,10 @@ def native_rule(optimizer: Optimizer, fuse_torch: bool) -> Rule | None:
 class OptimizerWrapper(Optimizer):
     """A real Optimizer whose groups and state are another's, also after that one has loaded new ones."""
 
+    param_groups: Any = property(attrgetter("optimizer.param_groups"))
+    state: Any = property(attrgetter("optimizer.state"))
+    defaults: Any = property(attrgetter("optimizer.defaults"))
+
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
@@ -118,18 +123,6 @@ class OptimizerWrapper(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "step" and name[0] != "_"}
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self.optimizer.param_groups
-
-    @property
-    def state(self) -> Any:  # type: ignore[override]
-        return self.optimizer.state
-
-    @property
-    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        return self.optimizer.defaults
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)

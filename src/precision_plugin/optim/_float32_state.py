@@ -3,6 +3,7 @@
 torch casts loaded state to its parameter's dtype, which would round the moments away.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -32,10 +33,14 @@ def _unrounded(loaded: Any, saved: Any, originals: dict[int, Tensor]) -> Any:
     return loaded
 
 
+def with_keys(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, Any]]:
+    """Each parameter, with its key in the saved state. If the groups do not match, torch says so."""
+    for group, other in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        yield from zip(group["params"], other["params"], strict=False)
+
+
 def _half_parameters(optimizer: Optimizer, saved: dict[str, Any]) -> list[tuple[Tensor, Any]]:
-    """Those with saved state, and its key. If the groups do not match, torch says so."""
-    groups = zip(optimizer.param_groups, saved["param_groups"], strict=False)
-    pairs = (pair for group, other in groups for pair in zip(group["params"], other["params"], strict=False))
+    pairs = with_keys(optimizer, saved)
     return [(p, key) for p, key in pairs if p.dtype in HALF and isinstance(saved["state"].get(key), dict)]
 
 

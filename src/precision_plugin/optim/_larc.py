@@ -1,6 +1,7 @@
 """LARC."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -42,14 +43,11 @@ class LARC(OptimizerWrapper):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             self._adapt(group)
-        decays = [(group, group["weight_decay"]) for group in self.param_groups if "weight_decay" in group]
-        try:
-            for group, _ in decays:
+        with ExitStack() as stack:
+            for group in [group for group in self.param_groups if "weight_decay" in group]:
+                stack.callback(group.update, weight_decay=group["weight_decay"])
                 group["weight_decay"] = 0.0
             self.optimizer.step()
-        finally:
-            for group, decay in decays:
-                group["weight_decay"] = decay
         return loss
 
     @torch.no_grad()

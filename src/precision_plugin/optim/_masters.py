@@ -1,6 +1,5 @@
 """For a fused optimizer with `master_weights`: its half parameters get masters, which its saved state then holds."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 from precision_plugin._kernels.formats import master_of
 from precision_plugin._trees import HALF
 from precision_plugin._weights.store import StoredParameter, load_master, true_copy
+from precision_plugin.optim._float32_state import with_keys
 
 _KEY = "master_param"  # as in apex
 
@@ -18,23 +18,18 @@ def _is_plain_half(p: Tensor) -> bool:
     return not isinstance(p, StoredParameter) and p.dtype in HALF
 
 
-def _keyed(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, Any]]:
-    for group, other in zip(optimizer.param_groups, saved["param_groups"], strict=False):
-        yield from zip(group["params"], other["params"], strict=False)
-
-
 def save_and_load_masters(optimizer: Optimizer) -> None:
     loading: dict[Tensor, Tensor] = {}
 
     def save(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        for p, key in _keyed(optimizer, saved):
+        for p, key in with_keys(optimizer, saved):
             if _is_plain_half(p) and master_of(p) is not None:
                 saved["state"][key] = {**saved["state"].get(key, {}), _KEY: true_copy(p)}
 
     def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         loading.clear()
         saved["state"] = dict(saved["state"])  # `saved` is torch's shallow copy
-        for p, key in _keyed(optimizer, saved):
+        for p, key in with_keys(optimizer, saved):
             if _KEY in saved["state"].get(key, {}):
                 own = saved["state"][key] = dict(saved["state"][key])
                 loading[p] = own.pop(_KEY)
