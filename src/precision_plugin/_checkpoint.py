@@ -21,7 +21,11 @@ OLDER_KEYS = (
     "native_amp_scaling_state",
     "amp_scaling_state",
 )
-OPTIONAL = {"log_norms": [], "rounded_steps": 0}  # keys that are left out while they have these values
+OPTIONAL = {
+    "log_norms": [],
+    "rounded_steps": 0,
+    "own_scales": [],
+}  # keys that are left out while they have these values
 # The keys of a saved scale, with the attribute that each fills and its type. They stay, whatever is renamed.
 _SCALE_KEYS = {
     "scale": ("scale", float),
@@ -31,6 +35,7 @@ _SCALE_KEYS = {
     "recover_to": ("recover_to", float),
     "peak": ("peak", float),
 }
+_OPTIONAL_SCALE_KEYS = {"faint": int, "risen_from": float, "vain_rises": int}  # left out while they are zero
 
 
 class Saved(NamedTuple):
@@ -39,14 +44,17 @@ class Saved(NamedTuple):
     skipped_steps: int
     norms: Sequence[dict[str, Any]] = ()  # what `skip_spikes` knows of each optimizer
     rounded_steps: int = 0  # those taken with `stochastic_rounding`
+    own_scales: Mapping[LossId, ScaleState] = {}  # of the user's own backwards
 
 
 def _entry(loss_id: LossId, state: ScaleState) -> dict[str, Any]:
-    return {"id": loss_id, **{key: getattr(state, name) for key, (name, _) in _SCALE_KEYS.items()}}
+    optional = {name: value for name in _OPTIONAL_SCALE_KEYS if (value := getattr(state, name))}
+    return {"id": loss_id, **{key: getattr(state, name) for key, (name, _) in _SCALE_KEYS.items()}, **optional}
 
 
 def dump(saved: Saved) -> dict[str, Any]:
-    optional = {"log_norms": list(saved.norms), "rounded_steps": saved.rounded_steps}
+    own_scales = [_entry(place, state) for place, state in saved.own_scales.items()]
+    optional = {"log_norms": list(saved.norms), "rounded_steps": saved.rounded_steps, "own_scales": own_scales}
     return {
         "version": VERSION,
         "precision": saved.precision,
@@ -112,6 +120,7 @@ def _foreign(state: Any, path: str, scale: str, tracker: str) -> ScaleState:
 
 def _own(entry: Any, path: str) -> tuple[LossId, ScaleState]:
     fields = {name: _field(entry, path, key, kind) for key, (name, kind) in _SCALE_KEYS.items()}
+    fields |= {name: _field(entry, path, name, kind) for name, kind in _OPTIONAL_SCALE_KEYS.items() if name in entry}
     return _field(entry, path, "id", str, int), ScaleState(**fields)
 
 
@@ -129,11 +138,13 @@ def _norms(entry: Any, path: str) -> dict[str, Any]:
     return {**lists, "calm": _field({"calm": 0, **entry}, path, "calm", int)}
 
 
-def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int]:
+def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[LossId, ScaleState]]:
     state = OPTIONAL | dict(state)
     lists = enumerate(_field(state, path, "log_norms", list))
     norms = [_norms(entry, f"{path}['log_norms'][{index}]") for index, entry in lists]
-    return norms, _field(state, path, "rounded_steps", int)
+    entries = enumerate(_field(state, path, "own_scales", list))
+    own_scales = dict(_own(entry, f"{path}['own_scales'][{index}]") for index, entry in entries)
+    return norms, _field(state, path, "rounded_steps", int), own_scales
 
 
 def parse(state: Any, path: str) -> Saved:
@@ -161,7 +172,7 @@ def is_broken(state: ScaleState) -> bool:
     return not 0 < state.scale < math.inf
 
 
-def usable(scales: dict[LossId, ScaleState], init_scale: float) -> dict[LossId, ScaleState]:
+def usable(scales: Mapping[LossId, ScaleState], init_scale: float) -> dict[LossId, ScaleState]:
     """The same states, with those whose scale has run away started afresh."""
     result = dict(scales)
     for loss_id, state in scales.items():

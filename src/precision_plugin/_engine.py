@@ -1,8 +1,8 @@
 """One training run's mixed precision. It holds the three owners, and is all that a front end sees of them."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -10,26 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin import _checkpoint
+from precision_plugin import _checkpoint, _watch
+from precision_plugin._backwards import Backwards
 from precision_plugin._diagnosis.review import Diagnosis
-from precision_plugin._forward import autocast_rules, statistics
+from precision_plugin._forward import autocast_rules
+from precision_plugin._forward.buffers import Buffers
 from precision_plugin._forward.dtype_errors import explained
 from precision_plugin._forward.fitting import Models
 from precision_plugin._forward.regions import autocast_disabled, drop_casts
-from precision_plugin._gradients import graph, search
+from precision_plugin._gradients.graph import Graph
 from precision_plugin._gradients.owner import Gradients
 from precision_plugin._gradients.ranks import Ranks
-from precision_plugin._gradients.scales import MAX_LOSS_IDS, LossId, Scales
+from precision_plugin._gradients.running import Running
+from precision_plugin._gradients.scales import MAX_LOSS_IDS, OWN_ID, LossId, Scales
 from precision_plugin._gradients.stats import Clip, GradStats
 from precision_plugin._policy import Policy
-from precision_plugin._shims.autograd import tell_device_thread
-from precision_plugin._shims.modules import is_distributed
+from precision_plugin._shims.entry_points import Call, carry
 from precision_plugin._step import set_up
 from precision_plugin._step.owner import Closure, StepOptions, Steps
 from precision_plugin._step.spikes import Norms, Spikes
-from precision_plugin._trees import leaves, mapped, widened
+from precision_plugin._trees import widened
 from precision_plugin._undo import Undo
-from precision_plugin._weights import sums
 from precision_plugin._weights.exemptions import Exemptions, check_names
 from precision_plugin._weights.owner import Weights
 from precision_plugin.optim._stepping import parameters
@@ -51,7 +52,10 @@ class Engine:
         on_step = self.end_batch if steps_end_batches else lambda: None
         self._steps = Steps(policy, self._weights, self._gradients, self._spikes, on_step)
         self._history, self._diagnosis = self._gradients.history, Diagnosis(policy, self._models)
-        self._batch = Undo()  # what a skipped batch puts back
+        parts = self._gradients, self._ranks, self._models, self._diagnosis
+        self._backwards = Backwards(policy, *parts, self._parameters, knows_all=not steps_end_batches)
+        self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext  # for a host that refuses one
+        self._batch, self._buffers = Undo(), Buffers()  # what a skipped batch puts back
         self._model_parameters: list[Tensor] | None = None  # a list while a batch is under way
 
     # A batch.
@@ -60,12 +64,13 @@ class Engine:
     def autocast(self, device: torch.device) -> Iterator[None]:
         """The casts for any forward, in training or not."""
         if self.policy.compute_dtype is torch.float32:
-            yield
+            with _watch.inside(self.own_backward):
+                yield
             return
         drop_casts()
         self._weights.close()
         casts = torch.autocast(device.type, self.policy.compute_dtype, cache_enabled=self.policy.cache_casts)
-        with casts, autocast_rules.applied(), explained(self._models):
+        with casts, autocast_rules.applied(), explained(self._models), _watch.inside(self.own_backward):
             yield
 
     @contextmanager
@@ -77,6 +82,8 @@ class Engine:
         with ExitStack() as stack:
             if model is None:  # a whole training step, in which a bare `optimizer.step()` may raise
                 stack.callback(self._steps.reset)
+                stack.enter_context(self.training(OWN_ID))
+                self._backwards.note_forward()
             else:
                 stack.enter_context(autocast_rules.applied())
             yield stack.enter_context(self._diagnosis.forward(model, inputs))
@@ -86,7 +93,7 @@ class Engine:
             self.end_batch()
         if self._model_parameters is None:
             modules, params = self._models.refresh()
-            statistics.keep(self._batch, modules, lambda: self._history.batch.found_inf)
+            self._buffers.keep(self._batch, modules, lambda: self._history.batch.found_inf)
             # Where a batch may never end, the model must stay collectable.
             self._model_parameters = [] if self.steps_end_batches else params
 
@@ -106,18 +113,48 @@ class Engine:
         for the step. If it overflows for one of the `guarded` optimizers, the next step of all is skipped.
         """
         self._steps.reset()
-        scale = self._scale_for([loss], loss_id, inputs)
         if self.policy.passthrough:
-            yield loss
+            self._history.scales.use(loss_id)
+            with carry(Running(None, torch.float32)):
+                yield loss
             return
-        params = self._reached_by(loss, inputs) if unscale else self._parameters()
-        with self._diagnosis.backward([loss], loss_id, scale), self._outside_autocast(), ExitStack() as stack:
-            stack.callback(sums.forget_uses, params)
-            stack.enter_context(self._gradients.backward(params, loss_id, unscale, guarded))
-            scaled = widened(loss) * scale if scale != 1.0 else widened(loss)
-            if scaled.requires_grad and not scaled.is_cpu:
-                stack.enter_context(scaled.register_hook(tell_device_thread))
-            yield scaled
+        with self._backwards.shared(Call.of(loss, _listed(inputs)), loss_id, unscale, guarded) as scale:
+            yield widened(loss) * scale if scale != 1.0 else widened(loss)
+
+    def training(self, loss_id: LossId) -> AbstractContextManager[None]:
+        """In here the user's own backwards are part of the batch, and those into its parameters have this loss id."""
+        return _watch.inside(functools.partial(self.own_backward, loss_id=loss_id))
+
+    def own_backward(self, call: Call, graph: Graph, loss_id: LossId | None = None) -> Any:
+        """The user has called `backward` or `torch.autograd.grad`. In a plain loop, the models say if it trains."""
+        if self.policy.passthrough:
+            return call.run()
+        if loss_id is None and self.steps_end_batches and any([model.training for model in self.models] or [True]):
+            loss_id = OWN_ID
+        with self.around_own_backward():
+            targets = call.inputs or graph.leaves
+            is_shared = call.accumulate_grad and (
+                self.reaches(targets, known=True) or (graph.python_nodes and not call.inputs)
+            )
+            if loss_id is None or not is_shared:
+                return self._backwards.alone(call, graph, is_training=loss_id is not None)
+            self._steps.reset()
+            with self._backwards.shared(call, loss_id, unscale=True, graph=graph) as scale:
+                return call.run(scale)
+
+    def reaches(self, tensors: Iterable[Any], known: bool = False) -> bool:
+        """Whether one of these is a parameter of the run or, unless it must be `known`, has got a gradient from it."""
+        ids = set(map(id, tensors))
+        return not (ids.isdisjoint(map(id, self._parameters())) and (known or ids.isdisjoint(self._backwards.reached)))
+
+    def note_zeroed(self, params: Iterable[Tensor]) -> None:
+        """By `zero_grad`, which ends their overflows. Other zeros may be infinities that user code has replaced."""
+        self._gradients.note_zeroed(params)
+
+    def guard(self, optimizer: Optimizer) -> None:
+        """For any optimizer that is about to step."""
+        if self._steps.is_new(optimizer) and self.reaches(parameters(optimizer)):
+            self._steps.watch_stranger(optimizer)
 
     def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> Any:
         """Return what `optimizer.step` returned."""
@@ -137,42 +174,11 @@ class Engine:
         self._model_parameters = None
         self._diagnosis.review(self._history.end_batch(), self._ranks.first_text)
 
-    @contextmanager
-    def _outside_autocast(self) -> Iterator[None]:
-        """For a backward. The rules are for the forwards that it repeats."""
-        drop_casts()
-        with autocast_disabled(), autocast_rules.applied(), explained(self._models):
-            yield
-
-    def _scale_for(self, outputs: list[Tensor], loss_id: LossId, inputs: Any, grad_outputs: Any = None) -> float:
-        """For a backward that is about to run. Until a scale has held once, it is tried first."""
-        self._history.read(wait=self.policy.moving_scale)
-        scales = self._history.scales
-        scale = scales.use(loss_id)
-        if self.policy.moving_scale:
-            self._history.batch.keep(loss_id, outputs)
-            if not (scales.has_held(loss_id) or self._diagnosis.is_watching):
-                modules = [module for root in self.models for module in root.modules()]
-                floor, harmless = self.policy.min_scale, {sums.NODE, *self._ranks.harmless_nodes()}
-                with self._outside_autocast():
-                    scale = search.first_scale(outputs, _listed(inputs), grad_outputs, scale, floor, modules, harmless)
-                scales.lower(loss_id, self._ranks.smallest(scale))
-        return scales.get(loss_id)
-
     def _parameters(self, *more: Tensor) -> list[Tensor]:
         found = [*(self._model_parameters or self._models.parameters()), *more]
         for optimizer in self.optimizers:
             found += parameters(optimizer)
         return list({id(p): p for p in found}.values())
-
-    def _reached_by(self, loss: Tensor, inputs: Any) -> list[Tensor]:
-        """All that this backward may give a gradient. Other gradients, if true, can stay as they are."""
-        if self.policy.loss_scale is None and not (self.policy.half_weights or self.steps_end_batches):
-            return self._parameters()  # none needs a change, and a Trainer has shown all that it will step
-        found, python_nodes = graph.inspect([loss])
-        if python_nodes - {sums.NODE} or is_distributed() or inputs is not None or self._gradients.carried != 1.0:
-            return self._parameters(*found, *_listed(inputs))
-        return found
 
     # For user code within a batch.
 
@@ -180,6 +186,11 @@ class Engine:
         """Make all gradients true."""
         if not self.policy.passthrough:
             self._gradients.unscale(self._parameters())
+
+    def leave_gradients(self) -> None:
+        """After a backward that no step follows at once. They are made true if user code touches one."""
+        if not self.policy.passthrough:
+            self._gradients.leave(self._parameters())
 
     @contextmanager
     def hooks(self, see_grads: bool) -> Iterator[None]:
@@ -198,29 +209,19 @@ class Engine:
             nn.utils.clip_grad_value_(params, clip.max_value)
 
     def grad(self, outputs: Any, inputs: Any, loss_id: LossId, training: bool, **kwargs: Any) -> Any:
-        """`torch.autograd.grad` under a scale. After an overflow every value is NaN, so that no clamp hides it."""
+        """`torch.autograd.grad` under a named scale. After an overflow all values are NaN, which no clamp hides."""
         if self.policy.passthrough:
             return torch.autograd.grad(outputs, inputs, **kwargs)
-        outputs = _listed(outputs)
-        if training:
-            scale = self._scale_for(outputs, loss_id, inputs, kwargs.get("grad_outputs"))
-        else:  # there is no step to skip, so an overflow gets a search, for this call alone
-            scale, kwargs["retain_graph"] = self.scales().get(loss_id), True
 
-        def run(scale: float) -> tuple[Any, float]:
-            scaled = torch.autograd.grad([out * scale for out in widened(outputs)], inputs, **kwargs)
-            return scaled, search.largest(leaves(scaled), peaks=self.policy.loss_scale == "adaptive") / scale
+        def run(call: Call, graph: Graph) -> Any:
+            with self.around_own_backward():
+                return (
+                    self._backwards.named_grad(call, loss_id) if training else self._backwards.alone(call, graph, False)
+                )
 
-        with self._diagnosis.backward(outputs, loss_id, scale) as found, self._outside_autocast():
-            scaled, largest = run(scale)
-            if largest == math.inf and not training:
-                scale = search.highest_scale(lambda tried: run(tried)[1] < math.inf, scale, self.policy.min_scale)
-                scaled, largest = run(scale)
-            results = mapped(scaled, lambda grad: widened(grad) * (1.0 / scale if largest < math.inf else math.nan))
-        if training:
-            self._history.batch.note_largest(loss_id, largest)
-        self._diagnosis.blame(_listed(results), found)
-        return results
+        _watch.hold(self, [])
+        with _watch.inside(run):
+            return widened(torch.autograd.grad(outputs, inputs, **kwargs))
 
     def skip_together(self, optimizers: Sequence[Optimizer]) -> None:
         """If one of these would skip its next step, all will."""
@@ -275,6 +276,8 @@ class Engine:
 
     def add_model(self, model: nn.Module, training: bool = True) -> None:
         self._weights.training = training
+        if not self.policy.passthrough:
+            _watch.hold(self, model.parameters())
         self._models.add(model)
         self._weights.settle()
 
@@ -288,6 +291,7 @@ class Engine:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """From now on its own `step` is guarded too."""
         if not self.policy.passthrough:
+            _watch.hold(self, [])
             self._steps.watch(optimizer)
 
     def allow_loss_ids(self, count: int) -> None:
@@ -307,21 +311,23 @@ class Engine:
     def close(self) -> None:
         """Give models and optimizers back, with true gradients, unrounded weights and no hooks."""
         self._history.read()
-        self._steps.release()
-        self._models.release()
-        with torch.inference_mode(False):
-            self._gradients.unscale_all_but([])  # last, so that float32 gradients never stand beside half weights
+        _watch.let_go(self)
+        with self._gradients.true_at_the_end():  # so that float32 gradients never stand beside half weights
+            self._steps.release()
+            self._models.release()
         self._model_parameters = None
         self._history.conclude(warn=self._ranks.is_first)
 
     def state_dict(self) -> dict[str, Any]:
         norms = [dataclasses.asdict(one) for one in self._spikes.norms]
         scales, skips = self.scales().states, self.skipped_steps()
-        return _checkpoint.dump(_checkpoint.Saved(self.policy.precision, scales, skips, norms, self._weights.steps))
+        optional = norms, self._weights.steps, self._history.own_scales.states
+        return _checkpoint.dump(_checkpoint.Saved(self.policy.precision, scales, skips, *optional))
 
     def load_state_dict(self, state: Any, path: str) -> None:
         saved = _checkpoint.parse(state, path)
-        self._history.start_from(_checkpoint.usable(saved.scales, self.policy.init_scale), saved.skipped_steps)
+        scales, own = (_checkpoint.usable(some, self.policy.init_scale) for some in (saved.scales, saved.own_scales))
+        self._history.start_from(scales, own, saved.skipped_steps)
         self._spikes.norms = [Norms(**one) for one in saved.norms if self.policy.skip_spikes]
         self._weights.steps, self._model_parameters = saved.rounded_steps, None
         self._batch.pop_all()

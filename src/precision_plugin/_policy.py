@@ -8,7 +8,7 @@ import torch
 
 from precision_plugin._arguments import parse_count, parse_flag, parse_positive, parse_scale, parse_state_bits
 
-INIT_SCALE, MIN_SCALE, MAX_SCALE = 65536.0, 2.0**-14, 2.0**24
+INIT_SCALE, MIN_SCALE, MAX_SCALE = 65536.0, 2.0**-14, 2.0**64
 OPT_LEVELS = {"O0": "32-true", "O1": "16-mixed", "O2": "16-true", "O3": "16-true"}
 _PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
 _WIDTHS = {"fp16": "16", "float16": "16", "half": "16", "bfloat16": "bf16", "fp32": "32", "float32": "32"}
@@ -71,9 +71,13 @@ class Policy:
         return isinstance(self.loss_scale, str)
 
     @cached_property
+    def is_scaled(self) -> bool:
+        return self.loss_scale not in (None, 1.0)
+
+    @cached_property
     def passthrough(self) -> bool:
         """Whether training must be, bit for bit, what it is without us."""
-        plain = self.precision == "32-true" and self.loss_scale in (None, 1.0)
+        plain = self.precision == "32-true" and not self.is_scaled
         return plain and not self.fuse_optimizers and self.skip_spikes is None
 
 

@@ -47,7 +47,8 @@ class Undo(ExitStack):
             if not buffer.is_inference() and layouts.is_dense(buffer):
                 groups[buffer.device, buffer.dtype].append(buffer)
         with torch.no_grad():
-            self.callback(_restore, [(group, packed(group)) for group in groups.values()], go_back)
+            saved = [(group, packed(group)) for group in groups.values()]
+        self.callback(lambda: put_back(saved, bool(saved) and go_back()))
 
     def keep_random_state(self, device: torch.device) -> None:
         self.callback(random.setstate, random.getstate())
@@ -58,8 +59,8 @@ class Undo(ExitStack):
 
 
 @torch.no_grad()
-def _restore(saved: list[tuple[list[Tensor], Tensor]], go_back: Callable[[], Tensor | bool]) -> None:
-    flag = bool(saved) and go_back()
+def put_back(saved: list[tuple[list[Tensor], Tensor]], flag: Tensor | bool) -> None:
+    """Each list of tensors from its packed copy, if the flag is set."""
     for buffers, before in saved:
         if isinstance(flag, Tensor) and not flag.is_cpu:
             before = torch.where(flag.to(before.device), before, packed(buffers))

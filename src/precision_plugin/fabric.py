@@ -1,5 +1,6 @@
 """The plugin for Fabric, from `lightning.fabric` or `lightning_fabric`."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             raise ValueError("skip_together needs batches, which Fabric does not know. Use plugin.step_together.")
         super()._join_host(precision, strategy, connector)
         self._connector = connector
+        self._engine.around_own_backward = functools.partial(fabric_allows_backward, _NAMESPACES)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._find_device()
@@ -101,11 +103,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         return self._engine.step(self._meet(optimizer), closure, StepOptions(kwargs))
-
-    def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """`torch.autograd.grad` under a scale of its own, as under the Trainer."""
-        with fabric_allows_backward(_NAMESPACES):
-            return super().grad(*args, **kwargs)  # type: ignore[no-any-return]
 
     def step_together(self, *optimizers: Any) -> bool:
         """Step all of the optimizers or none, and say whether they stepped."""

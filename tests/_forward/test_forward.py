@@ -172,7 +172,7 @@ def test_a_float32_region_is_float32(one_host, precision, compiled):
 
     def training_step(self, batch, index):
         x = batch[1].clone().requires_grad_()
-        x.register_hook(lambda grad: self.seen.append(grad / getattr(self.trainer.scaler, "get_scale", lambda: 1)()))
+        x.register_hook(self.seen.append)
         self.seen.append(output := function(self.net, x))
         return mse(output, batch[2])
 
@@ -297,6 +297,19 @@ class Product(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
+class Writes(Product):
+    """It cannot run again after its error."""
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Product.backward(ctx, grad.mul_(2))
+
+
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+def test_a_function_with_products_and_no_decorators(one_host, precision):
+    one_host.compare(precision, forward=lambda self, x: Product.apply(self.net[:2](x), self.net[2].weight))
+
+
 class ToNumpy(nn.Module):
     def forward(self, x):
         return x * math.tanh(x.detach().cpu().numpy().max())
@@ -315,8 +328,7 @@ def in_thread(self, x):
 @pytest.mark.parametrize(
     ("precision", "module", "advice"),
     [
-        ("16-mixed", dict(forward=lambda self, x: Product.apply(x, self.net[0].weight)[:, :4]), "Product.*custom_fwd"),
-        ("bf16-mixed", dict(forward=lambda self, x: Product.apply(x, self.net[0].weight)[:, :4]), "custom_bwd"),
+        ("bf16-mixed", dict(forward=lambda self, x: Writes.apply(x, self.net[0].weight)[:, :4]), "Writes.*custom_bwd"),
         ("bf16-mixed", dict(forward=in_thread), "'net.2' ran in a worker thread.*torch.autocast"),
         ("bf16-true", dict(net=lambda: mlp().append(ToNumpy())), r"'net.3'.*float\(\).numpy\(\)"),
         ("16-mixed", dict(net=lambda: mlp().append(Scaled())), r"keep_float32=\['net.3'\]"),

@@ -86,8 +86,8 @@ def test_plain_loops(front_end):
     assert_same_update(train(front_end), train(None), weights(loops.made()), 0.01)
 
 
-def test_it_leaves_no_trace_and_later_steps_run_once(one_host):
-    """Not in random state, statistics or the hooks of parameters, though checkpointing runs the forward again."""
+def test_it_leaves_no_trace(one_host):
+    """Not in random state, statistics or hooks, though checkpointing runs the forward again."""
 
     def fit(plugin):
         def forward(self, x):
@@ -107,7 +107,7 @@ def test_it_leaves_no_trace_and_later_steps_run_once(one_host):
 
     run, backwards, outcome = fit(one_host.AmpPrecision())
     assert_identical(outcome, fit(dict(loss_scale=run.plugin.get_scale()))[2])
-    assert 2 < backwards.count(0) <= 8 and backwards[-2:] == [1, 2] and backwards.count(1) == 1
+    assert backwards == [0, 1, 2]
 
 
 class InPlace(torch.autograd.Function):

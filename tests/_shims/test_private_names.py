@@ -15,9 +15,13 @@ FSDP, TRAINER = "torch.distributed.fsdp._fully_shard", "pytorch_lightning.traine
 # By where they are defined. Those that the shims look up with `private` name their own place.
 ATTRIBUTES = {
     "torch": "_C _grouped_mm _fused_sgd_ _fused_adam_ _fused_adamw_",
-    "torch:Tensor": "_version _backward_hooks",
+    "torch:Tensor": "_version _backward_hooks _post_accumulate_grad_hooks _is_view",
     "torch:UntypedStorage": "_cdata",
     "torch.nn.parameter": "_is_param",
+    "torch.autograd": "_engine_run_backward",
+    "torch.autograd:Function": "_register_hook _raw_saved_tensors _input_metadata",
+    "torch.amp.autocast_mode": "_fwd_used_autocast _dtype",
+    "torch._dynamo.variables.tensor:TensorVariable": "_method_register_hook",
     "torch._ops": "_schema",
     "torch._dynamo.device_interface": "_cuda_getCurrentRawStream",
     "torch.nn:Module": "_modules _parameters _buffers _forward_hooks _forward_hooks_always_called "
@@ -27,7 +31,7 @@ ATTRIBUTES = {
     "torch.distributed.optim:ZeroRedundancyOptimizer": "_sync_params _partition_parameters",
     "torch.distributed.tensor:DTensor": "_local_tensor _spec",
     f"{FSDP}._fully_shard": "_get_fsdp_state _fsdp_param_group",
-    f"{FSDP}._fsdp_param_group": "_init_mp_dtypes _module_info",
+    f"{FSDP}._fsdp_param_group": "_init_mp_dtypes _module_info _partial_reduce_output",
     f"{FSDP}._fsdp_param": "_unsharded_param",
     f"{TRAINER}.accelerator_connector": "_check_config_and_set_final_flags",
     "pytorch_lightning:Trainer": "_logger_connector",
@@ -42,7 +46,7 @@ ATTRIBUTES = {
     "lightning_fabric.utilities.optimizer": "_optimizer_to_device",
     "lightning_fabric.wrappers": "_in_fabric_backward",
 }
-IN_NEWER_TORCH = {"_fsdp_param_groups"}
+IN_NEWER_TORCH = {"_fsdp_param_groups", "_remove_obj_from_tls"}
 PYTHONS = {"_replace", "_getframe"}
 
 SOURCE = ROOT / "src/precision_plugin"

@@ -61,7 +61,8 @@ def test_the_page_opens_with_a_verdict(one_host):
     assert "3 of 6 steps were skipped" in verdict(one_host, "16-mixed", one_host.module(overflows=[1, 2, 4]))[1]
     for weight in (1e-7, 1e-14):
         faint = one_host.module(training_step=lambda self, batch, _, weight=weight: self.loss(batch) * weight)
-        assert "too small for float16" in verdict(one_host, "16-mixed", faint)[1]
+        assert "too small for float16" in verdict(one_host, dict(loss_scale=1024), faint)[1]
+        assert verdict(one_host, "16-mixed", faint)[0] == "healthy"
         assert verdict(one_host, "bf16-mixed", faint)[0] == "healthy"
 
 

@@ -244,7 +244,7 @@ def test_delays_and_a_backward_that_bypasses_scale_loss(level):
         return weights(model)
 
     assert_same_update(run(level), run(None), weights(made()), 0.01)
-    assert scales() == [4 * 2**5, 4 * 2**10]
+    assert scales() == [4 * 2**5, 4 * 2**10, 4 * 2**5]  # the last is that of the plain backwards
 
 
 def test_plain_adamw_gets_the_native_step_and_keeps_its_scheduler():

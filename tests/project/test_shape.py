@@ -9,7 +9,7 @@ SOURCE = ROOT / "src/precision_plugin"
 LAYERS = [
     "__init__ __main__ _pytorch_lightning lightning fabric amp fp16_utils _released_names _released_pickles",
     "_lightning _tools _loops",
-    "_engine",
+    "_engine _backwards _watch",
     "_step _diagnosis _checkpoint",
     "_gradients _forward",
     "optim _weights _undo _policy",

@@ -44,5 +44,8 @@ FLOAT32 = """
     special_spherical_bessel_j0 special_zeta
 """.split()
 
+# Products that also serve to sum float32 data.
+CONTRACTIONS = ["einsum"]
+
 # Products that autocast has no rule for.
 GROUPED = ["_grouped_mm"]

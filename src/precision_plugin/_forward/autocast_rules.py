@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from precision_plugin._forward import autocast_gaps
 from precision_plugin._shims import autograd
@@ -74,6 +75,14 @@ def _with_float32_weights(places: list[int], args: Any, kwargs: Any) -> Call | N
     return tuple(value.float() if place in half else value for place, value in enumerate(args)), kwargs
 
 
+def _in_float32_if_constant(args: Any, kwargs: Any) -> Call | None:
+    """While gradients are recorded, float32 operands that need none are data, such as gradients per sample."""
+    are_data = [
+        type(t) is Tensor and t.dtype is torch.float32 and not t.requires_grad for t in tensors_in(args, kwargs)
+    ]
+    return (args, kwargs) if torch.is_grad_enabled() and all(are_data) else None
+
+
 def _in_half_if_aligned(args: Any, kwargs: Any) -> Call:
     """For grouped products, whose rows must fill whole 16 bytes."""
     first, second = args[:2]
@@ -112,6 +121,8 @@ def _rules() -> Iterator[tuple[Any, Rule]]:
             yield operator, functools.partial(_with_float32_weights, [names.index("weight"), names.index("bias")])
     for name in autocast_gaps.GROUPED:
         yield from ((operator, _in_half_if_aligned) for operator in autograd.overloads(name))
+    for name in autocast_gaps.CONTRACTIONS:
+        yield from ((operator, _in_float32_if_constant) for operator in autograd.overloads(name))
     for name in autocast_gaps.FLOAT32:
         yield from ((operator, _in_float32) for operator in autograd.overloads(name))
 

@@ -23,6 +23,7 @@ class Batch:
     left_scaled: LossId | None = None  # the loss whose gradients only the step measures
     backward_found_inf: Flag = False
     hooks_found_inf: Flag = False  # in gradients that were left scaled, before user code could erase it
+    has_lost_gradient: bool = False  # the user's own backward has overflowed, so the next one is of no use
     steps: list[tuple[weakref.ref[Optimizer], GradStats]] = field(default_factory=list)
 
     def keep(self, loss_id: LossId, losses: list[Tensor]) -> None:

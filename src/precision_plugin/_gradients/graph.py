@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from precision_plugin._shims.autograd import ACCUMULATOR
+from precision_plugin._shims.autograd import ACCUMULATOR, gradient_dtypes
 
 
 def graph_nodes(roots: Iterable[Any]) -> list[Any]:
@@ -21,12 +22,18 @@ def graph_nodes(roots: Iterable[Any]) -> list[Any]:
     return nodes
 
 
-def inspect(outputs: list[Tensor]) -> tuple[list[Tensor], set[str]]:
-    """The leaves of the graph, and the names of its nodes that are written in Python.
+class Graph:
+    """What lies behind some tensors, or behind edges of a graph."""
 
-    Such a node can do anything. In activation checkpointing it hides a graph of its own.
-    """
-    nodes = graph_nodes(output.grad_fn for output in outputs)
-    leaves = [node.variable for node in nodes if type(node) is ACCUMULATOR]
-    leaves += [output for output in outputs if output.grad_fn is None]
-    return leaves, {kind.__name__ for kind in set(map(type, nodes)) if issubclass(kind, BackwardCFunction)}
+    def __init__(self, outputs: Iterable[Any]) -> None:
+        roots = [(one, one.grad_fn if isinstance(one, Tensor) else one.node) for one in outputs]
+        self.nodes = graph_nodes(node for _, node in roots)
+        self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node) is ACCUMULATOR]
+        self.leaves += [one for one, node in roots if node is None]
+        # Such a node can do anything. In activation checkpointing it hides a graph of its own.
+        self.python_nodes = {
+            kind.__name__ for kind in set(map(type, self.nodes)) if issubclass(kind, BackwardCFunction)
+        }
+
+    def may_hold_float16(self) -> bool:
+        return bool(self.python_nodes) or any(torch.float16 in gradient_dtypes(node) for node in self.nodes)

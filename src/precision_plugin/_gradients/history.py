@@ -14,6 +14,7 @@ from precision_plugin._gradients.batch import Batch
 from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.scales import LossId, Scales, ScaleState
 from precision_plugin._gradients.stats import GradStats
+from precision_plugin._policy import make_policy
 
 # How many batches the host may run ahead of the last one that it has read, while no scale depends on it.
 # The third skip in a row is then still noticed when it happens.
@@ -35,6 +36,8 @@ class History:
         self.batch = Batch()
         self.streak = 0  # the most skips in a row of any optimizer, as far as they have been read
         self.scales, self._ranks = scales, ranks
+        # Of the backwards that this rank runs alone. They always move, and begin unscaled where there is no search.
+        self.own_scales = Scales(make_policy(init_scale=1.0, growth_interval=scales.policy.growth_interval))
         self._skipped_before = 0  # this run
         self._unread: deque[Batch] = deque()  # their sums may still be on their way from the device
         self._recent: deque[Batch] = deque(maxlen=LAG + 1)
@@ -43,11 +46,12 @@ class History:
         self._counts: Counter[str] = Counter()
         self._warn = functools.partial(_warn_of_many_skips, self._counts)
 
-    def start_from(self, scales: dict[LossId, ScaleState], skipped_steps: int) -> None:
+    def start_from(self, scales: dict[LossId, ScaleState], own: dict[LossId, ScaleState], skipped_steps: int) -> None:
         """Saved ones, in the place of all that has happened so far."""
         self.conclude(warn=False)
         self.scales.load(scales)
         History.__init__(self, self.scales, self._ranks)
+        self.own_scales.load(own)
         self._skipped_before = skipped_steps
 
     def conclude(self, warn: bool) -> None:

@@ -6,6 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from precision_plugin._gradients.tensors import rescale, with_grads
 from precision_plugin._kernels import on_device
 from precision_plugin._kernels.backend import LARGEST
 
@@ -20,6 +21,7 @@ class Overflows:
     def __init__(self) -> None:
         self._suspects: list[weakref.ref[Tensor]] = []
         self._flags: Tensor | None = None
+        self._stepped_on: set[int] = set()
 
     def __bool__(self) -> bool:
         return self._flags is not None
@@ -49,23 +51,37 @@ class Overflows:
         self._set(params + others, torch.cat([before | now, self.of(others, sums.device)]))
         return (now & ~before).any()
 
-    def keep_only(self, params: list[Tensor], sums: Tensor) -> None:
-        """Forget all but those of `params` whose gradient, as pass one found it, is not zero."""
-        sums = sums.cpu() if self.certain else sums  # what the host knows, it goes on knowing
-        self._set(params, self.of(params, sums.device) & (sums[1:, LARGEST] > 0))
+    def begin_backward(self, params: list[Tensor]) -> None:
+        """Forget the gradients that are gone or have been stepped on, and those of `params` that are zero.
 
-    def any_left(self, params: list[Tensor], sums: Tensor) -> Tensor:
-        """Whether one of these is flagged and has not been zeroed."""
-        return (self.of(params, sums.device) & (sums[1:, LARGEST] > 0)).any()
+        Until then, zeros may as well be infinities that user code has replaced.
+        """
+        if self._flags is None:
+            self._stepped_on.clear()
+            return
+        reached = set(map(id, params))
+        held = [p for p in with_grads(self.suspects()) if id(p) not in self._stepped_on]
+        sums = (
+            rescale(held, 1.0).cpu() if self.certain else rescale(held, 1.0)
+        )  # what the host knows, it goes on knowing
+        stays = on_device([id(p) not in reached for p in held], sums.device).bool() | (sums[1:, LARGEST] > 0)
+        self._set(held, self.of(held, sums.device) & stays)
+        self._stepped_on.clear()
+
+    def any_left(self, params: list[Tensor], device: torch.device) -> Tensor:
+        return self.of(with_grads(params), device).any()
 
     def flagged(self, params: list[Tensor]) -> list[Tensor]:
         """This waits for the device."""
         return [p for p, flag in zip(params, self.of(params, torch.device("cpu")).tolist(), strict=True) if flag]
 
     def forget(self, params: list[Tensor]) -> None:
-        """This waits for the device."""
-        others = self._without(params)
-        self._set(others, self.of(others, torch.device("cpu")))
+        if self._flags is not None:
+            others = self._without(params)
+            self._set(others, self.of(others, self._flags.device))
+
+    def note_stepped(self, params: list[Tensor]) -> None:
+        self._stepped_on.update(map(id, params))
 
     def _without(self, params: list[Tensor]) -> list[Tensor]:
         known = set(map(id, params))

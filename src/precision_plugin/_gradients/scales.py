@@ -7,9 +7,12 @@ from precision_plugin._policy import MIN_SCALE, Policy
 
 LossId = int | str
 MAX_LOSS_IDS = 64
+OWN_ID = "backward"  # of a `loss.backward()` that the user calls
 LONG_RUN = 8  # overflows in a row that count as a bad stretch, to be recovered from
-TARGET = 2.0**9  # the adaptive rule's aim for the largest scaled gradient: 128 times below float16's limit
+TARGET = 2.0**9  # the aim for the largest scaled gradient: 128 times below float16's limit
 LEAP = 2.0**10
+FAINT = 2.0**-5  # with no scaled gradient above this, those inside the network are losing their digits
+FEW = 3  # faint batches in a row before a dynamic scale rises. Each rise that was in vain doubles that
 
 
 @dataclass
@@ -21,7 +24,19 @@ class ScaleState:
     overflows: int = 0  # in a row
     has_held: bool = False  # the first search is over
     recover_to: float = 0.0  # the scale before the present or the last long run of overflows
-    peak: float = 0.0  # adaptive: the largest true gradient, slowly forgotten
+    peak: float = 0.0  # the largest true gradient: slowly forgotten if adaptive, and else that of the faint batches
+    faint: int = 0  # batches in a row
+    risen_from: float = 0.0  # the scale before the last rise, until the new one has grown or overflowed
+    vain_rises: int = 0
+
+    @property
+    def has_just_risen(self) -> bool:
+        return self.risen_from > 0 and self.growth_tracker == 0
+
+
+def raised(scale: float, largest: float) -> float:
+    """By the power of two that brings this true gradient closest below TARGET. Zero may be an underflow of any size."""
+    return scale * 2.0 ** (math.floor(math.log2(TARGET / scale) - math.log2(largest)) if largest else 20)
 
 
 def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
@@ -35,14 +50,33 @@ def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
         state.scale /= divisor
 
 
-def _dynamic(state: ScaleState, policy: Policy, overflow: bool) -> None:
+def _rise(state: ScaleState, policy: Policy, largest: float) -> bool:
+    """Say whether the scale has risen. Until it has held, it does so at the first faint batch."""
+    is_faint = largest * state.scale < FAINT and state.scale < policy.max_scale
+    state.faint, state.peak = (state.faint + 1, max(state.peak, largest)) if is_faint else (0, 0.0)
+    if state.faint < (FEW * 2 ** min(state.vain_rises, 8) if state.has_held or state.vain_rises else 1):
+        return False
+    state.risen_from = state.scale if state.peak or not state.risen_from else state.risen_from
+    state.scale, state.faint, state.peak, state.growth_tracker = raised(state.scale, state.peak), 0, 0.0, 0
+    return True
+
+
+def _dynamic(state: ScaleState, policy: Policy, overflow: bool, largest: float) -> None:
     """torch's rule: halve at an overflow, double after `growth_interval` clean batches.
 
     After a long run of overflows, double at every clean batch until the old scale is back.
     An overflow on the way up ends that climb.
+
+    After a few faint batches, rise to where they would not be. An overflow up there takes the rise back.
     """
+    if overflow and state.risen_from:
+        state.scale, state.risen_from, state.growth_tracker = state.risen_from, 0.0, 0
+        state.vain_rises += 1
+        return
     if overflow:
         _overflow(state, policy, 2.0)
+        return
+    if _rise(state, policy, largest):
         return
     if state.overflows and (state.overflows < LONG_RUN or not state.has_held):
         state.recover_to = 0.0
@@ -50,7 +84,7 @@ def _dynamic(state: ScaleState, policy: Policy, overflow: bool) -> None:
     if state.scale < state.recover_to:
         state.scale, state.growth_tracker = min(2 * state.scale, state.recover_to), 0
     elif state.growth_tracker >= policy.growth_interval:
-        state.scale, state.growth_tracker = 2 * state.scale, 0
+        state.scale, state.growth_tracker, state.risen_from, state.vain_rises = 2 * state.scale, 0, 0.0, 0
     if state.scale >= state.recover_to:
         state.recover_to = 0.0
 
@@ -62,6 +96,8 @@ def _adaptive(state: ScaleState, policy: Policy, overflow: bool, largest: float)
     them overflows all the same, the peak was too low a guess, and is raised. Until there is
     a peak, leap: down at an overflow, and up while every gradient is zero.
     """
+    if overflow and state.overflows and state.scale > LEAP * policy.init_scale:  # the peak has faded to nothing
+        state.peak, state.has_held = 0.0, False
     if overflow:
         _overflow(state, policy, 4.0 if state.peak else LEAP)
         return
@@ -106,12 +142,16 @@ class Scales:
             self.states[loss_id] = ScaleState(self.get(loss_id))
         return self.get(loss_id)
 
-    def has_held(self, loss_id: LossId) -> bool:
-        """Whether the first search for this scale is over."""
-        return self.states[loss_id].has_held
+    def to_search_from(self, loss_id: LossId) -> float | None:
+        """A scale is tried until it has held once. A rise is a guess, which a search replaces where it can run."""
+        state = self.states[loss_id]
+        return state.risen_from if state.has_just_risen else None if state.has_held else state.scale
 
-    def lower(self, loss_id: LossId, scale: float) -> None:
-        self.states[loss_id].scale = scale
+    def found(self, loss_id: LossId, scale: float) -> None:
+        state = self.states.setdefault(loss_id, ScaleState(scale))
+        if scale <= state.risen_from:
+            state.risen_from, state.vain_rises = 0.0, state.vain_rises + 1
+        state.scale = scale
 
     def update(self, loss_id: LossId, overflow: bool, largest: float) -> None:
         """Learn from one batch, whose largest true gradient was `largest` if it did not overflow."""
@@ -119,9 +159,9 @@ class Scales:
         if self.policy.loss_scale == "adaptive":
             _adaptive(state, self.policy, overflow, largest)
         else:
-            _dynamic(state, self.policy, overflow)
+            _dynamic(state, self.policy, overflow, largest)
         if not overflow:
-            state.overflows, state.has_held = 0, True
+            state.overflows, state.has_held = 0, state.has_held or not state.has_just_risen
         self._confine(state)
 
     def load(self, states: dict[LossId, ScaleState]) -> None:
@@ -135,3 +175,4 @@ class Scales:
     def _confine(self, state: ScaleState) -> None:
         state.scale = min(max(state.scale, self.policy.min_scale), self.policy.max_scale)
         state.recover_to = min(state.recover_to, self.policy.max_scale)
+        state.risen_from = state.risen_from if self.policy.loss_scale == "dynamic" else 0.0

@@ -57,14 +57,28 @@ def rescale(params: list[Any], factor: Tensor | float, peaks: bool = False) -> T
 
 
 @contextmanager
-def summed_in_float32(params: list[Tensor], through_ddp: bool, after_step: bool) -> Iterator[list[Tensor]]:
-    """Surround a backward, with half parameters' gradients out of autograd's way. Afterwards the list holds those
-    that it did not reach.
+def true_afterwards(leaves: list[Tensor], scale: float) -> Iterator[None]:
+    """Surround a backward under this scale, for leaves whose gradients are true before and after it."""
+    if scale != 1.0 and leaves:
+        rescale(with_grads(leaves), scale)
+    try:
+        yield
+    finally:
+        if scale != 1.0 and leaves:
+            rescale(with_grads(leaves), 1.0 / scale)
 
+
+@contextmanager
+def summed_in_float32(
+    params: list[Tensor], through_ddp: bool, after_step: bool, unreached: list[Tensor]
+) -> Iterator[dict[int, Tensor]]:
+    """Surround a backward, with half parameters' gradients out of autograd's way. Yield those, by parameter.
+
+    What is still there afterwards is added, and the parameters that got nothing new go into `unreached`.
     What DDP has not yet averaged must go through its half buckets instead, rounded once. A gradient that was zeroed
     after a step is not summed, so that the run goes on as it would after a resume.
     """
-    aside, unreached = [], list[Tensor]()
+    aside, zeros = dict[int, Tensor](), dict[int, Tensor]()
     with as_stored():
         half = [p for p in params if p.dtype in HALF]
         held = with_grads(half) if after_step else []
@@ -75,16 +89,20 @@ def summed_in_float32(params: list[Tensor], through_ddp: bool, after_step: bool)
                 p.grad, p.grad_dtype = None, p.dtype
             if earlier is not None and through_ddp:
                 p.grad = earlier.to(p.dtype)
+            elif earlier is not None and id(p) in zeroed:
+                zeros[id(p)] = earlier
             elif earlier is not None:
-                aside.append((p, earlier if id(p) in zeroed else earlier.float()))
+                aside[id(p)] = earlier.float()
     try:
-        yield unreached
+        yield aside
     finally:
         with as_stored():
-            for p, earlier in aside:
+            for p in half if aside or zeros else ():
+                if (earlier := aside.get(id(p), zeros.get(id(p)))) is None:
+                    continue
                 new, p.grad_dtype = p.grad, None
                 if new is None:
                     p.grad = earlier
                     unreached.append(p)
-                elif id(p) not in zeroed:
+                elif id(p) in aside:
                     p.grad = earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)

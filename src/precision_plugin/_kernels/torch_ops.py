@@ -90,7 +90,9 @@ class TorchOps:
         if self.device.type == "cpu":
             _measure_extremes_again({row: g for own in by_dtype.values() for row, g in own.items()}, norms, largest)
         largest = torch.where(largest.isfinite() & ~norms.isnan(), largest, math.inf)
-        norms = torch.where(norms.isfinite(), norms, largest)  # where only the squares overflow, this is a lower bound
+        # Where only the squares overflow, an upper bound stands in, so that a clip never lets too much through.
+        most = max([grad.numel() for own in by_dtype.values() for grad in own.values()], default=1)
+        norms = torch.where(norms.isfinite(), norms, largest * math.sqrt(most))
         return with_total(torch.stack([norms.square(), largest, torch.zeros_like(norms)], dim=1)), rejected
 
 

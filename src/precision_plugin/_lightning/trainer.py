@@ -16,14 +16,7 @@ from precision_plugin._gradients.scales import LossId
 from precision_plugin._gradients.stats import Clip
 from precision_plugin._lightning import metrics, schedules
 from precision_plugin._lightning.base import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._lightning.observers import (
-    AFTER_BACKWARD,
-    AFTER_STEP,
-    BEFORE_STEP,
-    CLIPPING,
-    after_batch,
-    user_defines,
-)
+from precision_plugin._lightning.observers import AFTER_BACKWARD, BEFORE_STEP, CLIPPING, user_defines
 from precision_plugin._shims import lightning as shim
 from precision_plugin._shims import methods
 from precision_plugin._shims.tensors import is_sharded
@@ -151,16 +144,17 @@ class TrainerPlugin(PluginBase):
         self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, loss_id: LossId = 0, **kwargs: Any
     ) -> None:
         self._add_optimizers()
-        manual = not model.automatic_optimization
-        with self._engine.backward(tensor, loss_id, unscale=manual, inputs=kwargs.get("inputs")) as scaled:
-            model.backward(scaled, *args, **kwargs)
-        # Outside a step this batch only accumulates, or the module's own `optimizer_step` has run the closure.
-        if manual:
+        engine, manual = self._engine, not model.automatic_optimization
+        if self._user_overrides(model, ("backward",)):
+            with engine.training(loss_id):
+                model.backward(tensor, *args, **kwargs)
             return
-        inside = self._run is not None and self._run.in_optimizer_step
-        later = () if inside else (*after_batch(self._lightning, model), "optimizer_step")
-        if self._user_overrides(model, (*AFTER_BACKWARD, *later)):
-            self._engine.unscale()
+        with engine.backward(tensor, loss_id, unscale=manual, inputs=kwargs.get("inputs")) as scaled:
+            model.backward(scaled, *args, **kwargs)
+        if not manual and self._user_overrides(model, AFTER_BACKWARD):
+            engine.unscale()
+        elif not manual and not (self._run is not None and self._run.in_optimizer_step):
+            engine.leave_gradients()  # this batch only accumulates, or the module's `optimizer_step` ran the closure
 
     @torch.compiler.disable
     def post_backward(self, tensor: Tensor, module: Any) -> Tensor:
@@ -175,7 +169,10 @@ class TrainerPlugin(PluginBase):
         looks = automatic and self._user_overrides(model, BEFORE_STEP)
         clips_plainly = automatic and not (looks and self._user_overrides(model, CLIPPING))
         has_closure = closure is not self._lightning.core.optimizer.do_nothing_closure
-        may_differ = not automatic or not has_closure or looks or self._user_overrides(model, AFTER_BACKWARD)
+        may_differ = (
+            not automatic or not has_closure or looks or self._user_overrides(model, (*AFTER_BACKWARD, "backward"))
+        )
+        may_differ = may_differ or model.trainer.accumulate_grad_batches > 1
 
         def evaluate() -> Any:
             run.in_optimizer_step = True
@@ -193,20 +190,13 @@ class TrainerPlugin(PluginBase):
             run.clips = None
             return clips[-1]
 
-        options = StepOptions(
-            kwargs,
-            before_update,
-            keep_grads=automatic and self._user_overrides(model, (*AFTER_STEP, *after_batch(self._lightning, model))),
-            same_grads=run.same_grads and not may_differ,
-        )
+        options = StepOptions(kwargs, before_update, same_grads=run.same_grads and not may_differ)
         value = engine.step(optimizer, evaluate if has_closure else no_closure, options)
         if automatic:
             for config in schedules.per_step(model.trainer, optimizer):
                 if engine.was_skipped(optimizer):
                     schedules.hold(config, run.until_next_batch)
             self._end_batch(model.trainer)
-            if model.trainer.should_stop and self._user_overrides(model, ("on_train_epoch_end",)):
-                engine.unscale()  # the batch itself has asked for the end
         return value
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:

@@ -46,9 +46,38 @@ def _closure(function: Any) -> dict[str, Any]:
     return {name: cell.cell_contents for name, cell in cells if name in ("frame", "recompute_context")}
 
 
-def hook_tables(leaves: list[Tensor]) -> list[Any]:
-    """The dicts in which they keep what `register_hook` was given."""
-    return [leaf._backward_hooks for leaf in leaves if leaf._backward_hooks]
+def nodes_made() -> int:
+    """By this thread, so far."""
+    return int(private("torch.autograd:_get_sequence_nr")())
+
+
+def gradient_dtypes(node: Any) -> list[torch.dtype]:
+    return [metadata.dtype for metadata in node._input_metadata]
+
+
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """The tensor with all values that one stands for under `torch.func` or `is_grads_batched`."""
+    functorch = private("torch._C:_functorch")
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return private("torch:_remove_batch_dim")(tensor, 1, 1, 0) if functorch.is_legacy_batchedtensor(tensor) else tensor
+
+
+def is_recorded(outputs: Any, create_graph: bool) -> bool:
+    """Whether this backward will be played again, by a compiler, a CUDA graph or an activation checkpoint.
+
+    It must then do the same each time, and cannot ask for values.
+    """
+    if private("torch._guards:TracingContext").try_get() or private("torch._C:_len_torch_dispatch_stack")():
+        tensors = [one for one in outputs if isinstance(one, Tensor)]
+        if any([private("torch._subclasses.fake_tensor:is_fake")(one) or one.is_meta for one in tensors]):
+            return True
+        if private("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None:
+            return True
+    packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True) if create_graph else None
+    if packing and packing[0].__module__ == "torch.utils.checkpoint" and not in_backward():
+        return True
+    return any([getattr(one, "is_cuda", False) for one in outputs]) and torch.cuda.is_current_stream_capturing()
 
 
 def overloads(name: str) -> list[Any]:

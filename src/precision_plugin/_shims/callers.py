@@ -43,6 +43,14 @@ def is_between_graphs() -> bool:
     return any(frame.f_code in rewritten for frame, _ in traceback.walk_stack(_caller()))
 
 
+def place_in_user_code() -> str:
+    """The function and line that have called into torch. The name lasts through edits of other functions."""
+    frame: Any = sys._getframe()
+    while frame.f_back and _module_of(frame).partition(".")[0] in ("precision_plugin", "torch", "contextlib"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}+{(frame.f_lineno or 0) - frame.f_code.co_firstlineno}"
+
+
 def is_module_to() -> bool:
     """Whether `Module.to`, `cuda` or the like is asking, which will make the result the parameter's data."""
     return getattr(_caller().f_back, "f_code", None) is private("torch.nn:Module._apply").__code__

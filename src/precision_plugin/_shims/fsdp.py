@@ -1,6 +1,7 @@
 """The inside of FSDP2, which has no public way to change a dtype later."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -61,3 +62,16 @@ def units(root: nn.Module) -> list[Unit]:
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         found.update({id(group): Unit(module, group) for group in groups if group is not None and group.fsdp_params})
     return list(found.values())
+
+
+def held_back(roots: Iterable[nn.Module]) -> tuple[set[int], Callable[[], list[Tensor]]]:
+    """The ids of the gathered parameters, and what gives the gradients that have yet to be summed over the ranks."""
+    groups = [unit.key for root in roots for unit in units(root)]
+    all_params = [one for group in groups for one in group.fsdp_params]
+    gathered = [one._unsharded_param for one in all_params if "_unsharded_param" in vars(one)]
+
+    def grads() -> list[Tensor]:
+        found = [p.grad for p in gathered] + [one.unsharded_accumulated_grad for one in all_params]
+        return [grad for grad in (*found, *(group._partial_reduce_output for group in groups)) if grad is not None]
+
+    return set(map(id, gathered)), grads

@@ -19,6 +19,10 @@ def own_buffers(module: nn.Module) -> list[Tensor]:
     return [buffer for buffer in module._buffers.values() if buffer is not None]
 
 
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
     """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
     modules, seen = [root], {root, None}

@@ -50,8 +50,9 @@ def has_state_dict_hook(optimizer: Optimizer, hook: object) -> bool:
 
 
 def step_hooks(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
-    """Those that run before its step and those that run after it, torch's global ones included."""
-    before = [*private("torch.optim.optimizer:_global_optimizer_pre_hooks").values()]
+    """Those that run before its step and those that run after it, with the user's global ones."""
+    everywhere = private("torch.optim.optimizer:_global_optimizer_pre_hooks").values()
+    before = [hook for hook in everywhere if getattr(hook, "__module__", None) != "precision_plugin._watch"]
     after = [*private("torch.optim.optimizer:_global_optimizer_post_hooks").values()]
     if not takes_hooks(optimizer):
         return before, after

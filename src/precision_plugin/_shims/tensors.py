@@ -54,6 +54,19 @@ def is_view_of(tensor: Tensor, other: Tensor) -> bool:
     return bool(private("torch._C:_is_alias_of")(tensor, other))
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    """Set `.grad` of a tensor that is no leaf, where torch has no way to allow another dtype."""
+    if grad is None or grad.dtype is tensor.dtype:
+        tensor.grad = grad
+        return
+    value, grad.data = grad.data, grad.new_zeros((), dtype=tensor.dtype).expand(grad.shape)
+    tensor.grad, grad.data = grad, value
+
+
 def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
     """A view of `value` whose writes autograd takes for writes to `tensor`."""
     no_subclass, no_transform = private("torch._C:DisableTorchFunction"), private("torch._C:_DisableFuncTorch")

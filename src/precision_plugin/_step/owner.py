@@ -10,7 +10,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._forward.regions import autocast_disabled, drop_casts
-from precision_plugin._gradients.owner import Gradients
+from precision_plugin._gradients.marks import can_mark
+from precision_plugin._gradients.owner import Gradients, Owed
 from precision_plugin._gradients.stats import Clip, GradStats, unless
 from precision_plugin._gradients.tensors import rescale, with_grads
 from precision_plugin._interrupts import interruptible, uninterrupted
@@ -26,6 +27,7 @@ from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._kernels.rules import Rule
 from precision_plugin._policy import Policy
+from precision_plugin._shims.autograd import in_backward
 from precision_plugin._shims.optimizers import keep_innermost, step_hooks, takes_hooks
 from precision_plugin._step import set_up
 from precision_plugin._step.foreign import ForeignStep, Overflow
@@ -48,7 +50,6 @@ def no_closure() -> None:
 class StepOptions:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # for `optimizer.step`
     before_update: Callable[[], Clip] = Clip  # the host's hooks after each closure, which decide on the clipping
-    keep_grads: bool = False  # user code may read `.grad` after the step
     same_grads: bool = False  # DDP has left every rank with the same bits, so they agree on a skip unasked
 
 
@@ -57,6 +58,9 @@ class _Record:
     """What is kept for one optimizer. It must not keep the optimizer alive."""
 
     hooks: list[Any]
+    policy: Policy
+    is_stranger: bool = False  # the host does not know it. It runs its own code, perhaps on this rank alone
+    members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # those with our step hooks
     steps_to_watch: float = 3  # see `ForeignStep`
 
 
@@ -67,6 +71,7 @@ class _Call:
     optimizer: Optimizer
     params: list[Tensor]
     options: StepOptions
+    record: _Record
     rules: dict[Optimizer, Rule | None]  # by part
     is_predictable: bool
     can_abort: bool  # we have called it, and will catch an Overflow
@@ -76,6 +81,7 @@ class _Call:
     clip: Clip = field(default_factory=Clip)
     stats: GradStats | None = None
     control: Control | None = None  # for the kernels; None after an overflow that the host knows of
+    owed: Owed | None = None
     is_over: bool = False
 
     def only_kernels_see_grads(self) -> bool:
@@ -104,18 +110,32 @@ class Steps:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return list(self._records)
+        """Those that the host knows."""
+        return [optimizer for optimizer, record in self._records.items() if not record.is_stranger]
 
     def watch(self, optimizer: Optimizer) -> None:
         """From now on, guard the optimizer's own `step` and keep its state in float32."""
-        if optimizer in self._records:
+        if optimizer in self._records and not self._records[optimizer].is_stranger:
             return
         set_up.check(optimizer, self._policy, lambda p: store.stored_dtype(p) is torch.bfloat16)
         self._spikes.watch(optimizer)
-        record = self._records[optimizer] = _Record(set_up.prepare(optimizer, self._policy))
+        self._let_go(optimizer)
+        self._hook(optimizer, _Record([], self._policy))
+
+    def is_new(self, optimizer: Optimizer) -> bool:
+        """Whether nothing guards a step that it is about to take."""
+        return self._call is None and optimizer not in self._hooked and self._hooked.isdisjoint(family(optimizer))
+
+    def watch_stranger(self, optimizer: Optimizer) -> None:
+        self._hook(optimizer, _Record([], replace(self._policy, fuse_optimizers=False, state_bits=32), True))
+
+    def _hook(self, optimizer: Optimizer, record: _Record) -> None:
+        record.hooks += set_up.prepare(optimizer, record.policy)
+        self._records[optimizer] = record
         members = [*filter(takes_hooks, family(optimizer))][:1]  # itself, or else what it wraps
         for member in {*members, *filter(takes_hooks, parts_of(optimizer))} - set(self._hooked):
             self._hooked.add(member)
+            record.members.add(member)
             record.hooks += member.register_step_pre_hook(self._before), member.register_step_post_hook(self._after)
             record.hooks.append(member.register_state_dict_pre_hook(lambda _: self.reset()))
         for part in parts_of(optimizer) if self._weights.stochastic else ():
@@ -128,9 +148,13 @@ class Steps:
 
     def release(self) -> None:
         self.reset()
-        self._hooked.clear()
-        for optimizer in self.optimizers:
-            for hook in self._records.pop(optimizer).hooks:
+        for optimizer in list(self._records):
+            self._let_go(optimizer)
+
+    def _let_go(self, optimizer: Optimizer) -> None:
+        if (record := self._records.pop(optimizer, None)) is not None:
+            self._hooked -= record.members
+            for hook in record.hooks:
                 hook.remove()
             set_up.give_back(optimizer)
 
@@ -171,9 +195,10 @@ class Steps:
             self._call = outer
 
     def _begin(self, optimizer: Optimizer, options: StepOptions, can_abort: bool) -> _Call:
-        rules = {part: native_rule(part, self._policy.fuse_optimizers) for part in parts_of(optimizer)}
+        record = self._records.get(optimizer) or next(r for r in self._records.values() if optimizer in r.members)
+        rules = {part: native_rule(part, record.policy.fuse_optimizers) for part in parts_of(optimizer)}
         predictable = rules.get(optimizer) is not None or is_predictable(optimizer)
-        self._call = _Call(optimizer, parameters(optimizer), options, rules, predictable, can_abort)
+        self._call = _Call(optimizer, parameters(optimizer), options, record, rules, predictable, can_abort)
         return self._call
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -217,7 +242,7 @@ class Steps:
         with self._closed(params):
             update = self._decide(call) if call.stats is None else None
             if call.control is not None and rule is not None:
-                (update or self._plan(optimizer, rule)).run(call.control)
+                (update or self._plan(call, optimizer, rule)).run(call.control)
                 undo.set(optimizer, "param_groups", [])
         if call.control is None:
             for p in with_grads(params):  # which leaves any optimizer nothing to do
@@ -247,11 +272,12 @@ class Steps:
             step.close(not call.stats.found_inf if call.is_over and call.stats else None)
             record.steps_to_watch = step.steps_to_watch
 
+        self._gradients.reclaim(call.params)
         if self._gradients.carried != 1.0:
             self._gradients.unscale([])  # it may look at what has accumulated
         with self._closed(call.params):
             self._weights.settle_masters(call.params)
-        record = self._records[call.optimizer] if call.can_abort else _Record([], steps_to_watch=math.inf)
+        record = call.record if call.can_abort else replace(call.record, steps_to_watch=math.inf)
         step = ForeignStep(call.optimizer, record.steps_to_watch, evaluate, lambda: self._own_code(call.params))
         undo.callback(close)
         return step.closure
@@ -264,13 +290,14 @@ class Steps:
     def _closed(self, params: list[Tensor]) -> AbstractContextManager[None]:
         return store.closed(params) if self._policy.half_weights else nullcontext()
 
-    def _plan(self, part: Optimizer, rule: Rule) -> Update:
-        return Update(part, rule, self._policy.state_bits, self._weights.steps if self._weights.stochastic else None)
+    def _plan(self, call: _Call, part: Optimizer, rule: Rule) -> Update:
+        rounded_steps = self._weights.steps if self._weights.stochastic else None
+        return Update(part, rule, call.record.policy.state_bits, rounded_steps)
 
     def _measure(self, call: _Call, update: Update | None = None) -> GradStats:
-        same, skip = call.options.same_grads, self._gradients.must_skip(call.optimizer)
+        same, skip = call.options.same_grads or call.record.is_stranger, self._gradients.must_skip(call.optimizer)
         stats = self._gradients.measure(call.params, skip, same, update.total if update else None)
-        call.stats = self._spikes.checked(call.optimizer, stats, same)
+        call.stats = stats if call.record.is_stranger else self._spikes.checked(call.optimizer, stats, same)
         return call.stats
 
     def _decide(self, call: _Call) -> Update | None:
@@ -278,47 +305,57 @@ class Steps:
 
         Where only the kernels see the gradients, they unscale, clip and skip by themselves, and the host need not wait.
         """
+        gradients, own_rule = self._gradients, call.rules.get(call.optimizer)
+        gradients.reclaim(call.params)
         to_round = self._weights.settle_masters(call.params)
-        gradients, keep, own_rule = self._gradients, call.options.keep_grads, call.rules.get(call.optimizer)
         only_kernels = call.only_kernels_see_grads()
-        can_write = self._policy.precision != "16-true" and call.kernels_can_write_grads()  # none fits float16
-        can_clip = not call.has_rule_that_clips() or (
-            own_rule and not call.clip.max_value
-        )  # one norm serves both clips
-        fuses = only_kernels and can_clip and (can_write or not keep)
-        update = self._plan(call.optimizer, own_rule) if fuses and own_rule and not to_round else None
+        can_clip = not call.has_rule_that_clips() or (own_rule and not call.clip.max_value)  # one norm serves both
+        update = (
+            self._plan(call, call.optimizer, own_rule)
+            if only_kernels and can_clip and own_rule and not to_round
+            else None
+        )
         stats = self._measure(call, update)
         if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)
         if (stats.on_host or not only_kernels) and stats.found_inf:
             call.control = None
-            if keep:
-                gradients.unscale_and_clip(call.params, stats, Clip())
             if call.can_abort:
                 raise Overflow
-        elif fuses:
-            backend = backend_for(stats.measured.device, next(iter(call.rules.values())))
-            writes = keep or (can_write and backend.unscales_in_place)
-            call.control = Control(stats.measured, stats.unscale, *call.clip, write_grads=writes)
-            if writes:
-                gradients.unscale_all_but(call.params)
+        elif only_kernels and can_clip:
+            self._leave_to_kernels(call, stats)
         else:
             gradients.unscale_and_clip(call.params, stats, call.clip)
             call.control = Control(found_inf=None if stats.on_host else torch.as_tensor(stats.found_inf_flag))
         return update
+
+    def _leave_to_kernels(self, call: _Call, stats: GradStats) -> None:
+        """They write the true gradients back only where that is free, or where no mark could put it off."""
+        gradients, params, clip = self._gradients, call.params, call.clip
+        backend = backend_for(stats.measured.device, next(iter(call.rules.values())))
+        pays = backend.unscales_in_place or not all(map(can_mark, [p.grad for p in with_grads(params[:1])]))
+        writes = pays and self._policy.precision != "16-true" and call.kernels_can_write_grads()  # none fits float16
+        call.control = Control(stats.measured, stats.unscale, *clip, write_grads=writes)
+        if writes:
+            gradients.unscale_all_but(params)
+        if writes and stats.unscale != 1.0 and not stats.measured.is_cpu:  # a skip will have written nothing
+            call.owed = Owed(params, lambda some: rescale(some, unless(stats.found_inf_flag, 1.0, stats.unscale)))
+        elif not writes and clip != Clip():
+            call.owed = Owed(params, lambda some: gradients.unscale_and_clip(some, stats, clip))
 
     def _finish(self, call: _Call) -> None:
         if call.is_over:
             return
         stats, call.is_over = call.stats or self._measure(call), True  # an optimizer may never call its closure
         self._unwind(call)
-        if call.options.keep_grads and call.control and call.control.unscale != 1.0 and not stats.measured.is_cpu:
-            rescale(with_grads(call.params), unless(stats.found_inf_flag, 1.0, stats.unscale))  # a skip wrote nothing
         if self._weights.stochastic and any(_moves(group["lr"]) for group in call.optimizer.param_groups):
             self._weights.steps += 1
         self.last[call.optimizer] = stats
-        self._gradients.after_step(call.optimizer, stats)
-        self._on_step()
+        self._gradients.after_step(call.optimizer, stats, call.record.is_stranger)
+        if call.owed or self._gradients.carried != 1.0:
+            self._gradients.leave(call.params, call.owed)
+        if not (call.record.is_stranger or in_backward()):
+            self._on_step()
 
     def _unwind(self, call: _Call) -> None:
         self._call = None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin._engine import Engine
-from precision_plugin._gradients import graph
+from precision_plugin._gradients.graph import Graph
 from precision_plugin._policy import Policy, make_policy
 from precision_plugin._tools.sandbox import sandbox
 from precision_plugin._trees import tensors_in
@@ -119,7 +119,7 @@ class Trials:
                     loss = _checked(self._loss_fn())
                 if is_half and not loss.isfinite():
                     return Pass({}, outputs, "The loss is not finite.")
-                for leaf in graph.inspect([loss])[0]:  # some may be no part of the module, and so no copies
+                for leaf in Graph([loss]).leaves:  # some may be no part of the module, and so no copies
                     undo.set(leaf, "grad", None)
                 with engine.backward(loss) as scaled:
                     scaled.backward()

@@ -61,7 +61,7 @@ def initialize(
     num_losses: int = 1,
     verbosity: int = 1,
     min_loss_scale: float | None = None,
-    max_loss_scale: float = 2.0**24,
+    max_loss_scale: float = policy.MAX_SCALE,
     *,
     half_dtype: torch.dtype = torch.float16,
     **options: Any,

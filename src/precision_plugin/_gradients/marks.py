@@ -1,0 +1,76 @@
+"""Marks a gradient whose memory is not yet true, so that it can be made so when user code first touches it.
+
+A mark is the tensor's class. So it is also found through a reference that was taken earlier, and costs no memory.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._shims.tensors import as_stored, is_view, on_stored
+from precision_plugin._trees import tensors_in
+
+
+def new_mark(on_touch: Callable[[Tensor], None]) -> type[Tensor]:
+    """`on_touch` gets the marked gradient before the operation does, and may take the mark off."""
+
+    class Gradient(Tensor):
+        @classmethod
+        @torch.compiler.disable
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            tensors = tensors_in(args, kwargs)
+            for tensor in tensors:
+                if type(tensor) is cls:
+                    on_touch(tensor)
+            with as_stored() if cls in map(type, tensors) or not tensors else nullcontext():
+                return function(*args, **(kwargs or {}))
+
+    return Gradient
+
+
+def can_mark(grad: Any) -> bool:
+    """A view, such as DDP's of its bucket, can be read under another name. A shard has a class of its own."""
+    return type(grad) is Tensor and not (is_view(grad) or grad.is_sparse or grad.requires_grad)
+
+
+class Marks:
+    """Those on the gradients of some parameters, all at once."""
+
+    def __init__(self, on_touch: Callable[[], None]) -> None:
+        self._mark = new_mark(lambda _: on_touch())
+        self._params: list[Tensor] = []
+        self._grads: list[weakref.ref[Tensor]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._params)
+
+    @on_stored
+    def put(self, params: list[Any]) -> bool:
+        """Say whether all could be marked. If not, none is."""
+        grads = [p.grad for p in params]
+        if not all(map(can_mark, grads)):
+            return False
+        self._params, self._grads = params, list(map(weakref.ref, grads))
+        for grad in grads:
+            grad.__class__ = self._mark
+        return True
+
+    @on_stored
+    def take_off(self) -> list[tuple[Tensor, Tensor]]:
+        """For each gradient that still exists: its parameter, and a tensor whose `.grad` it now is.
+
+        The two differ if the parameter has lost the gradient, and user code has kept it.
+        """
+        found = []
+        for p, ref in zip(self._params, self._grads, strict=True):
+            if (grad := ref()) is not None:
+                grad.__class__ = Tensor
+                found.append((p, holder := p if p.grad is grad else grad.detach()))
+                if holder is not p:
+                    holder.grad = grad
+        self._params, self._grads = [], []
+        return found

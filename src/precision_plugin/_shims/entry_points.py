@@ -1,0 +1,175 @@
+"""Where torch starts a backward, or lets user code into one. It has no hook for these, so they are wrapped."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import get_gradient_edge
+
+from precision_plugin._shims import private
+from precision_plugin._trees import widened
+
+Table = dict[int, Callable[..., Any]]  # the hooks of one kind on a tensor or node
+_KEY = "precision_plugin"
+
+
+class Call(NamedTuple):
+    """One backward, as `Tensor.backward`, `torch.autograd.grad` and `torch.func` hand it to autograd."""
+
+    outputs: tuple[Any, ...]  # tensors, or edges of the graph
+    seeds: tuple[Tensor | None, ...]
+    retain_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unreachable: bool
+    accumulate_grad: bool
+
+    @staticmethod
+    def of(loss: Tensor, inputs: list[Any]) -> "Call":
+        return Call((loss,), (), False, False, tuple(inputs), True, True)
+
+    def run(self, scale: float = 1.0) -> Any:
+        """Without seeds, the one output must be a single number."""
+        with torch.enable_grad():
+            given = self.seeds or [one.new_ones(()).view(one.shape) for one in self.outputs]
+            seeds = [seed if seed is None or scale == 1.0 else widened(seed) * scale for seed in given]
+        return private("torch.autograd.graph:_engine_run_backward")(self.outputs, tuple(seeds), *self[2:])
+
+
+def carried() -> Any:
+    """What `carry` has set, in this thread or in the one that started the backward which this thread works on."""
+    return private("torch._C:_get_obj_in_tls")(_KEY) if private("torch._C:_is_key_in_tls")(_KEY) else None
+
+
+@contextmanager
+def carry(value: object) -> Iterator[None]:
+    stash, before = private("torch._C:_stash_obj_in_tls"), carried()
+    stash(_KEY, value)
+    try:
+        yield
+    finally:
+        if before is None and hasattr(torch._C, "_remove_obj_from_tls"):  # a thread may hang at its end otherwise
+            torch._C._remove_obj_from_tls(_KEY)
+        else:
+            stash(_KEY, before)
+
+
+def _replace(undo: ExitStack, owner: Any, name: str, new: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, new)
+
+
+def route_backwards(undo: ExitStack, run: Callable[[Call], Any]) -> None:
+    @torch.compiler.disable
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        return run(Call(*args, **kwargs))
+
+    _replace(undo, torch.autograd, "_engine_run_backward", entry)
+
+
+def watch_hooks(undo: ExitStack, on_hook: Callable[[Table, int, bool], None], on_retain: Any) -> None:
+    """`on_hook` gets the table of each new hook, its key there, and whether it runs after accumulation."""
+
+    def told(register: Any, after_accumulation: bool = False) -> Any:
+        @functools.wraps(register)
+        @torch.compiler.disable
+        def wrapper(owner: Any, hook: Any) -> Any:
+            result = register(owner, hook)
+            handle = result[1] if isinstance(result, tuple) else result
+            on_hook(handle.hooks_dict_ref(), handle.id, after_accumulation)
+            return result
+
+        return wrapper
+
+    @functools.wraps(retain := Tensor.retain_grad)
+    @torch.compiler.disable
+    def retain_grad(tensor: Tensor) -> None:
+        retain(tensor)
+        on_retain(tensor)
+
+    _replace(undo, Tensor, "retain_grad", retain_grad)
+    _replace(undo, Tensor, "register_hook", told(Tensor.register_hook))
+    _replace(undo, Tensor, "register_post_accumulate_grad_hook", told(Tensor.register_post_accumulate_grad_hook, True))
+    _replace(undo, Function, "_register_hook", staticmethod(told(Function._register_hook)))  # for every kind of node
+
+
+def watch_zero_grad(undo: ExitStack, after: Callable[[Any], None]) -> None:
+    """`after` gets the module or optimizer that has filled its gradients with zeros."""
+
+    def told(zero_grad: Any) -> Any:
+        @functools.wraps(zero_grad)
+        def wrapper(owner: Any, set_to_none: bool = True) -> None:
+            zero_grad(owner, set_to_none)
+            if not set_to_none:
+                after(owner)
+
+        return wrapper
+
+    for kind in (torch.nn.Module, torch.optim.Optimizer):
+        _replace(undo, kind, "zero_grad", told(kind.zero_grad))
+
+
+def keep_hooks_out_of_graphs(undo: ExitStack, is_needed: Callable[[], bool]) -> None:
+    """Dynamo would compile a hook on an activation into the backward, where nobody could unscale its gradient."""
+    variable = private("torch._dynamo.variables.tensor:TensorVariable")
+    trace = variable._method_register_hook
+
+    def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not tensor.source and is_needed():
+            reason = "precision-plugin runs a hook outside the graph, so that it gets gradients without the loss scale."
+            hints = ['Drop fullgraph=True, or use "bf16-mixed", which has no loss scale.']
+            private("torch._dynamo.exc:unimplemented")(gb_type="Hook", context="", explanation=reason, hints=hints)
+        return trace(tensor, *args, **kwargs)
+
+    _replace(undo, variable, "_method_register_hook", method)
+
+
+def wrap_functions(undo: ExitStack, wrap: Callable[[type, Any], Any]) -> None:
+    """The `backward` of each autograd Function, present or future, that is neither torch's nor ours."""
+    wrapped: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+
+    def adopt(kind: type, /, **_: Any) -> None:
+        name = "backward" if "backward" in vars(kind) else "vjp"
+        if name in vars(kind) and kind not in wrapped and not kind.__module__.startswith(("torch.", f"{_KEY}.")):
+            wrapped[kind] = name
+            setattr(kind, name, staticmethod(wrap(kind, getattr(kind, name))))
+
+    def restore() -> None:
+        for kind, name in list(wrapped.items()):
+            setattr(kind, name, staticmethod(getattr(kind, name).__wrapped__))
+
+    kinds = Function.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        adopt(kind)
+    undo.callback(restore)
+    _replace(undo, Function, "__init_subclass__", classmethod(adopt))
+
+
+def hook_tables(leaf: Any) -> Iterator[tuple[Table, bool]]:
+    """Those that a leaf has now, each with whether its hooks run after accumulation."""
+    yield leaf._backward_hooks or {}, False
+    yield leaf._post_accumulate_grad_hooks or {}, True
+    if leaf.requires_grad and type(leaf) is torch.nn.Parameter and not leaf.is_inference():
+        node = get_gradient_edge(leaf).node
+        for register in (node.register_hook, node.register_prehook):  # only a handle shows a node's table
+            with register(print) as handle:
+                table: Any = handle.hooks_dict_ref()
+            yield table, False
+
+
+def kept_by(context: Any) -> list[Any]:
+    """What a Function has kept for its backward. A tensor that has been packed away counts as half."""
+    saved = [one.data if one.unpack_hook is None else torch.float16 for one in context._raw_saved_tensors]
+    attributes = dict(vars(context))
+    if not (saved and attributes.get("_fwd_used_autocast")):  # `custom_fwd` notes autocast's dtype in any case
+        attributes.pop("_dtype", None)
+    return [*saved, *attributes.values()]
