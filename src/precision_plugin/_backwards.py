@@ -22,7 +22,8 @@ from precision_plugin._gradients.owner import Gradients
 from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.running import Running, made_true
 from precision_plugin._gradients.scales import FAINT, LossId, Scales
-from precision_plugin._gradients.tensors import true_afterwards
+from precision_plugin._gradients.tensors import rescale, true_afterwards
+from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._policy import INIT_SCALE, Policy
 from precision_plugin._shims import callers, fsdp
 from precision_plugin._shims.autograd import nodes_made, tell_device_thread
@@ -200,13 +201,18 @@ class Backwards:
             return []
         self._gradients.reveal()
         self._meet(graph.leaves)
+        if call.inputs:
+            named = [one if isinstance(one, Tensor) else getattr(one.node, "variable", None) for one in call.inputs]
+            return [one for one in tensors_in(named) if one.is_leaf]
         return self._parameters(*graph.leaves) if graph.python_nodes - _HARMLESS else graph.leaves
 
     def _run(self, call: Call, scale: float | None, leaves: list[Tensor]) -> tuple[Any, float, bool]:
         """Its results and their largest value, both scaled, and whether it has called user code."""
         running = Running(scale if self._policy.is_scaled else None, self._policy.compute_dtype, leaves)
+        before = rescale(leaves, 1.0)[1:, LARGEST].tolist() if leaves and scale else []
+        judged = [leaf for leaf, size in zip(leaves, before, strict=False) if size < math.inf]  # not an old overflow
         with self._outside_autocast(), true_afterwards(leaves, scale or 1.0):
             with running.entered():
                 results = call.run(scale or 1.0)
-            grads, peaks = results or [leaf.grad for leaf in leaves], self._policy.loss_scale == "adaptive"
+            grads, peaks = results or [leaf.grad for leaf in judged], self._policy.loss_scale == "adaptive"
             return results, 0.0 if scale is None else search.largest(grads, peaks), running.visits > 0

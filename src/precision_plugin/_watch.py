@@ -22,6 +22,7 @@ from precision_plugin._shims import entry_points
 from precision_plugin._shims.autograd import is_recorded
 from precision_plugin._shims.entry_points import Call
 from precision_plugin._shims.tensors import on_stored
+from precision_plugin._trees import tensors_in
 from precision_plugin.optim._stepping import parameters
 
 Handler = Callable[[Call, Graph], Any]
@@ -108,6 +109,9 @@ def _any_is_scaled() -> bool:
 def _backward(call: Call) -> Any:
     if is_recorded(call.outputs, call.create_graph):
         return call.run()
+    for tensor in tensors_in(call.inputs) if call.accumulate_grad else ():
+        if not tensor.is_leaf and tensor.requires_grad:
+            tensor.retain_grad()  # as autograd is about to, out of our sight
     if (place := entry_points.carried()) is not None:
         with autocast_disabled():
             return run_nested(place, call)

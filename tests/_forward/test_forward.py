@@ -302,7 +302,8 @@ class Writes(Product):
 
     @staticmethod
     def backward(ctx, grad):
-        return Product.backward(ctx, grad.mul_(2))
+        x, weight = ctx.saved_tensors
+        return grad.mul_(2) @ weight, grad.T @ x
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)

@@ -31,6 +31,7 @@ from support.harness import (
     weights,
     wide_mlp,
 )
+from support.hooked import CHANGERS, OBSERVERS, Hooked
 from support.manual_steps import pair
 from support.optimizers import Early, sgd_and_rmsprop
 from support.storage import BOTH, CODED, is_coded
@@ -44,6 +45,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from precision_plugin._checkpoint import as_apex
+from precision_plugin._gradients.scales import ScaleState
 from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin._step.parts import parts_of
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
@@ -201,6 +204,71 @@ def ddp_the_first_search_costs_no_step():
         )
         check(run, oracle, 0, {})
         assert_ranks_agree(run.plugin.get_scale())
+
+
+def hooks_see_true_gradients():
+    """Also where only one rank has them, as a logger's."""
+    names = ["parameter", "after accumulation", "activation", "function"]
+    for plugin, name, view in itertools.product(["16-mixed", "16-true"], names, [False, True]):
+        automatic(
+            plugin, functools.partial(ddp, gradient_as_bucket_view=view), 2, net=lambda n=name: Hooked(CHANGERS[n])
+        )
+    for plugin, name in itertools.product(["16-mixed", "16-true"], ["activation", "after accumulation"]):
+        way = CHANGERS[name]
+        shard_and_hook = lambda self, way=way: [fully_shard(self.net), way.set_up and way.set_up(self.net)]  # noqa: E731
+        net = functools.partial(Hooked, way._replace(set_up=None))
+        automatic(plugin, fsdp, net=net, configure_model=shard_and_hook)
+    for name, view in itertools.product(["after accumulation", "another's grad"], [False, True]):
+        net = functools.partial(Hooked, OBSERVERS[name] if RANK == 0 else None)
+        automatic("16-mixed", functools.partial(ddp, gradient_as_bucket_view=view), net=net)
+
+
+def ddp_the_users_own_backwards():
+    """A penalty on both ranks, and on one a look at the input's gradient and an optimizer of its own."""
+
+    def loss(self, batch):
+        x = batch[1].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+        if RANK == 0:
+            optimizer = torch.optim.SGD([x := batch[1].clone().requires_grad_()], 1.0)
+            (1e-9 * self(x).float().sum()).backward(inputs=[x])
+            optimizer.step()
+            torch.testing.assert_close(x.grad, 1e-9 * slope.detach().float(), atol=1e-11, rtol=0.01)
+        return overflow(mse(self(batch[1]), batch[2]) + slope.square().mean(), RANK and batch[0] in self.overflows)
+
+    oracle = fit(None, host.module(loss=loss), own_batches(5, [2]))
+    for plugin in ("16-mixed", "16-true"):
+        check(fit(plugin, host.module(loss=loss, overflows=[2]), own_batches(5)), oracle, 1, {0: 512})
+
+
+def ddp_a_loss_that_shrinks():
+    def loss(self, batch):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.05 / 0.5 ** batch[0]
+        return 0.5 ** batch[0] * mse(self(batch[1]), batch[2])
+
+    module = functools.partial(host.module, loss=loss, optimizer=torch.optim.SGD)
+    run = fit("16-mixed", module(), own_batches(40))
+    check(run, fit(None, module(), own_batches(40)), 0, {})
+    assert_ranks_agree(run.plugin.get_scale())
+
+
+def fsdp2_holds_back_the_gradients_of_several_losses():
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        for loss_id, target in (("large", 0), ("small", batch[2])):
+            self.net.set_requires_gradient_sync(loss_id == "small")
+            named = {"loss_id": loss_id} if self.trainer.scaler else {}
+            self.manual_backward(mse(self(batch[1]), target), **named)
+        self.optimizers().step()
+
+    def module():
+        return host.module(manual=True, training_step=training_step, configure_model=lambda self: fully_shard(self.net))
+
+    oracle = fit(None, module(), own_batches(4), fsdp())
+    for precision in ("16-mixed", "16-true"):
+        plugin = host.plugin(precision)
+        plugin.load_state_dict({"loss_scaler0": as_apex(0, "large", ScaleState(16.0, has_held=True))})
+        check(fit(plugin, module(), own_batches(4), fsdp()), oracle, 0, {"large": 16, "small": 1024})
 
 
 def ddp_manual():
@@ -490,6 +558,8 @@ SCENARIOS = [
     a_healthy_step_adds_no_collective_to_ddp_and_one_to_fsdp, zero_redundancy, fsdp2, fsdp2_an_inf_in_one_shard,
     fsdp2_half_weights, eight_bits_and_stochastic_rounding, combined, a_spike_on_one_rank_is_skipped_on_both,
     checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2, the_audit_under_ddp,
+    hooks_see_true_gradients, ddp_the_users_own_backwards, ddp_a_loss_that_shrinks,
+    fsdp2_holds_back_the_gradients_of_several_losses,
 ]  # fmt: skip
 
 if __name__ == "__main__":
