@@ -27,7 +27,7 @@ class WganGp(gan_base.Gan):
 
     def penalty(self, real: Tensor, fake: Tensor) -> Tensor:
         between = real.lerp(fake.float(), torch.rand(len(real), 1, device=self.device)).requires_grad_()
-        (slope,) = self.trainer.precision_plugin.grad(self.critic(between).sum(), between, create_graph=True)
+        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
         return self.penalty_weight * (slope.norm(dim=1) - 1).square().mean()
 
     def training_step(self, batch: list[Tensor], index: int) -> None:

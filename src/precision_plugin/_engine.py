@@ -27,7 +27,8 @@ from precision_plugin._gradients.stats import Clip, GradStats
 from precision_plugin._policy import Policy
 from precision_plugin._shims.entry_points import Call, carry
 from precision_plugin._step import set_up
-from precision_plugin._step.owner import Closure, StepOptions, Steps
+from precision_plugin._step.calls import Closure, StepOptions
+from precision_plugin._step.owner import Steps
 from precision_plugin._step.spikes import Norms, Spikes
 from precision_plugin._trees import widened
 from precision_plugin._undo import Undo

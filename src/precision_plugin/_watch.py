@@ -21,7 +21,6 @@ from precision_plugin._policy import Policy
 from precision_plugin._shims import entry_points
 from precision_plugin._shims.autograd import is_recorded
 from precision_plugin._shims.entry_points import Call
-from precision_plugin._shims.tensors import on_stored
 from precision_plugin._trees import tensors_in
 from precision_plugin.optim._stepping import parameters
 
@@ -66,12 +65,13 @@ _runs: "weakref.WeakKeyDictionary[Run, _Wrappers]" = weakref.WeakKeyDictionary()
 _lock, _thread = threading.RLock(), _Thread()
 
 
-def hold(run: Run, leaves: Iterable[Tensor]) -> None:
-    """These leaves may have hooks from before."""
+def hold(run: Run, params: Iterable[Tensor]) -> None:
+    """These parameters may have hooks from before."""
     with _lock:
         if run not in _runs:
             _runs[run] = next(iter(_runs.values()), None) or _Wrappers()
-    wrap_hooks_of(leaves)
+    for p in params:
+        _wrap([*entry_points.hook_tables(p), *entry_points.accumulator_tables(p)])
 
 
 def let_go(run: Run) -> None:
@@ -79,12 +79,14 @@ def let_go(run: Run) -> None:
         _runs.pop(run, None)
 
 
-@on_stored
 def wrap_hooks_of(leaves: Iterable[Tensor]) -> None:
-    for leaf in leaves:
-        for table, after_accumulation in entry_points.hook_tables(leaf):
-            for key in list(table):
-                user_code.wrap_hook(table, key, after_accumulation)
+    _wrap([table for leaf in leaves for table in entry_points.hook_tables(leaf)])
+
+
+def _wrap(tables: list[tuple[entry_points.Table, bool]]) -> None:
+    for table, after_accumulation in tables:
+        for key in list(table):
+            user_code.wrap_hook(table, key, after_accumulation)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from precision_plugin._gradients.scales import LossId
 from precision_plugin._lightning.base import PluginBase, refuse_unsupported, saved_to_host, unwrap
 from precision_plugin._shims.lightning import COLLECT_WEIGHTS, fabric_allows_backward, shards_later, wrap_strategy
 from precision_plugin._shims.tensors import is_sharded
-from precision_plugin._step.owner import StepOptions
+from precision_plugin._step.calls import StepOptions
 from precision_plugin._trees import cast
 from precision_plugin.optim._stepping import parameters
 

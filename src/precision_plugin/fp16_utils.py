@@ -11,7 +11,7 @@ from precision_plugin._engine import Engine
 from precision_plugin._forward import fitting
 from precision_plugin._forward.regions import Region
 from precision_plugin._policy import make_policy
-from precision_plugin._step.owner import StepOptions
+from precision_plugin._step.calls import StepOptions
 from precision_plugin._trees import HALF
 from precision_plugin._weights.store import give_masters, stored_dtype, true_copy, write
 from precision_plugin.optim._base import OptimizerWrapper

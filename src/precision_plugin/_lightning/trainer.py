@@ -20,7 +20,7 @@ from precision_plugin._lightning.observers import AFTER_BACKWARD, BEFORE_STEP, C
 from precision_plugin._shims import lightning as shim
 from precision_plugin._shims import methods
 from precision_plugin._shims.tensors import is_sharded
-from precision_plugin._step.owner import StepOptions, no_closure
+from precision_plugin._step.calls import StepOptions, no_closure
 from precision_plugin._trees import widened
 
 

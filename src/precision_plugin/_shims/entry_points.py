@@ -154,16 +154,21 @@ def wrap_functions(undo: ExitStack, wrap: Callable[[type, Any], Any]) -> None:
     _replace(undo, Function, "__init_subclass__", classmethod(adopt))
 
 
-def hook_tables(leaf: Any) -> Iterator[tuple[Table, bool]]:
+def hook_tables(leaf: Any) -> list[tuple[Table, bool]]:
     """Those that a leaf has now, each with whether its hooks run after accumulation."""
-    yield leaf._backward_hooks or {}, False
-    yield leaf._post_accumulate_grad_hooks or {}, True
+    return [(leaf._backward_hooks or {}, False), (leaf._post_accumulate_grad_hooks or {}, True)]
+
+
+@torch.inference_mode(False)
+def accumulator_tables(leaf: Tensor) -> list[tuple[Table, bool]]:
+    """The same for its node, whose tables only a handle shows."""
+    found: list[Any] = []
     if leaf.requires_grad and type(leaf) is torch.nn.Parameter and not leaf.is_inference():
         node = get_gradient_edge(leaf).node
-        for register in (node.register_hook, node.register_prehook):  # only a handle shows a node's table
+        for register in (node.register_hook, node.register_prehook):
             with register(print) as handle:
-                table: Any = handle.hooks_dict_ref()
-            yield table, False
+                found.append((handle.hooks_dict_ref(), False))
+    return found
 
 
 def kept_by(context: Any) -> list[Any]:

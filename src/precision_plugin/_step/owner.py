@@ -8,9 +8,9 @@ own code, on true weights and gradients.
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from precision_plugin._policy import Policy
 from precision_plugin._shims.autograd import in_backward
 from precision_plugin._shims.optimizers import keep_innermost, step_hooks, takes_hooks
 from precision_plugin._step import set_up
+from precision_plugin._step.calls import Closure, Record, StepCall, StepOptions, no_closure
 from precision_plugin._step.foreign import ForeignStep, Overflow
 from precision_plugin._step.parts import family, is_predictable, parts_of
 from precision_plugin._step.spikes import Spikes
@@ -39,63 +40,6 @@ from precision_plugin._weights.owner import Weights
 from precision_plugin.optim._base import native_rule
 from precision_plugin.optim._stepping import Update, parameters
 
-Closure = Callable[[], Any]
-
-
-def no_closure() -> None:
-    """For a host that always passes a closure, where the gradients are there already."""
-
-
-@dataclass(frozen=True)
-class StepOptions:
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # for `optimizer.step`
-    before_update: Callable[[], Clip] = Clip  # the host's hooks after each closure, which decide on the clipping
-    same_grads: bool = False  # DDP has left every rank with the same bits, so they agree on a skip unasked
-
-
-@dataclass
-class _Record:
-    """What is kept for one optimizer. It must not keep the optimizer alive."""
-
-    hooks: list[Any]
-    policy: Policy
-    is_stranger: bool = False  # the host does not know it. It runs its own code, perhaps on this rank alone
-    members: weakref.WeakSet[Optimizer] = field(default_factory=weakref.WeakSet)  # those with our step hooks
-    steps_to_watch: float = 3  # see `ForeignStep`
-
-
-@dataclass
-class _Call:
-    """One call of an optimizer's `step`."""
-
-    optimizer: Optimizer
-    params: list[Tensor]
-    options: StepOptions
-    record: _Record
-    rules: dict[Optimizer, Rule | None]  # by part
-    is_predictable: bool
-    can_abort: bool  # we have called it, and will catch an Overflow
-    running: list[tuple[Optimizer, Undo]] = field(default_factory=list)  # it, its parts, and `super().step()`
-    pre_hooks: Undo = field(default_factory=Undo)  # what surrounds the user's
-    loss: Any = None
-    clip: Clip = field(default_factory=Clip)
-    stats: GradStats | None = None
-    control: Control | None = None  # for the kernels; None after an overflow that the host knows of
-    owed: Owed | None = None
-    is_over: bool = False
-
-    def only_kernels_see_grads(self) -> bool:
-        hooks = [table for one in (self.optimizer, *self.rules) for table in step_hooks(one)]
-        return self.is_predictable and None not in self.rules.values() and all([len(table) <= 1 for table in hooks])
-
-    def kernels_can_write_grads(self) -> bool:
-        """Leave them true, that is. They cannot in another rank's share, or if a rule clips them again."""
-        covered = sum([len(group["params"]) for part in self.rules for group in part.param_groups])
-        return covered == len(self.params) and not self.has_rule_that_clips()
-
-    def has_rule_that_clips(self) -> bool:
-        return any([rule and rule.max_norm for rule in self.rules.values()])
-
 
 class Steps:
     def __init__(
@@ -104,9 +48,9 @@ class Steps:
         self._policy, self._weights, self._gradients, self._spikes = policy, weights, gradients, spikes
         self._on_step = on_step
         self.last: weakref.WeakKeyDictionary[Optimizer, GradStats] = weakref.WeakKeyDictionary()
-        self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
+        self._records: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._call: _Call | None = None
+        self._call: StepCall | None = None
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -120,16 +64,16 @@ class Steps:
         set_up.check(optimizer, self._policy, lambda p: store.stored_dtype(p) is torch.bfloat16)
         self._spikes.watch(optimizer)
         self._let_go(optimizer)
-        self._hook(optimizer, _Record([], self._policy))
+        self._hook(optimizer, Record([], self._policy))
 
     def is_new(self, optimizer: Optimizer) -> bool:
         """Whether nothing guards a step that it is about to take."""
         return self._call is None and optimizer not in self._hooked and self._hooked.isdisjoint(family(optimizer))
 
     def watch_stranger(self, optimizer: Optimizer) -> None:
-        self._hook(optimizer, _Record([], replace(self._policy, fuse_optimizers=False, state_bits=32), True))
+        self._hook(optimizer, Record([], replace(self._policy, fuse_optimizers=False, state_bits=32), True))
 
-    def _hook(self, optimizer: Optimizer, record: _Record) -> None:
+    def _hook(self, optimizer: Optimizer, record: Record) -> None:
         record.hooks += set_up.prepare(optimizer, record.policy)
         self._records[optimizer] = record
         members = [*filter(takes_hooks, family(optimizer))][:1]  # itself, or else what it wraps
@@ -194,11 +138,11 @@ class Steps:
             self._unwind(call)
             self._call = outer
 
-    def _begin(self, optimizer: Optimizer, options: StepOptions, can_abort: bool) -> _Call:
+    def _begin(self, optimizer: Optimizer, options: StepOptions, can_abort: bool) -> StepCall:
         record = self._records.get(optimizer) or next(r for r in self._records.values() if optimizer in r.members)
         rules = {part: native_rule(part, record.policy.fuse_optimizers) for part in parts_of(optimizer)}
         predictable = rules.get(optimizer) is not None or is_predictable(optimizer)
-        self._call = _Call(optimizer, parameters(optimizer), options, record, rules, predictable, can_abort)
+        self._call = StepCall(optimizer, parameters(optimizer), options, record, rules, predictable, can_abort)
         return self._call
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -226,7 +170,7 @@ class Steps:
             self._finish(call)  # before the user's post-hooks look
 
     @uninterrupted
-    def _enter(self, call: _Call, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+    def _enter(self, call: StepCall, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
         """At the start of the optimizer's `step`, or of a part's. Return the closure that this is to get."""
         is_repeated = any([optimizer is other for other, _ in call.running])
         call.running.append((optimizer, undo := Undo()))
@@ -251,7 +195,7 @@ class Steps:
             undo.enter_context(self._own_code(params))
         return closure
 
-    def _evaluate(self, call: _Call, closure: Closure | None) -> None:
+    def _evaluate(self, call: StepCall, closure: Closure | None) -> None:
         """User code, whose own backwards and steps are no part of this step."""
         self._call = None
         try:
@@ -261,7 +205,7 @@ class Steps:
         finally:
             self._call = call
 
-    def _leave_to(self, call: _Call, undo: Undo, closure: Closure | None) -> Closure:
+    def _leave_to(self, call: StepCall, undo: Undo, closure: Closure | None) -> Closure:
         def evaluate() -> tuple[Any, bool]:
             self._evaluate(call, closure)
             with self._closed(call.params):
@@ -290,17 +234,17 @@ class Steps:
     def _closed(self, params: list[Tensor]) -> AbstractContextManager[None]:
         return store.closed(params) if self._policy.half_weights else nullcontext()
 
-    def _plan(self, call: _Call, part: Optimizer, rule: Rule) -> Update:
+    def _plan(self, call: StepCall, part: Optimizer, rule: Rule) -> Update:
         rounded_steps = self._weights.steps if self._weights.stochastic else None
         return Update(part, rule, call.record.policy.state_bits, rounded_steps)
 
-    def _measure(self, call: _Call, update: Update | None = None) -> GradStats:
+    def _measure(self, call: StepCall, update: Update | None = None) -> GradStats:
         same, skip = call.options.same_grads or call.record.is_stranger, self._gradients.must_skip(call.optimizer)
         stats = self._gradients.measure(call.params, skip, same, update.total if update else None)
         call.stats = stats if call.record.is_stranger else self._spikes.checked(call.optimizer, stats, same)
         return call.stats
 
-    def _decide(self, call: _Call) -> Update | None:
+    def _decide(self, call: StepCall) -> Update | None:
         """Measure, and say in `control` what the parts are to do. Return the plan, if one serves both passes.
 
         Where only the kernels see the gradients, they unscale, clip and skip by themselves, and the host need not wait.
@@ -329,7 +273,7 @@ class Steps:
             call.control = Control(found_inf=None if stats.on_host else torch.as_tensor(stats.found_inf_flag))
         return update
 
-    def _leave_to_kernels(self, call: _Call, stats: GradStats) -> None:
+    def _leave_to_kernels(self, call: StepCall, stats: GradStats) -> None:
         """They write the true gradients back only where that is free, or where no mark could put it off."""
         gradients, params, clip = self._gradients, call.params, call.clip
         backend = backend_for(stats.measured.device, next(iter(call.rules.values())))
@@ -343,7 +287,7 @@ class Steps:
         elif not writes and clip != Clip():
             call.owed = Owed(params, lambda some: gradients.unscale_and_clip(some, stats, clip))
 
-    def _finish(self, call: _Call) -> None:
+    def _finish(self, call: StepCall) -> None:
         if call.is_over:
             return
         stats, call.is_over = call.stats or self._measure(call), True  # an optimizer may never call its closure
@@ -357,7 +301,7 @@ class Steps:
         if not (call.record.is_stranger or in_backward()):
             self._on_step()
 
-    def _unwind(self, call: _Call) -> None:
+    def _unwind(self, call: StepCall) -> None:
         self._call = None
         with Undo() as all_of_them:
             all_of_them.callback(drop_casts)

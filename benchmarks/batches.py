@@ -1,0 +1,128 @@
+"""Whole training batches in a Trainer, with AdamW, beside float32 and Lightning's own plugins.
+
+    python benchmarks/batches.py [MODEL ...] [--rounds 3]
+
+Contenders take turns, one short fit each per round. A batch lasts from its start to the next one's. Nobody clips,
+since Lightning's float16 plugin refuses that beside a fused optimizer. The peak is the device's, or the process's.
+"""
+
+import argparse
+import functools
+import gc
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+import measuring
+import pytorch_lightning as pl
+import torch
+import transformers
+from measuring import DEVICE, GPU
+from pytorch_lightning.plugins import HalfPrecision, MixedPrecision, Precision
+from torch import Tensor, nn
+
+from precision_plugin import AmpPrecision
+
+WARM_UP = 6
+Workload = tuple[nn.Module, dict[str, Tensor]]  # a model that returns its loss as Hugging Face's do, and its batch
+
+
+def language_model(layers: int, width: int, words: int, rows: int, tokens: int) -> Workload:
+    sizes = dict(n_layer=layers, n_embd=width, n_head=max(2, width // 64), vocab_size=words, n_positions=tokens)
+    text = torch.randint(words, (rows, tokens))
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, use_cache=False)), dict(
+        input_ids=text, labels=text
+    )
+
+
+def resnet(rows: int, side: int, **sizes: object) -> Workload:
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **sizes))
+    return model, dict(pixel_values=torch.randn(rows, 3, side, side), labels=torch.randint(1000, (rows,)))
+
+
+MODELS: dict[str, Callable[[], Workload]] = {
+    "tiny": functools.partial(language_model, 24, 16, 64, 2, 8),
+    "transformer": functools.partial(language_model, 4, 256, 1024, 8, 128),
+    "convnet": functools.partial(resnet, 32, 64, depths=[1, 1, 1], hidden_sizes=[32, 64, 128], layer_type="basic"),
+    "resnet50": functools.partial(resnet, 128, 224),
+    "gpt2": functools.partial(language_model, 12, 768, 50304, 16, 1024),
+    "gpt2-large": functools.partial(language_model, 36, 1280, 50304, 4, 1024),
+}
+LARGE = ("resnet50", "gpt2", "gpt2-large")
+
+
+class Contender(NamedTuple):
+    plugin: Callable[[], Precision]
+    fused: bool | None = None
+
+
+def ours(precision: str, **options: object) -> Contender:
+    return Contender(functools.partial(AmpPrecision, precision, **options))
+
+
+CONTENDERS = {
+    "float32": Contender(Precision),
+    "Lightning 16-mixed": Contender(functools.partial(MixedPrecision, "16-mixed", DEVICE)),
+    "Lightning 16-mixed, fused": Contender(functools.partial(MixedPrecision, "16-mixed", DEVICE), fused=True),
+    "ours 16-mixed": ours("16-mixed"),
+    "ours 16-true": ours("16-true"),
+    "Lightning bf16-mixed, fused": Contender(functools.partial(MixedPrecision, "bf16-mixed", DEVICE), fused=True),
+    "ours bf16-mixed": ours("bf16-mixed"),
+    "Lightning bf16-true, fused": Contender(functools.partial(HalfPrecision, "bf16-true"), fused=True),
+    "ours bf16-true": ours("bf16-true"),
+    "ours bf16-true, 8 bits, stochastic": ours("bf16-true", state_bits=8, stochastic_rounding=True),
+}
+
+
+class Module(pl.LightningModule):
+    def __init__(self, model: nn.Module, fused: bool | None) -> None:
+        super().__init__()
+        self.model, self.fused = model, fused
+
+    def training_step(self, batch: dict[str, Tensor], index: int) -> Tensor:
+        return self.model(**batch).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=self.fused)
+
+    def on_train_end(self) -> None:
+        self.peak = measuring.peak()
+
+    def cpu(self) -> "Module":
+        return self  # the Trainer's teardown need not copy it
+
+
+def fit(workload: Callable[[], Workload], contender: Contender, batches: int) -> tuple[list[float], int]:
+    """The batches' times, and the peak in bytes."""
+    gc.collect()
+    base = measuring.reset_peak()
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model, batch = workload()
+    module, clock = Module(model, contender.fused), measuring.BatchClock()
+    trainer = measuring.trainer(contender.plugin(), max_epochs=1, callbacks=[clock])
+    trainer.fit(module, (batch for _ in range(WARM_UP + batches + 1)))
+    return clock.times(WARM_UP), module.peak - base
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", help=", ".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"unknown model {unknown.pop()!r}; choose from {', '.join(MODELS)}")
+    transformers.logging.set_verbosity_error()
+    print(measuring.hardware(), end="\n\n")
+    for model in arguments.models or [model for model in MODELS if GPU or model not in LARGE]:
+        times, peaks = defaultdict(list), {}
+        for name in list(CONTENDERS) * arguments.rounds:
+            found, peaks[name] = fit(MODELS[model], CONTENDERS[name], 5 if model in LARGE else 15)
+            times[name] += found
+        rows = [[name, f"{1e3 * median(times[name]):.1f}", f"{peak / 1e6:,.0f}"] for name, peak in peaks.items()]
+        measuring.print_table([model, "ms", "peak MB"], rows)
+
+
+if __name__ == "__main__":
+    main()
