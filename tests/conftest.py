@@ -4,7 +4,7 @@ import os
 import warnings
 
 from support import devices, simulated_cuda
-from support.harness import Host
+from support.harness import THIN, Host
 from support.sanitized import extension as sanitized
 
 import pytest
@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from precision_plugin._kernels import choice
+from precision_plugin._weights import exemptions
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -67,6 +68,12 @@ def host(request):
 def one_host():
     """For slow tests of code that the two namespaces share."""
     return _host("pytorch_lightning")
+
+
+@pytest.fixture
+def thin_layers(monkeypatch):
+    """They run in float32, as they do for users. support/harness.py says why they do not in other tests."""
+    monkeypatch.setattr(exemptions, "THIN", THIN)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ FSDP, TRAINER = "torch.distributed.fsdp._fully_shard", "pytorch_lightning.traine
 # By where they are defined. Those that the shims look up with `private` name their own place.
 ATTRIBUTES = {
     "torch": "_C _grouped_mm _fused_sgd_ _fused_adam_ _fused_adamw_",
-    "torch:Tensor": "_version _backward_hooks _post_accumulate_grad_hooks _is_view",
+    "torch:Tensor": "_version _backward_hooks _post_accumulate_grad_hooks _is_view _base",
     "torch:UntypedStorage": "_cdata",
     "torch.nn.parameter": "_is_param",
     "torch.autograd": "_engine_run_backward",

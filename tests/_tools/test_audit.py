@@ -20,7 +20,7 @@ _, X, Y = (value.to(DEVICE) if torch.is_tensor(value) else value for value in ba
 class Variance(nn.Module):
     def forward(self, x):
         x = x + 20
-        return (x - 20) / (x.square().mean(1, keepdim=True) - x.mean(1, keepdim=True).square()).abs().add(0.1).sqrt()
+        return (x - 20) / ((x * x).mean(1, keepdim=True) - x.mean(1, keepdim=True).square()).abs().add(0.1).sqrt()
 
 
 class Time(nn.Linear):
@@ -108,8 +108,8 @@ def test_a_forward_that_fails_in_float16(culprit):
 
 
 def test_it_says_so_when_no_set_helps():
-    model = mlp().to(DEVICE)
-    result = audit(model, lambda: mse(model(((X + 500) @ torch.eye(8, device=DEVICE)) - 500), Y), "bf16-mixed")
+    model, eye = mlp().to(DEVICE), nn.Parameter(torch.eye(8, device=DEVICE))
+    result = audit(model, lambda: mse(model((X + 500) @ eye - 500), Y), "bf16-mixed")
     assert result.gradient_error > 0.05 and result.keep_float32 == [] and "No set of modules helps" in str(result)
 
 
@@ -184,3 +184,90 @@ def test_the_callback_prints_its_table_and_changes_nothing(host, precision, styl
     assert_identical(run.weights, plain.weights)
     assert run.trainer.global_step == 3 and run.module.seen == plain.module.seen
     assert not any(m._forward_pre_hooks for m in copy.deepcopy(run.module.net).modules())
+
+
+class Level(nn.Module):
+    """Its outputs lie near 1,000, and vary by less than bfloat16's step of 4."""
+
+    def forward(self, x):
+        return x + 1000
+
+
+def test_it_judges_the_output_where_the_gradient_is_fine():
+    model = nn.Sequential(mlp(), Level()).to(DEVICE)
+    result = audit(model, lambda: (model(X).float() * Y).mean(), "bf16-mixed")
+    assert result.gradient_error < 0.02 and result.output_error > 0.5 and result.keep_float32 == ["1"]
+
+
+def test_it_judges_the_loss_where_the_gradient_is_fine():
+    model = nn.Sequential(mlp(), Level(), nn.Softplus()).to(DEVICE)
+    result = audit(
+        model, lambda: (model(X).float() - 1000).square().detach().mean() + model[0](X).float().mean(), "bf16"
+    )
+    assert result.gradient_error < 0.02 and result.loss_error > 0.05 and result.keep_float32 == ["1"]
+
+
+def test_a_loss_that_is_near_zero_by_chance_is_healthy():
+    model = mlp().to(DEVICE)
+    level = float(model(X).mean().detach())
+    assert "Healthy" in str(audit(model, lambda: model(X).float().mean() - level, "bf16-mixed"))
+
+
+class Fragile(nn.Module):
+    """It loses the digits of the batches that it is told to."""
+
+    shift = 0
+
+    def forward(self, x):
+        return x + self.shift - self.shift
+
+
+def test_advice_that_fails_on_a_batch_which_it_did_not_see_is_extended():
+    model = stack(Fragile(), nn.Dropout(), Fragile())
+
+    def batch(*shifts):
+        def loss():
+            model[0].middle.shift, model[2].middle.shift = shifts
+            return mse(model(X), Y)
+
+        return loss
+
+    result = audit(model, [batch(0, 0), batch(500, 0), batch(0, 300)], "bf16-mixed")
+    assert result.keep_float32 == ["0.middle", "2.middle"] and "also on other batches" in str(result)
+    assert "audit more batches" in str(audit(model, [batch(500, 0), batch(0, 300)], "bf16-mixed"))
+
+
+def test_it_names_no_module_that_rounds_nothing():
+    class Sum(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dropout = nn.Dropout(0.1)
+
+        def forward(self, x):
+            return self.dropout(x) + 500 - 500
+
+    assert audited(stack(Sum())).keep_float32 == ["0.middle"]
+
+
+def test_a_healthy_table_explains_its_large_figures():
+    model = nn.ModuleList([mlp(), nn.Sequential(nn.Linear(8, 4), Positions())]).to(DEVICE)
+    result = str(audit(model, lambda: mse(1e-4 * model[1](X) + model[0](X), Y), "bf16-mixed"))
+    assert "Healthy" in result and "further off in 1.0, 1, but there it is small: 0.0%" in result
+    assert "The output is further off in 1.1, 1, but" in result
+
+
+def test_the_callback_looks_again_later(one_host, capsys):
+    def on_train_batch_end(self, *_):
+        self.net[1].shift = 500 * (self.global_step >= 4)
+
+    callback = one_host.ours.PrecisionAudit(batches=2, every_n_steps=4)
+    module = one_host.module(lambda: nn.Sequential(mlp(), Fragile()), on_train_batch_end=on_train_batch_end)
+    one_host.fit("bf16-mixed", module, 8, callbacks=[callback])
+    _, first, second = capsys.readouterr().out.split("Precision audit at step ")
+    assert first.startswith("1:") and "Healthy. In bf16-mixed, at worst over 2 batches" in first
+    assert second.startswith("6:") and callback.result.keep_float32 == ["net.1"]
+
+
+def test_a_fit_that_is_shorter_than_the_audit_gets_one_at_its_end(one_host):
+    one_host.fit("bf16-mixed", data=2, callbacks=[callback := one_host.ours.PrecisionAudit()])
+    assert "over 2 batches" in str(callback.result)

@@ -1,5 +1,6 @@
 """A small real model under a real Trainer, and the comparison with its float32 twin."""
 
+import contextlib
 import copy
 import importlib
 import math
@@ -11,6 +12,13 @@ from support.devices import DEVICE
 import pytest
 import torch
 from torch import nn
+
+# The toy models have 8 inputs and 4 outputs, and are there to run in 16 bits. The fixture `thin_layers` gives a test
+# the real limit. A process that runs without the package has nothing to change.
+with contextlib.suppress(ImportError):
+    from precision_plugin._weights import exemptions
+
+    THIN, exemptions.THIN = exemptions.THIN, 0
 
 HALF_PRECISIONS = ["16-mixed", "bf16-mixed", "16-true", "bf16-true"]
 # Float32 arithmetic under a scale of powers of two: any error in the bookkeeping shows in full.

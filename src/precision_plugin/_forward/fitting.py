@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._forward import autocast_rules, hooks
-from precision_plugin._forward.regions import Region, drop_stale_casts, follow_autocast, follow_weight, in_float32
+from precision_plugin._forward.regions import (
+    Region,
+    drop_stale_casts,
+    follow_autocast,
+    follow_weight,
+    in_float32,
+    widen_output,
+)
 from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import contents, own_parameters
 from precision_plugin._trees import HALF
@@ -28,6 +35,10 @@ def _widen_statistics(module: nn.Module, saved: dict[str, Any], prefix: str, _: 
 def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[RemovableHandle]:
     if module in exemptions.kept:
         return Region(torch.float32, widens=True).install(module)
+    if module in exemptions.thin:
+        return Region(torch.float32, widens=True, if_weights_are=True).install(module)
+    if module in exemptions.image_heads:
+        return [module.register_forward_hook(widen_output, prepend=True)]
     own = own_parameters(module)
     if module in exemptions.inside or (own and all(isinstance(p, TrueWeight) for p in own) and policy.float32_norms):
         return []

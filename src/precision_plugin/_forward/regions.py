@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from precision_plugin._shims.modules import own_parameters
 from precision_plugin._shims.tensors import version
 from precision_plugin._trees import HALF, cast, tensors_in, widened
+from precision_plugin._weights.true_weights import TrueWeight
 
 
 class _Thread(threading.local):
@@ -34,6 +35,10 @@ def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
     candidates: list[Any] = own_parameters(module)
     candidates = candidates or [*itertools.islice(module.parameters(), 1), *tensors_in(args)]
     return str(candidates[0].device.type) if candidates else "cpu"
+
+
+def _has_float32_weights(module: nn.Module) -> bool:
+    return all([isinstance(p, TrueWeight) or p.dtype is torch.float32 for p in own_parameters(module)])
 
 
 @functools.cache
@@ -81,6 +86,7 @@ class Region:
     widens: bool = False  # half inputs become float32, and float64 ones stay
     optional: bool = False  # give way to `casts_disabled`
     uncached: bool = False  # cast a weight anew at each use
+    if_weights_are: bool = False  # give way where the module's weights are not float32
 
     def install(self, module: nn.Module) -> list[RemovableHandle]:
         """Around the module's present hooks, since some of them compute its weight."""
@@ -92,7 +98,7 @@ class Region:
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         device = _device_type(module, (args, kwargs))
         enabled = torch.is_autocast_enabled(device)
-        if self.optional and casts_are_disabled():
+        if (self.optional and casts_are_disabled()) or (self.if_weights_are and not _has_float32_weights(module)):
             return None
         cached = torch.is_autocast_cache_enabled()
         _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
@@ -131,6 +137,11 @@ def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A pre-hook for layers that need their inputs in their weight's dtype."""
     weight = getattr(module, "weight_ih_l0" if isinstance(module, nn.RNNBase) else "weight", None)
     return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
+
+
+def widen_output(module: nn.Module, args: Any, output: Any) -> Any:
+    """A forward hook."""
+    return widened(output)
 
 
 def in_float32(module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,9 @@
 """The autograd engine, the dispatcher and the compiler."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -80,14 +81,20 @@ def is_recorded(outputs: Any, create_graph: bool) -> bool:
     return any([getattr(one, "is_cuda", False) for one in outputs]) and torch.cuda.is_current_stream_capturing()
 
 
+@functools.cache
 def overloads(name: str) -> list[Any]:
-    """Those of an ATen operator that the dispatcher knows, less the forms with `out`. None if this torch lacks it."""
-    packet = getattr(torch.ops.aten, name, None)
+    """Those of an operator that the dispatcher knows, less the forms with `out`. None if this torch lacks it."""
+    namespace, _, name = name.rpartition("::")
+    if namespace == "torch_nn":
+        with suppress(ImportError):
+            importlib.import_module("torch.nn.modules.linear_cross_entropy")  # which torch puts off
+    packet = getattr(getattr(torch.ops, namespace or "aten"), name, None)
     found = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
     known = [operator for operator in found if private("torch._C:_dispatch_has_kernel")(operator.name())]
     return [operator for operator in known if not any(argument.is_out for argument in operator._schema.arguments)]
 
 
+@functools.cache
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
@@ -96,10 +103,16 @@ def has_kernel(operator: Any, key: str) -> bool:
     return bool(private("torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
 
 
-def redispatch(operator: Any, keys: Any, without: str, args: Any, kwargs: Any) -> Any:
-    """Go on as if there were no kernel for that key."""
+def redispatching(operator: Any, without: str) -> Callable[[Any, Any, Any], Any]:
+    """What goes on with a call as if there were no kernel for that key."""
     later = private("torch._C:_dispatch_keyset_full_after")(getattr(private("torch._C:DispatchKey"), without))
-    return operator.redispatch(keys & later, *args, **kwargs)
+    return lambda keys, args, kwargs: operator.redispatch(keys & later, *args, **kwargs)
+
+
+def excluding(key: str) -> Callable[[], AbstractContextManager[Any]]:
+    """What makes a context that turns off this key. For autocast it is many times as fast as `torch.autocast`."""
+    keys = private("torch._C:DispatchKeySet")(getattr(private("torch._C:DispatchKey"), key))
+    return functools.partial(private("torch._C:_ExcludeDispatchKeyGuard"), keys)
 
 
 @contextmanager
@@ -119,6 +132,13 @@ def tell_device_thread(grad: Tensor) -> None:
     It stays so. What that thread compiles is a checkpoint's forward, whose backward is never under autocast.
     """
     private("torch._functorch.config").backward_pass_autocast = "off"
+
+
+def never_compile(function: Any) -> None:
+    """Nor what it calls. Unlike `torch.compiler.disable`, this costs a call nothing."""
+    skip = private("torch._dynamo.types:FrameAction").SKIP
+    strategy = private("torch._dynamo.types:FrameExecStrategy")(skip, skip)
+    private("torch._C._dynamo.eval_frame:set_code_exec_strategy")(function.__code__, strategy)
 
 
 def never_compile_alone(function: Any) -> None:

@@ -58,6 +58,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or else itself."""
+    return tensor if (base := tensor._base) is None else base
+
+
 def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
     """Set `.grad` of a tensor that is no leaf, where torch has no way to allow another dtype."""
     if grad is None or grad.dtype is tensor.dtype:

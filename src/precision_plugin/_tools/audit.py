@@ -1,7 +1,6 @@
 """Finds the modules that lose a model's accuracy in 16 bits."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,11 @@ from tqdm.auto import tqdm
 from precision_plugin._arguments import parse_positive, refuse_unknown
 from precision_plugin._policy import make_policy
 from precision_plugin._shims.tensors import is_sharded
-from precision_plugin._tools.trials import Pass, Trials, relative_error
+from precision_plugin._tools.advice import Advice, advise
+from precision_plugin._tools.trials import Errors, Pass, Trials, output_error, relative_error
 from precision_plugin._weights.exemptions import check_names
 
-_PASSES, _PASSES_IF_SMALL, _SMALL = 29, 200, 1_000_000  # the most that an audit makes; small is in parameters
+_PASSES, _PASSES_IF_SMALL, _SMALL = 29, 200, 1_000_000  # the most that a search makes; small is in parameters
 _ROWS = 12
 
 
@@ -25,9 +25,12 @@ def _percent(error: float | None) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """`gradient_error` is the norm of the whole gradient's error over the norm of float32's gradient.
+    """Each error is relative to float32, and the largest over the batches.
 
-    `keep_float32` names the modules that bring it under the tolerance, beyond those that were kept already.
+    Attributes:
+        gradient_error: The norm of the whole gradient's error, over the norm of the gradient.
+        keep_float32: The modules that bring all errors under the tolerance, beyond those that were kept already.
+        loss_error, output_error: Those of the loss, and of the last module's output.
     """
 
     gradient_error: float
@@ -36,6 +39,8 @@ class Audit:
     _verdict: str
     _rows: list[tuple[str, float | None, float | None]]  # a module, its output's error, and its gradient's
     _line: str
+    loss_error: float = 0.0
+    output_error: float = 0.0
 
     def __repr__(self) -> str:
         width = max(len(name) for name in ("module", *(row[0] for row in self._rows)))
@@ -46,57 +51,12 @@ class Audit:
         return "\n".join([*table, "", self._verdict, self._line])
 
 
-def _outermost(names: set[str]) -> tuple[str, ...]:
-    return tuple(sorted(name for name in names if not any(name.startswith(f"{other}.") for other in names)))
-
-
-class _Search:
-    """Starts with all modules in float32, and lets them go, half of them at a time, wherever the error stays low.
-
-    Parents go before their children, so a parent stays only for its own code. A module after the one that has lost
-    the digits cannot bring them back, and so it goes. Like modules of repeated blocks are first tried as one.
-    """
-
-    def __init__(self, trials: Trials, names: list[str], first_error: float, tolerance: float, passes: int) -> None:
-        self._trials, self._tolerance, self._passes = trials, tolerance, passes
-        self._errors: dict[tuple[str, ...], float] = {(): first_error}
-        self._kept, self.cut_short = set(names), False
-        if self._holds(self._kept):
-            roles: dict[str, set[str]] = {}
-            for name in names:
-                role = re.sub(r"\d+(?=\.)", "*", name)
-                roles[role] = roles.pop(role, set()) | {name}  # it moves to the end, behind all of its parents
-            self._let_go(list(roles.values()))
-            self._let_go([{name} for name in names if name in self._kept])
-        self.kept = [name for name in names if name in _outermost(self._kept)]
-        self.error = self._errors[_outermost(self._kept)]
-
-    def _holds(self, kept: set[str]) -> bool:
-        names = _outermost(kept)
-        if names not in self._errors:
-            if self._trials.count + self._trials.retries >= self._passes:
-                self.cut_short = True
-                return False
-            self._errors[names] = self._trials.run(names)[0]
-        return self._errors[names] <= self._tolerance
-
-    def _let_go(self, groups: list[set[str]]) -> None:
-        if self._holds(rest := self._kept.difference(*groups)):
-            self._kept = rest
-        elif len(groups) > 1:
-            self._let_go(groups[: len(groups) // 2])
-            self._let_go(groups[len(groups) // 2 :])
-
-
 def _rows(reference: Pass, half: Pass, kept: list[str]) -> list[tuple[str, float | None, float | None]]:
     """The modules that are to be kept, and the worst of the others, in the order in which they ran."""
     rows: list[tuple[str, float | None, float | None]] = []
     for name, output in reference.outputs.items():
         grads = [(half.grads.get(key), grad) for key, grad in reference.grads.items() if key.startswith(f"{name}.")]
-        finite = output.isfinite()  # a mask may be infinite in float32 too
-        ours = half.outputs.get(name)
-        ours = ours[finite] if ours is not None and ours.shape == output.shape else None
-        errors = relative_error([(ours, output[finite])]) if name in half.outputs and len(output) else None
+        errors = output_error(half.outputs[name], output) if name in half.outputs and len(output) else None
         rows.append((name, errors, relative_error(grads) if grads and half.grads else None))
     worst = sorted(rows, key=lambda row: (row[0] not in kept, -max(row[1] or 0.0, row[2] or 0.0)))
     return [row for row in rows if row in worst[: max(_ROWS, len(kept))]]
@@ -116,30 +76,31 @@ def refusal(module: nn.Module) -> str | None:
 
 def audit(
     module: nn.Module,
-    loss_fn: Callable[[], Tensor],
+    loss_fn: Callable[[], Tensor] | Sequence[Callable[[], Tensor]],
     precision: str | int,
     *,
     tolerance: float = 0.05,
     **plugin_arguments: Any,
 ) -> Audit:
-    """Compare a batch's gradient in `precision` with float32's, and find the modules that must stay in float32.
+    """Compare gradient, loss and output in `precision` with float32's, and find the modules that must stay in float32.
 
     Args:
         module: It is left as it was, and so are gradients and random state.
-        loss_fn: Runs the forward on one batch, and returns the loss.
+        loss_fn: Runs the forward on one batch, and returns the loss. Or a list of such functions, one for each batch.
         precision: As for AmpPrecision.
-        tolerance: The highest `gradient_error` that counts as healthy.
+        tolerance: The highest error that counts as healthy.
         plugin_arguments: Further arguments of AmpPrecision.
     """
-    if not (isinstance(module, nn.Module) and callable(loss_fn)):
+    batches = list(loss_fn) if isinstance(loss_fn, Sequence) else [loss_fn]
+    if not (isinstance(module, nn.Module) and batches and all(map(callable, batches))):
         raise TypeError("audit takes a module, then a function that returns the loss, such as lambda: model(x).sum().")
     refuse_unknown("audit", list(plugin_arguments), make_policy)
-    return run_audit(module, loss_fn, precision, parse_positive("tolerance", tolerance), plugin_arguments)
+    return run_audit(module, batches, precision, parse_positive("tolerance", tolerance), plugin_arguments)
 
 
 def run_audit(
     module: nn.Module,
-    loss_fn: Callable[[], Tensor],
+    batches: Sequence[Callable[[], Tensor]],
     precision: str | int,
     tolerance: float,
     arguments: dict[str, Any],
@@ -151,27 +112,81 @@ def run_audit(
     if reason := refusal(module):
         raise ValueError(reason)
     passes = _PASSES_IF_SMALL if sum(p.numel() for p in module.parameters()) < _SMALL else _PASSES
-    with tqdm(total=passes, desc="Auditing (passes, at most)", leave=False, disable=quiet) as bar:
-        trials = Trials(module, loss_fn, policy, agree, bar.update)
-        error, half = trials.run(())
-        called = agree([name for name, _ in module.named_modules() if name in trials.reference.outputs])
-        search = None if error <= tolerance else _Search(trials, called, error, tolerance, passes)
-    kept = search.kept if search is not None and search.error <= tolerance else []
-    found = f"the gradient is off by {error:.1%}" if error < 100 else "the gradient is lost"
-    verdict = " ".join([f"In {policy.precision} {found}; the tolerance is {tolerance:.1%}.", *half.failure.split()])
-    if search is None:
-        verdict = f"Healthy. {verdict}"
-    elif kept:
-        verdict += f" With the marked modules in float32 it is off by {search.error:.1%}."
-        verdict += f" The search stopped after {trials.count} passes, so fewer may do." if search.cut_short else ""
+    with tqdm(desc="Auditing", unit=" passes", leave=False, disable=quiet) as bar:
+        every = [Trials(module, batch, policy, agree, bar.update) for batch in batches]
+        if not (trials := [one for one in every if one.is_usable]):
+            raise ValueError(
+                "In float32 the gradients are all zero, or not finite, so there is nothing to compare with. "
+                "Use another batch, and check that the loss depends on the module's parameters."
+            )
+        errors, worst, half = _first_look(trials)
+        advice = None
+        if max(errors) > tolerance:
+            others = [one for one in trials if one is not worst]
+            if not others:  # other draws are the nearest thing to another batch
+                others = [one for one in [Trials(module, batches[0], policy, agree, bar.update, 1)] if one.is_usable]
+            called = agree([name for name, _ in module.named_modules() if name in worst.reference.outputs])
+            advice = advise(module, called, worst, others, tolerance, passes)
+    kept = advice.kept if advice is not None and advice.error <= tolerance else []
+    rows = _rows(worst.reference, half, kept)
+    verdict = " ".join([_finding(errors, policy.precision, len(trials), tolerance), *half.failure.split()])
+    if advice is None:
+        verdict = f"Healthy. {verdict}{_reassurance(rows, worst.reference, tolerance)}"
     else:
-        verdict += (
+        verdict += _outcome(advice, bool(kept), "other batches" if len(trials) > 1 else "other random draws")
+    names = [*policy.keep_float32, *kept]
+    given = {name: value for name, value in {**arguments, "keep_float32": names}.items() if value != []}
+    line = ", ".join([repr(policy.precision), *(f"{name}={value!r}" for name, value in given.items())])
+    line = f"AmpPrecision({line if advice is None or kept else repr('32-true')})"
+    return Audit(errors.gradient, kept, advice is None, verdict, rows, line, errors.loss, errors.output)
+
+
+def _first_look(trials: list[Trials]) -> tuple[Errors, Trials, Pass]:
+    """The largest errors, and the batch that is furthest off, with its pass."""
+    found: list[Errors] = []
+    for one in trials:
+        errors, result = one.run(())
+        if not found or max(errors) > max(map(max, found)):
+            worst, half = one, result
+        found.append(errors)
+    return Errors.worst(found), worst, half
+
+
+def _finding(errors: Errors, precision: str, batches: int, tolerance: float) -> str:
+    where = f"In {precision}" if batches == 1 else f"In {precision}, at worst over {batches} batches,"
+    if errors.gradient >= 100:
+        return f"{where} the gradient is lost; the tolerance is {tolerance:.1%}."
+    return (
+        f"{where} the gradient is off by {errors.gradient:.1%}, the loss by {_percent(errors.loss)} and the output by "
+        f"{_percent(errors.output)}; the tolerance is {tolerance:.1%}."
+    )
+
+
+def _reassurance(rows: list[tuple[str, float | None, float | None]], reference: Pass, tolerance: float) -> str:
+    """Why the table's large figures do no harm."""
+    text, squares = "", {name: float(grad.norm()) ** 2 for name, grad in reference.grads.items()}
+    if names := [name for name, _, gradient in rows if (gradient or 0.0) > tolerance]:
+        own = sum(size for key, size in squares.items() if key.startswith(tuple(f"{name}." for name in names)))
+        text += (
+            f" The gradient is further off in {', '.join(names)}, but there it is small: "
+            f"{(own / sum(squares.values())) ** 0.5:.1%} of the whole norm."
+        )
+    if names := [name for name, output, _ in rows if (output or 0.0) > tolerance]:
+        text += f" The output is further off in {', '.join(names)}, but little of that reaches the model's result."
+    return text
+
+
+def _outcome(advice: Advice, helps: bool, others: str) -> str:
+    if not helps:
+        return (
             " No set of modules helps: with all of them in float32 it is still too far off. So the digits are lost "
             "in the loss or in the top module's own code. Put that under torch.autocast(..., enabled=False), "
             "or move it into a module of its own and audit again. Until then, train in float32."
         )
-    names = [*policy.keep_float32, *kept]
-    given = {name: value for name, value in {**arguments, "keep_float32": names}.items() if value != []}
-    line = ", ".join([repr(policy.precision), *(f"{name}={value!r}" for name, value in given.items())])
-    line = f"AmpPrecision({line if search is None or kept else repr('32-true')})"
-    return Audit(error, kept, search is None, verdict, _rows(trials.reference, half, kept), line)
+    text = f" With the marked modules in float32 no error is above {advice.error:.1%}"
+    text += (
+        f", also on {others} than the search saw."
+        if advice.unseen
+        else f". The search needed all the {others} too, so audit more batches to confirm that."
+    )
+    return text + (" The search was cut short, so fewer modules may do." if advice.cut_short else "")

@@ -1,6 +1,7 @@
 """Which of a model's modules run in float32, and which of its weights are not rounded."""
 
 import fnmatch
+import math
 import sys
 from collections.abc import Iterator
 
@@ -16,6 +17,8 @@ from precision_plugin._weights.store import open_value
 
 # Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
 UNCAST = (nn.Bilinear, nn.EmbeddingBag, nn.RMSNorm)
+THIN = 8  # inputs or outputs of a layer
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -31,6 +34,40 @@ def _sensitive(module: nn.Module) -> bool:
         or any(name.endswith(("_orig", "weight_g")) for name, _ in module.named_parameters(recurse=False))
         or all(is_lazy(p) or p.ndim < 2 for p in own_parameters(module))
     )
+
+
+def _thin_sides(module: nn.Module) -> tuple[int | None, int | None]:
+    """Its counts of inputs and of outputs, where they are few."""
+    if isinstance(module, nn.Linear):
+        sides = module.in_features, module.out_features
+    elif isinstance(module, _CONVOLUTIONS) and module.groups == 1:
+        sides = module.in_channels * math.prod(module.kernel_size), module.out_channels
+    else:
+        return None, None
+    inputs, outputs = (side if 0 < side <= THIN else None for side in sides)
+    return inputs, outputs
+
+
+def _thin_edges(named: list[tuple[str, nn.Module]]) -> set[nn.Module]:
+    """Layers that take coordinates or give a forecast, where 16 bits save nothing and lose most.
+
+    The two halves of a low-rank product are thin too, but no edge: the first has no bias, and the second is close by.
+    """
+    thin = [(name, module, *_thin_sides(module)) for name, module in named if any(_thin_sides(module))]
+    edges = {module for _, module, *_ in thin}
+    for place, (name, first, inputs, rank) in enumerate(thin):
+        family = name.split(".")[:-2]
+        for other, second, width, outputs in thin[place + 1 : place + 9]:
+            is_pair = rank and width == rank and first.bias is None and not (inputs or outputs)
+            if is_pair and other.split(".")[: len(family)] == family:
+                edges -= {first, second}
+    return edges
+
+
+def _is_image_head(module: nn.Module) -> bool:
+    """A float32 copy of its input, the largest activation of a decoder, would be saved for backward."""
+    window = getattr(module, "kernel_size", ())
+    return len(window) > 1 and math.prod(window) > 1 and _thin_sides(module)[0] is None
 
 
 def _is_metric(module: nn.Module) -> bool:
@@ -79,6 +116,10 @@ class Exemptions:
         self.metrics = set(filter(_is_metric, modules))  # their `update` runs in float32
         self.inside = {inner for module in self.kept | self.scripted | self.metrics for inner in module.modules()}
 
+        edges = (_thin_edges(named) if policy.float32_norms else set()) - self.inside
+        self.image_heads = set(filter(_is_image_head, edges))  # only their outputs are float32
+        self.thin = edges - self.image_heads  # they run in float32, unless their weights came in 16 bits
+
         def ids(owners: set[nn.Module]) -> set[int]:
             return {id(p) for module in owners for p in own_parameters(module)}  # a tied weight is kept for all
 
@@ -86,7 +127,7 @@ class Exemptions:
         self.needs_float32 = ids(self.inside | set(filter(is_norm, guarded)))  # even if frozen and loaded in 16 bits
         self.unrounded = self.needs_float32 | ids(set(filter(_sensitive, guarded)))
         self.unrounded |= {id(p) for module in guarded for p in own_parameters(module) if not is_lazy(p) and not p.ndim}
-        for part in listed + strict:
+        for part in [*listed, *strict, *(() if policy.shows_half else self.thin)]:
             self.unrounded |= set(map(id, part.parameters() if isinstance(part, nn.Module) else [part]))
         self.shared = _overlapping(list(root.parameters()))
         self._dtype = policy.compute_dtype if policy.half_weights else torch.float32

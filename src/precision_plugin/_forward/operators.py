@@ -1,0 +1,104 @@
+"""Where 16 bits are used, on every device. benchmarks/operators.py checks this table against float32.
+
+Heavy products run in 16 bits by torch's own rules. What is cheap and delicate runs in float32, and so is its result.
+An operator that is not named here runs as its inputs are, or as its parts do. A name stands for all its overloads.
+"""
+
+FLOAT32 = {
+    "sums and scans": """
+        sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean std_mean trace cov corrcoef
+        trapezoid trapz cumulative_trapezoid gradient bincount segment_reduce col2im embedding_bag
+    """,
+    "exponentials, logarithms and powers": """
+        softmax log_softmax exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 xlogy pow sqrt rsqrt reciprocal
+        sigmoid log_sigmoid logit softplus sinh cosh tan asin acos acosh atanh erfinv lgamma mvlgamma digamma polygamma
+        igamma igammac angle
+    """,
+    "norms": """
+        norm linalg_norm linalg_vector_norm linalg_matrix_norm frobenius_norm nuclear_norm renorm dist pdist cdist
+        pairwise_distance cosine_similarity layer_norm native_layer_norm group_norm rms_norm
+    """,
+    "losses": """
+        cross_entropy_loss nll_loss nll_loss2d binary_cross_entropy binary_cross_entropy_with_logits ctc_loss kl_div
+        l1_loss mse_loss smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss margin_ranking_loss
+        multi_margin_loss multilabel_margin_loss triplet_margin_loss hinge_embedding_loss cosine_embedding_loss
+        torch_nn::_linear_cross_entropy_batch_chunked torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
+    """,
+    "products with a vector": "dot vdot mv addmv addr linalg_vecdot cross linalg_cross",
+    "linear algebra": """
+        cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu_solve lu_unpack matrix_exp ormqr pinverse
+        qr slogdet svd triangular_solve _lu_with_info sparse_sampled_addmm _sparse_mm
+        linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh
+        linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve
+        linalg_lstsq linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
+        linalg_matrix_power linalg_matrix_rank linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_ex
+        linalg_solve_triangular linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander
+    """,
+    "spectra and complex numbers": """
+        stft complex polar view_as_complex
+        fft_fft fft_fft2 fft_fftn fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_ihfft2
+        fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn
+    """,
+    "resampling, whose coordinates need digits and whose backward sums": """
+        grid_sampler grid_sampler_2d grid_sampler_3d affine_grid_generator upsample_linear1d upsample_bilinear2d
+        upsample_bicubic2d upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa upsample_nearest1d
+        upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+        _upsample_nearest_exact3d
+    """,
+    "statistics and quantisation": """
+        histc histogram histogramdd quantile nanquantile fake_quantize_per_tensor_affine
+        fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant _fake_quantize_learnable_per_tensor_affine
+        _fake_quantize_learnable_per_channel_affine
+    """,
+    "special functions": """
+        special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
+        special_chebyshev_polynomial_t special_chebyshev_polynomial_u special_chebyshev_polynomial_v
+        special_chebyshev_polynomial_w special_erfcx special_hermite_polynomial_h special_hermite_polynomial_he
+        special_i0e special_i1 special_i1e special_laguerre_polynomial_l special_legendre_polynomial_p special_log_ndtr
+        special_modified_bessel_i0 special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1
+        special_ndtr special_ndtri special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
+        special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
+        special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0
+        special_zeta special_entr special_xlog1py
+    """,
+    "those that lack a half kernel on some device": """
+        avg_pool3d rrelu _native_multi_head_attention _transformer_encoder_layer_fwd
+    """,
+}
+# Common ones of those, which are left to torch where it has a rule, since that takes no Python.
+COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
+
+# They add many terms into one place, in float32. In place, the sum is rounded once into the tensor that is written.
+SCATTER_SUMS = "scatter_add scatter_reduce index_add index_reduce".split()
+SCATTER_SUMS_IF_ASKED = "index_put _index_put_impl put scatter".split()  # by `accumulate` or `reduce`
+ROUNDED_ONCE = "cumsum_ cumprod_ pow_ rrelu_".split()
+
+# They run as their input is, but their backward is a scatter-sum.
+INDEXING = "index index_select gather take embedding".split()
+PADDING = "replication_pad1d replication_pad2d replication_pad3d".split()
+WINDOWS = {  # with the arguments for their size and step
+    "avg_pool2d": ("kernel_size", "stride"),
+    "im2col": ("kernel_size", "stride"),
+    "unfold": ("size", "step"),
+}
+
+# In 16 bits, unless they multiply float32 tensors with a constant, or are thin, or sparse.
+PRODUCTS = "matmul mm bmm einsum tensordot".split()
+CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split()
+MASKED_PRODUCTS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}  # with the argument that is a mask
+GROUPED = ["_grouped_mm"]  # autocast has no rule for it
+
+# They run as their inputs are. But they refuse several dtypes, or a constant that a half dtype cannot hold, and then
+# run in float32. In place, their operands take the dtype of the tensor that is written.
+PARTICULAR = """
+    addcdiv addcmul allclose atan2 bilinear cartesian_prod clamp clamp_max clamp_min clip constant_pad_nd fill full_like
+    hardshrink hardtanh heaviside index_copy index_fill inner isclose lerp linalg_multi_dot masked_fill masked_scatter
+    meshgrid new_full threshold
+""".split()
+IN_PLACE = "addbmm addmm baddbmm addmv addr logit".split()  # the same for their in-place forms alone
+
+# They promote their dtypes by themselves, where the CPU's autocast refuses the other half dtype.
+LEFT_ALONE = ["cat", "stack"]
+
+# They take a half input beside float32 weights and statistics, but not the reverse.
+BATCH_NORMS = ["batch_norm", "instance_norm"]
