@@ -2,7 +2,9 @@
 
 import math
 
-from support.harness import HALF_PRECISIONS, batches, mse, stored_dtypes
+from support import loops
+from support.devices import DEVICE
+from support.harness import HALF_PRECISIONS, assert_same_update, batches, mse, stored_dtypes, weights
 
 import pytest
 import torch
@@ -178,6 +180,43 @@ def test_structural_similarity_as_the_loss_of_a_decoder(one_host, precision):
 
     run, oracle = one_host.compare(precision, 3, net=lambda: nn.Conv2d(16, 1, 3, padding=1), loss=loss)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=0, atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_edges_in_compiled_code_within_the_users_own_autocast(one_host, precision, enabled):
+    def forward(self, x):
+        with torch.autocast(DEVICE, enabled=enabled and torch.is_autocast_enabled(DEVICE)):
+            hidden = self.net[:3](x)
+        return self.net[3](hidden)
+
+    torch.compiler.reset()
+    model, compiled = (
+        lambda: net().append(nn.Linear(16, 4)),
+        torch.compile(forward, backend="aot_eager", fullgraph=True),
+    )
+    run = one_host.fit(precision, one_host.module(model, forward=compiled))
+    run.assert_like(one_host.fit(None, one_host.module(model, forward=forward)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_edges_under_amp(level, compiled):
+    def train(level):
+        model = loops.made(lambda: net().append(nn.Linear(16, 4)))
+        loops.initialize(level, model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
+        call = torch.compile(model, backend="aot_eager", disable=not (compiled and level))
+        for _, x, y in loops.data(3):
+            optimizer.zero_grad()
+            loops.backward(level, mse(output := call(x), y), optimizer)
+            optimizer.step()
+        assert not torch.equal(output, output.half().float())
+        return weights(model)
+
+    torch.compiler.reset()
+    assert_same_update(train(level), train(None), weights(loops.made(lambda: net().append(nn.Linear(16, 4)))), 0.01)
 
 
 class LowRank(nn.Module):

@@ -125,7 +125,7 @@ def _cases(name, device, count):
                 if "attention" in name:  # without its dropout
                     arguments = [0.0 if type(value) is float else value for value in arguments[0]], arguments[1]
                 yield name, op.op, *arguments
-                if op.inplace_variant is not None:
+                if op.inplace_variant is not None and not sample.broadcasts_input:
                     yield f"{name}_", op.inplace_variant, *arguments
 
 

@@ -11,11 +11,12 @@ from torch.utils.hooks import RemovableHandle
 from precision_plugin._forward import autocast_rules, hooks
 from precision_plugin._forward.regions import (
     Region,
+    as_thin_layer,
     drop_stale_casts,
     follow_autocast,
     follow_weight,
     in_float32,
-    widen_output,
+    with_float32_output,
 )
 from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import contents, own_parameters
@@ -35,10 +36,6 @@ def _widen_statistics(module: nn.Module, saved: dict[str, Any], prefix: str, _: 
 def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[RemovableHandle]:
     if module in exemptions.kept:
         return Region(torch.float32, widens=True).install(module)
-    if module in exemptions.thin:
-        return Region(torch.float32, widens=True, if_weights_are=True).install(module)
-    if module in exemptions.image_heads:
-        return [module.register_forward_hook(widen_output, prepend=True)]
     own = own_parameters(module)
     if module in exemptions.inside or (own and all(isinstance(p, TrueWeight) for p in own) and policy.float32_norms):
         return []
@@ -115,6 +112,9 @@ class Models:
                 if added or any(isinstance(p, TrueWeight) for p in own_parameters(module)):
                     hooks.add(module, added)
                     self._hooked.add(module)
+        for layer in exemptions.thin | exemptions.image_heads:
+            hooks.wrap_forward(layer, as_thin_layer if layer in exemptions.thin else with_float32_output)
+            self._hooked.add(layer)
         for metric in exemptions.metrics:
             hooks.wrap(metric, "update", in_float32)
             self._hooked.add(metric)

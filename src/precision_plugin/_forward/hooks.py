@@ -67,16 +67,23 @@ def _guarded_forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: A
         raise
 
 
-def _unguarded_replica(module: nn.Module, replicate: Any) -> Any:
+def _rewrapped_replica(module: nn.Module, replicate: Any) -> Any:
+    """DataParallel's shallow copy would call the forward of the original."""
     replica = replicate()
     methods.unwrap_all(replica)
+    for around in methods.wrappers(module, "forward"):
+        methods.wrap(replica, "forward", around)
     return replica
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+    wrap(module, "forward", around)
+    wrap(module, REPLICATE, _rewrapped_replica)
 
 
 def guard(module: nn.Module) -> None:
     """After Ctrl-C, torch runs no hook, not even those that restore autocast."""
-    wrap(module, "forward", _guarded_forward)
-    wrap(module, REPLICATE, _unguarded_replica)
+    wrap_forward(module, _guarded_forward)
 
 
 def conceal(module: nn.Module) -> bool:

@@ -37,10 +37,6 @@ def _device_type(module: nn.Module, args: tuple[Any, ...]) -> str:
     return str(candidates[0].device.type) if candidates else "cpu"
 
 
-def _has_float32_weights(module: nn.Module) -> bool:
-    return all([isinstance(p, TrueWeight) or p.dtype is torch.float32 for p in own_parameters(module)])
-
-
 @functools.cache
 def _autocast_devices() -> tuple[str, ...]:
     accelerator = torch.accelerator.current_accelerator()
@@ -78,6 +74,16 @@ def casts_are_disabled() -> bool:
     return torch.get_autocast_dtype("cpu") is torch.float32
 
 
+def _set_autocast(device: str, enabled: bool, dtype: torch.dtype, cached: bool) -> None:
+    """Only what changes. Dynamo would put the rest back to what it was inside the user's own autocast."""
+    if torch.is_autocast_enabled(device) != enabled:
+        torch.set_autocast_enabled(device, enabled)
+    if torch.get_autocast_dtype(device) != dtype:
+        torch.set_autocast_dtype(device, dtype)
+    if torch.is_autocast_cache_enabled() != cached:
+        torch.set_autocast_cache_enabled(cached)
+
+
 @dataclass(frozen=True)
 class Region:
     dtype: torch.dtype  # autocast's; float32 turns it off
@@ -86,26 +92,36 @@ class Region:
     widens: bool = False  # half inputs become float32, and float64 ones stay
     optional: bool = False  # give way to `casts_disabled`
     uncached: bool = False  # cast a weight anew at each use
-    if_weights_are: bool = False  # give way where the module's weights are not float32
 
     def install(self, module: nn.Module) -> list[RemovableHandle]:
         """Around the module's present hooks, since some of them compute its weight."""
+        is_float32 = self.dtype is torch.float32
+        enter, leave = (self.enter, self.leave) if is_float32 else (self.enter_eagerly, self.leave_eagerly)
         return [
-            module.register_forward_pre_hook(self.enter, with_kwargs=True, prepend=True),
-            module.register_forward_hook(self.leave, always_call=True),
+            module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
+            module.register_forward_hook(leave, always_call=True),
         ]
+
+    # A half region surrounds a whole model, and so many graphs, none of which may end with autocast changed.
+
+    @torch.compiler.disable
+    def enter_eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self.enter(module, args, kwargs)
+
+    @torch.compiler.disable
+    def leave_eagerly(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self.leave(module, args, output)
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         device = _device_type(module, (args, kwargs))
         enabled = torch.is_autocast_enabled(device)
-        if (self.optional and casts_are_disabled()) or (self.if_weights_are and not _has_float32_weights(module)):
+        if self.optional and casts_are_disabled():
             return None
-        cached = torch.is_autocast_cache_enabled()
-        _thread.open.append((id(self), id(module), device, enabled, torch.get_autocast_dtype(device), cached))
-        torch.set_autocast_cache_enabled(cached and not self.uncached)
-        torch.set_autocast_enabled(device, self.dtype is not torch.float32)
-        if self.dtype is not torch.float32:  # a float32 region sets nothing that the autocast around it does not reset
-            torch.set_autocast_dtype(device, self.dtype)
+        dtype, cached = torch.get_autocast_dtype(device), torch.is_autocast_cache_enabled()
+        _thread.open.append((id(self), id(module), device, enabled, dtype, cached))
+        is_half = self.dtype is not torch.float32
+        _set_autocast(device, is_half, self.dtype if is_half else dtype, cached and not self.uncached)
+        if is_half:  # a float32 region sets nothing that the autocast around it does not reset
             torch.autocast_increment_nesting()
         if self.widens:
             return widened((args, kwargs))
@@ -117,9 +133,7 @@ class Region:
             return None
         _, _, device, enabled, dtype, cached = _thread.open[own[-1]]
         del _thread.open[own[-1] :]  # with any inner regions that Ctrl-C has left open
-        torch.set_autocast_cache_enabled(cached)
-        torch.set_autocast_enabled(device, enabled)
-        torch.set_autocast_dtype(device, dtype)
+        _set_autocast(device, enabled, dtype, cached)
         if self.dtype is not torch.float32 and torch.autocast_decrement_nesting() == 0:
             drop_casts()
         return None if self.outputs is None else cast(output, self.outputs)
@@ -139,13 +153,18 @@ def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
 
 
-def widen_output(module: nn.Module, args: Any, output: Any) -> Any:
-    """A forward hook."""
-    return widened(output)
+def with_float32_output(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return widened(forward(*args, **kwargs))
+
+
+def as_thin_layer(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Surrounds `forward`, within the hooks by which FSDP2 may gather half weights."""
+    is_float32 = all([isinstance(p, TrueWeight) or p.dtype is torch.float32 for p in own_parameters(module)])
+    return (in_float32 if is_float32 else with_float32_output)(module, forward, *args, **kwargs)
 
 
 def in_float32(module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Surrounds a method other than `forward`."""
+    """Surrounds a method."""
     args, kwargs = widened((args, kwargs))
     with torch.autocast(_device_type(module, (args, kwargs)), enabled=False):
         return method(*args, **kwargs)

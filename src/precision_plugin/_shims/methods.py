@@ -9,7 +9,7 @@ class Wrapped:
     """`around` gets the object, the method and its arguments. The method is None if the object had none."""
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = weakref.ref(owner), name, around
+        self._owner, self._name, self.around = weakref.ref(owner), name, around
         self.earlier = vars(owner).get(name)
 
     @property
@@ -18,19 +18,28 @@ class Wrapped:
         return self.earlier or (inherited and inherited.__get__(self._owner()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._owner(), self.__wrapped__, *args, **kwargs)
+        return self.around(self._owner(), self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner(), self._name)  # a copy has the plain method
 
 
+def wrappers(owner: object, name: str) -> list[Callable[..., Any]]:
+    """The innermost first."""
+    found, method = list[Any](), vars(owner).get(name)
+    while isinstance(method, Wrapped):
+        found, method = [method.around, *found], method.earlier
+    return found
+
+
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    if not isinstance(vars(owner).get(name), Wrapped):
+    """Once for each function, or each function that is behind a partial."""
+    if getattr(around, "func", around) not in [getattr(one, "func", one) for one in wrappers(owner, name)]:
         vars(owner)[name] = Wrapped(owner, name, around)
 
 
 def unwrap_all(owner: object) -> None:
-    for name, value in list(vars(owner).items()):
-        if isinstance(value, Wrapped):
+    for name in list(vars(owner)):
+        while isinstance(method := vars(owner).get(name), Wrapped):
             del vars(owner)[name]
-            vars(owner).update({} if value.earlier is None else {name: value.earlier})
+            vars(owner).update({} if method.earlier is None else {name: method.earlier})

@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import sys
+import unittest.mock
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +19,7 @@ from support import loops
 from support.faults import Apply, masked
 from support.harness import (
     EXACT,
+    THIN,
     Host,
     adamw,
     assert_identical,
@@ -49,6 +51,7 @@ from precision_plugin._checkpoint import as_apex
 from precision_plugin._gradients.scales import ScaleState
 from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin._step.parts import parts_of
+from precision_plugin._weights import exemptions
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 host = Host()
@@ -239,6 +242,14 @@ def ddp_the_users_own_backwards():
     oracle = fit(None, host.module(loss=loss), own_batches(5, [2]))
     for plugin in ("16-mixed", "16-true"):
         check(fit(plugin, host.module(loss=loss, overflows=[2]), own_batches(5)), oracle, 1, {0: 512})
+
+
+def thin_edges():
+    net = lambda: nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 4))  # noqa: E731
+    with unittest.mock.patch.object(exemptions, "THIN", THIN):
+        for plugin in ("16-mixed", "16-true", "bf16-true"):
+            automatic(plugin, ddp, net=net)
+            automatic(plugin, fsdp, net=net, configure_model=shard)
 
 
 def ddp_a_loss_that_shrinks():
@@ -559,7 +570,7 @@ SCENARIOS = [
     fsdp2_half_weights, eight_bits_and_stochastic_rounding, combined, a_spike_on_one_rank_is_skipped_on_both,
     checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2, the_audit_under_ddp,
     hooks_see_true_gradients, ddp_the_users_own_backwards, ddp_a_loss_that_shrinks,
-    fsdp2_holds_back_the_gradients_of_several_losses,
+    fsdp2_holds_back_the_gradients_of_several_losses, thin_edges,
 ]  # fmt: skip
 
 if __name__ == "__main__":
