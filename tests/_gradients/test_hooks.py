@@ -198,6 +198,20 @@ def test_a_function_that_has_kept_half_tensors_gets_half_gradients(one_host, pre
     one_host.compare(precision, forward=lambda self, x: Kernel.apply(self.net(x)))
 
 
+def test_a_function_that_is_seen_to_return_half_gets_scaled_gradients_from_then_on(one_host):
+    class Half(Clamp):
+        @staticmethod
+        def backward(ctx, grad):
+            sizes.append(float(grad.norm()))
+            return grad.half()
+
+    sizes = []
+    one_host.compare("16-mixed", 3, forward=lambda self, x: Half.apply(self.net(x)))
+    assert [ours / plain for plain, ours in zip(sizes[:3], sizes[3:], strict=True)] == pytest.approx(
+        [1, 1024, 1024], 0.01
+    )
+
+
 def test_a_function_that_casts_its_result_to_half_keeps_small_gradients(one_host):
     class Cast(torch.autograd.Function):
         @staticmethod

@@ -146,3 +146,20 @@ def test_the_temporal_fusion_transformer_in_float16():
 
     half, exact = fit("16-mixed"), fit(None)
     assert (half - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_temporal_fusion_transformers_forecasts_near_1000_keep_their_digits(thin_layers):
+    forecasting, pandas = pytest.importorskip("pytorch_forecasting"), pytest.importorskip("pandas")
+    rows = [dict(series=s, time=t, value=1000 + 10 * math.sin(t / 3 + s)) for s in range(2) for t in range(40)]
+    data = forecasting.TimeSeriesDataSet(
+        pandas.DataFrame(rows), "time", "value", ["series"], max_encoder_length=6, max_prediction_length=2,
+        time_varying_unknown_reals=["value"],
+    )  # fmt: skip
+    model = forecasting.TemporalFusionTransformer.from_dataset(data, hidden_size=16)
+    model.predict_step = lambda batch, *_: model(batch[0]).prediction
+    found, expected = (
+        Host("lightning.pytorch").trainer(plugin).predict(model, data.to_dataloader(train=False, batch_size=128))
+        for plugin in ("bf16-mixed", None)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.3)

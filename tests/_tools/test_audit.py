@@ -19,8 +19,8 @@ _, X, Y = (value.to(DEVICE) if torch.is_tensor(value) else value for value in ba
 
 class Variance(nn.Module):
     def forward(self, x):
-        x = x + 20
-        return (x - 20) / ((x * x).mean(1, keepdim=True) - x.mean(1, keepdim=True).square()).abs().add(0.1).sqrt()
+        x = x + 40
+        return (x - 40) / ((x * x).mean(1, keepdim=True) - x.mean(1, keepdim=True).square()).abs().add(0.1).sqrt()
 
 
 class Time(nn.Linear):
@@ -271,3 +271,21 @@ def test_the_callback_looks_again_later(one_host, capsys):
 def test_a_fit_that_is_shorter_than_the_audit_gets_one_at_its_end(one_host):
     one_host.fit("bf16-mixed", data=2, callbacks=[callback := one_host.ours.PrecisionAudit()])
     assert "over 2 batches" in str(callback.result)
+
+
+def test_a_preference_loss_that_is_exact_while_the_policy_equals_its_reference(one_host, capsys):
+    """Both models round alike until they differ. Then the difference of their large scores is lost."""
+
+    def loss(self, batch):
+        policy, reference = (model(batch[1]) for model in self.net)
+        return -nn.functional.logsigmoid(((policy - reference.detach()) * batch[2]).sum(1)).mean()
+
+    def net():
+        policy = nn.Sequential(mlp(), Fragile())
+        policy[1].shift = 100
+        return nn.ModuleList([policy, copy.deepcopy(policy).requires_grad_(False)])
+
+    callback = one_host.ours.PrecisionAudit(batches=1, every_n_steps=5)
+    one_host.fit("bf16-mixed", one_host.module(net, loss=loss), callbacks=[callback])
+    assert "the loss by 0.0%" in capsys.readouterr().out.split("Precision audit")[1]
+    assert callback.result.gradient_error > 0.05 and callback.result.keep_float32 == ["net.0.1", "net.1.1"]

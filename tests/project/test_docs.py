@@ -55,6 +55,7 @@ class Host(pl.LightningModule):
         if self.automatic_optimization:
             return self(x).square().mean()
         names = dict(self=self, critic=self, x=x.requires_grad_(), critic_loss=self(x).mean(), penalty=self(x).mean())
+        names["torch"] = torch
         names["encoder_optimizer"], names["decoder_optimizer"] = self.optimizers()
         self.manual_backward(self(x).mean())
         exec(self.inside, names)

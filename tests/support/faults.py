@@ -48,7 +48,7 @@ def with_loss(function):
 
 
 def bce(output, target):
-    return nn.functional.binary_cross_entropy((output + 9).sigmoid(), torch.zeros_like(target))
+    return nn.functional.binary_cross_entropy((output + 9).sigmoid_(), torch.zeros_like(target))
 
 
 AT_FAULT = "module 'net.1.1'"

@@ -51,7 +51,16 @@ def _float32(value: Any) -> Any:
 def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("dtype") in HALF:
         return cast(in_float32(operator, args, {**kwargs, "dtype": torch.float32}), kwargs["dtype"])
-    return operator(*map(_float32, args), **{name: _float32(value) for name, value in kwargs.items()})
+    args, kwargs = [*map(_float32, args)], {name: _float32(value) for name, value in kwargs.items()}
+    if not autograd.in_transform() or not (tensors := tensors_in(args, kwargs)):
+        return operator(*args, **kwargs)
+    # Each level of `torch.func` turns autocast on again, and must come to the same dtypes.
+    dtype = torch.get_autocast_dtype(device := tensors[0].device.type)
+    torch.set_autocast_dtype(device, torch.float32)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        torch.set_autocast_dtype(device, dtype)
 
 
 def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -79,13 +88,9 @@ def in_written_dtype(operator: Any, args: Any, kwargs: Any) -> Any:
 
 def rounded_once(operator: Any, args: Any, kwargs: Any) -> Any:
     """For one that works in place."""
-    if args[0].dtype not in HALF:
-        return (
-            operator(args[0], *cast(args[1:], args[0].dtype, HALF), **kwargs)
-            if args[0].is_floating_point()
-            else NotImplemented
-        )
-    return args[0].copy_(in_float32(operator, args, kwargs))
+    if args[0].dtype in HALF:
+        return args[0].copy_(in_float32(operator, args, kwargs))
+    return in_written_dtype(operator, args, kwargs)
 
 
 def _if_it_sums(sums: Rule, otherwise: Rule, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -96,12 +101,8 @@ def _if_it_sums(sums: Rule, otherwise: Rule, operator: Any, args: Any, kwargs: A
 def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, args: Any, kwargs: Any) -> Any:
     """Unless no value of its input can be used more than a few times."""
     source = args[0]
-    if (
-        source.dtype in HALF
-        and source.requires_grad
-        and torch.is_grad_enabled()
-        and most_uses(operator, args, kwargs) > FEW
-    ):
+    needs_grad = source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
+    if needs_grad and most_uses(operator, args, kwargs) > FEW:
         return operator(source.float(), *args[1:], **kwargs).to(source.dtype)
     return NotImplemented
 
@@ -109,6 +110,8 @@ def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, ar
 def _indices(operator: Any, args: Any, kwargs: Any) -> int:
     if operator.overloadpacket is torch.ops.aten.embedding and (_is_weight(args[0]) or True in args[4:]):
         return 0  # half weights see to their own sums, without a copy of the vocabulary, and sparse ones have none
+    if operator.overloadpacket is torch.ops.aten.gather:  # which would save the copy: of all logits, say
+        return int(args[2].size(args[1])) if args[2].ndim else 1
     return math.prod([index.numel() for index in tensors_in(args[1:]) if index.dtype is not torch.bool])
 
 
@@ -137,14 +140,16 @@ def product(operator: Any, args: Any, kwargs: Any) -> Any:
     if any([operand.layout is not torch.strided for operand in operands]):
         return in_float32(operator, args, kwargs)
     if any([operand.dtype is not torch.float32 or _is_weight(operand) for operand in operands]):
-        return _in_half_if_mixed(operator, operands, args, kwargs)
+        return _in_half(operator, operands, args, kwargs)
     has_constant = any([not operand.requires_grad and _is_one_matrix(operand) for operand in operands])
     is_cheap = any([operand.ndim < 2 or _is_thin(*operand.shape[-2:]) for operand in operands])
-    return operator(*args, **kwargs) if has_constant or is_cheap else NotImplemented
+    if has_constant or is_cheap:
+        return in_float32(operator, args, kwargs)
+    return _in_half(operator, operands, args, kwargs)
 
 
-def _in_half_if_mixed(operator: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
-    """For `tensordot`, which torch has no such rule for."""
+def _in_half(operator: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """torch does that, but not for `tensordot`."""
     if operator.overloadpacket is not torch.ops.aten.tensordot or torch.float64 in [one.dtype for one in operands]:
         return NotImplemented
     return operator(*cast(args, torch.get_autocast_dtype(operands[0].device.type)), **kwargs)
@@ -165,7 +170,7 @@ def _with_finite_mask(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
     if mask is None or mask.dtype is not torch.float32 or mask.is_nested:
         return NotImplemented
     dtype = torch.get_autocast_dtype(mask.device.type)
-    finite = torch.where(mask.isinf(), mask, mask.clamp(min=-_LARGEST[dtype] / 2))
+    finite = torch.where(mask.isinf(), mask, mask.clamp(min=torch.finfo(dtype).min / 2))
     place = autograd.argument_names(operator).index(name)
     args = (*args[:place], finite, *args[place + 1 :]) if place < len(args) else args
     args, kwargs = cast((args, kwargs | {name: finite} if name in kwargs else kwargs), dtype, (torch.float32, *HALF))

@@ -20,7 +20,8 @@ _HOSTS = (
     *("torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.algorithms."),
 )
 _tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-_work_in_half: "weakref.WeakSet[type]" = weakref.WeakSet()  # Functions that have shown so
+_return_half: "weakref.WeakSet[type]" = weakref.WeakSet()  # Functions that have been seen to
+_need_autocast: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 class _Hook:
@@ -78,13 +79,8 @@ def unwrap_hooks() -> None:
 
 
 def _has_half(*values: Any) -> bool:
-    return any(
-        [
-            getattr(value, "dtype", value) in HALF
-            for value in leaves(*values)
-            if isinstance(value, (Tensor, torch.dtype))
-        ]
-    )
+    dtypes = [value.dtype if isinstance(value, Tensor) else value for value in leaves(*values)]
+    return any([dtype is half for dtype in dtypes for half in HALF])
 
 
 def wrap_function(is_scaled: Callable[[], bool], kind: type, backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,22 +106,23 @@ def _eager(kind: type, backward: Callable[..., Any], context: Any, grads: Any) -
     """One that fails for mixed dtypes, before it has changed anything, runs again as its forward did."""
     if not isinstance(running := carried(), Running) or not (given := tensors_in(grads)):
         return backward(context, *grads)
-    if kind not in _work_in_half:
-        before = running.nested, [*map(version, given)]
+    before = running.nested, [*map(version, given)]
+    if not (kind in _need_autocast and running.dtype in HALF and _has_half(given, kept_by(context))):
         try:
-            if running.scale is None or _has_half(kept_by(context)):
+            if running.scale is None or kind in _return_half or _has_half(kept_by(context)):
                 return backward(context, *grads)
             with Visit(running).entered(given[0].device):
                 results = backward(context, *mapped(grads, lambda grad: made_true(grad, running.scale)))
             if _has_half(results):
-                _work_in_half.add(kind)
+                _return_half.add(kind)
             return mapped(results, lambda result: scaled_again(result, running.scale, given))
         except RuntimeError as error:
-            if not is_dtype_error(error) or before != (running.nested, [*map(version, given)]):
+            is_unchanged = before == (running.nested, [*map(version, given)])
+            if not (is_dtype_error(error) and is_unchanged and running.dtype in HALF):
                 raise
-    with torch.autocast(given[0].device.type, running.dtype if running.dtype in HALF else None, running.dtype in HALF):
+    with torch.autocast(given[0].device.type, running.dtype):
         results = backward(context, *grads)
-    _work_in_half.add(kind)
+    _need_autocast.add(kind)
     return results
 
 

@@ -56,6 +56,10 @@ def gradient_dtypes(node: Any) -> list[torch.dtype]:
     return [metadata.dtype for metadata in node._input_metadata]
 
 
+def in_transform() -> bool:
+    return bool(private("torch._C:_are_functorch_transforms_active")())
+
+
 def outside_transforms(tensor: Tensor) -> Tensor:
     """The tensor with all values that one stands for under `torch.func` or `is_grads_batched`."""
     functorch = private("torch._C:_functorch")
