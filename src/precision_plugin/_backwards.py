@@ -27,7 +27,7 @@ from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._policy import INIT_SCALE, Policy
 from precision_plugin._shims import callers, fsdp
 from precision_plugin._shims.autograd import nodes_made, tell_device_thread
-from precision_plugin._shims.entry_points import Call
+from precision_plugin._shims.backwards import Call
 from precision_plugin._shims.modules import is_distributed
 from precision_plugin._trees import mapped, tensors_in
 from precision_plugin._weights import sums
@@ -52,7 +52,7 @@ class Backwards:
         self._models, self._diagnosis, self._parameters = models, diagnosis, parameters
         self._knows_all, self._first_node = knows_all, 0
         self.reached: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # leaves, by id
-        self._plain_sizes: set[int] = set()  # of graphs in which every leaf was a parameter
+        self._plain_size = -1  # of the last graph, if each of its leaves was a parameter
 
     def note_forward(self) -> None:
         self._first_node = nodes_made()
@@ -63,9 +63,10 @@ class Backwards:
     ) -> Iterator[float]:
         """Surround a backward into the run's parameters, which all ranks run. Yield what to multiply its seeds by."""
         with ExitStack() as stack:
+            size = nodes_made() - self._first_node  # before any trial makes more
             scale, batch = self._scale_for(stack, call, loss_id), self._history.batch
             self._gradients.reclaim()
-            params, others = (self._reached_by(call, graph), []) if unscale else self._split(call)
+            params, others = (self._reached_by(call, graph), []) if unscale else self._split(call, size)
             gathered, held_back = fsdp.held_back(self._models) if self._ranks.sharded else (set(), list)
             if gathered:
                 params, others = ([p for p in some if id(p) not in gathered] for some in (params, others))
@@ -90,19 +91,18 @@ class Backwards:
             return self._parameters(*found)
         return found
 
-    def _split(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
+    def _split(self, call: Call, size: int) -> tuple[list[Tensor], list[Tensor]]:
         """The run's parameters, and the other leaves, such as an input that requires grad.
 
         Going through a large graph takes a twentieth of a batch's time on the host. Another leaf brings more nodes with
-        it, so that is done once for each size of graph.
+        it, so that is left out while each graph has as many as the one before.
         """
-        params, size = self._parameters(), nodes_made() - self._first_node
-        if not self._policy.is_scaled or size in self._plain_sizes:
+        params = self._parameters()
+        if not self._policy.is_scaled or size == self._plain_size:
             return params, []
         known = set(map(id, params))
         others = [leaf for leaf in Graph(call.outputs).leaves if id(leaf) not in known]
-        if size >= _MANY_NODES and not others:
-            self._plain_sizes.add(size)
+        self._plain_size = size if size >= _MANY_NODES and not others else -1
         self._meet(others)
         return params, others
 

@@ -25,7 +25,7 @@ from precision_plugin._gradients.running import Running
 from precision_plugin._gradients.scales import MAX_LOSS_IDS, OWN_ID, LossId, Scales
 from precision_plugin._gradients.stats import Clip, GradStats
 from precision_plugin._policy import Policy
-from precision_plugin._shims.entry_points import Call, carry
+from precision_plugin._shims.backwards import Call, carry
 from precision_plugin._step import set_up
 from precision_plugin._step.calls import Closure, StepOptions
 from precision_plugin._step.owner import Steps

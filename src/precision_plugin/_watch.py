@@ -20,7 +20,7 @@ from precision_plugin._gradients.running import note_retained
 from precision_plugin._policy import Policy
 from precision_plugin._shims import entry_points
 from precision_plugin._shims.autograd import is_recorded
-from precision_plugin._shims.entry_points import Call
+from precision_plugin._shims.backwards import Call, carried
 from precision_plugin._trees import tensors_in
 from precision_plugin.optim._stepping import parameters
 
@@ -114,7 +114,7 @@ def _backward(call: Call) -> Any:
     for tensor in tensors_in(call.inputs) if call.accumulate_grad else ():
         if not tensor.is_leaf and tensor.requires_grad:
             tensor.retain_grad()  # as autograd is about to, out of our sight
-    if (place := entry_points.carried()) is not None:
+    if (place := carried()) is not None:
         with autocast_disabled():
             return run_nested(place, call)
     graph = Graph(call.outputs)

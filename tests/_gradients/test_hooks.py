@@ -248,8 +248,9 @@ def test_a_run_leaves_torch_and_the_hooks_as_they_were():
         Host().fit("16-mixed", module, 1)
         assert looks() == before and all(one != other for one, other in zip(module.seen[0], before, strict=True))
     """
+    paths = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
     subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(program)], check=True, env={**os.environ, "PYTHONPATH": TESTS}
+        [sys.executable, "-c", textwrap.dedent(program)], check=True, env={**os.environ, "PYTHONPATH": paths}
     )
 
 

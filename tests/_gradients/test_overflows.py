@@ -129,6 +129,12 @@ def test_a_buffer_that_an_overflow_made_non_finite_goes_back(one_host, precision
     assert run.plugin.skipped_steps == 1 and run.module.net.count == 6
 
 
+def test_a_buffer_that_changes_its_size_in_a_batch_that_overflows(one_host):
+    grow = lambda self, mean: self.codes.resize_(len(self.codes) + 1, 4).zero_()  # noqa: E731
+    run = one_host.fit("16-mixed", one_host.module(lambda: Codebook(grow, 2), overflows=[1]), 3)
+    assert run.plugin.skipped_steps == 1 and run.module.net.codes.shape == (5, 4)
+
+
 def test_a_buffer_that_stayed_finite_keeps_what_the_batch_wrote(one_host):
     run = one_host.fit("16-mixed", one_host.module(lambda: Codebook(UPDATES["in place"], 2), overflows=[1]), 3)
     assert run.plugin.skipped_steps == 1 and run.module.net.count == 3

@@ -46,7 +46,7 @@ ATTRIBUTES = {
     "lightning_fabric.utilities.optimizer": "_optimizer_to_device",
     "lightning_fabric.wrappers": "_in_fabric_backward",
 }
-IN_NEWER_TORCH = {"_fsdp_param_groups", "_remove_obj_from_tls"}
+IN_NEWER_TORCH = {"_fsdp_param_groups"}
 PYTHONS = {"_replace", "_getframe"}
 
 SOURCE = ROOT / "src/precision_plugin"

@@ -89,14 +89,14 @@ def _keep(undo: Undo, places: list[tuple[nn.Module, str]], found_inf: Callable[[
     groups = defaultdict(list)
     for module, name in places:
         buffer = buffer_table(module)[name]
-        groups[buffer.device, buffer.dtype].append((weakref.ref(module), name, buffer))
+        groups[buffer.device, buffer.dtype].append((weakref.ref(module), name, buffer.shape, buffer))
     saved = [(group, packed([buffer for *_, buffer in group])) for group in groups.values()]
 
     @torch.no_grad()
     def restore() -> None:
         if (overflowed := found_inf()) is False:
             return
-        copies = [([_successor(*place) for place in group], before) for group, before in saved]
+        copies = [([_successor(before, *place[:3]) for place in group], before) for group, before in saved]
         lost = [(old.isfinite() & ~packed(now).isfinite()).any() for now, old in copies if old.is_floating_point()]
         is_lost = torch.stack([flag.to(lost[0].device) for flag in lost]).any()
         put_back(copies, is_lost & (overflowed.to(is_lost.device) if isinstance(overflowed, Tensor) else overflowed))
@@ -104,7 +104,8 @@ def _keep(undo: Undo, places: list[tuple[nn.Module, str]], found_inf: Callable[[
     undo.callback(restore)
 
 
-def _successor(module: "weakref.ref[nn.Module]", name: str, old: Tensor) -> Tensor:
-    new = None if (owner := module()) is None else buffer_table(owner).get(name)
-    fits = _is_copyable(new) and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)  # type: ignore[union-attr]
-    return new if fits else old  # type: ignore[return-value]
+def _successor(like: Tensor, module: "weakref.ref[nn.Module]", name: str, shape: torch.Size) -> Any:
+    """The buffer of that name, or else a tensor that takes its place in the packed copy."""
+    new: Any = None if (owner := module()) is None else buffer_table(owner).get(name)
+    fits = _is_copyable(new) and (new.shape, new.dtype, new.device) == (shape, like.dtype, like.device)
+    return new if fits else like.new_zeros(shape)

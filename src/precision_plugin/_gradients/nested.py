@@ -5,7 +5,7 @@ from typing import Any
 from precision_plugin._gradients.graph import Graph
 from precision_plugin._gradients.running import Running, Visit, made_true
 from precision_plugin._gradients.tensors import true_afterwards
-from precision_plugin._shims.entry_points import Call
+from precision_plugin._shims.backwards import Call
 from precision_plugin._trees import mapped, tensors_in
 
 

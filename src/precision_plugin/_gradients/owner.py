@@ -30,7 +30,7 @@ from precision_plugin._gradients.stats import Clip, Flag, GradStats, unless
 from precision_plugin._gradients.tensors import fill, rescale, summed_in_float32, true_afterwards, values, with_grads
 from precision_plugin._kernels.backend import LARGEST, Control
 from precision_plugin._policy import Policy
-from precision_plugin._shims.entry_points import carried
+from precision_plugin._shims.backwards import carried
 from precision_plugin._shims.tensors import on_stored, unobserved, version
 from precision_plugin._weights.store import widen_grad
 from precision_plugin.optim._stepping import parameters

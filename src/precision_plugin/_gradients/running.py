@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin._gradients.marks import new_mark
-from precision_plugin._shims.entry_points import carried, carry
+from precision_plugin._shims.backwards import carried, carry
 from precision_plugin._shims.tensors import force_grad, is_view, local, on_stored
 from precision_plugin._trees import widened
 

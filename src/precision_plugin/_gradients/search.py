@@ -17,7 +17,7 @@ from precision_plugin._gradients.running import Running
 from precision_plugin._gradients.scales import FAINT, TARGET, raised
 from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._shims.autograd import is_selectively_checkpointed, outside_transforms
-from precision_plugin._shims.entry_points import Call
+from precision_plugin._shims.backwards import Call
 from precision_plugin._shims.fsdp import is_fully_sharded
 from precision_plugin._shims.modules import own_buffers
 from precision_plugin._shims.tensors import unobserved

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from precision_plugin._gradients.running import Running, Visit, made_true, scaled_again
-from precision_plugin._shims.entry_points import Table, carried, kept_by
+from precision_plugin._shims.backwards import carried
+from precision_plugin._shims.entry_points import Table, kept_by
 from precision_plugin._shims.tensors import version
 from precision_plugin._trees import HALF, leaves, mapped, tensors_in
 from precision_plugin._weights.true_weights import is_dtype_error

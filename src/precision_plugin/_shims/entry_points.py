@@ -2,9 +2,9 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,51 +12,9 @@ from torch.autograd import Function
 from torch.autograd.graph import get_gradient_edge
 
 from precision_plugin._shims import private
-from precision_plugin._trees import widened
+from precision_plugin._shims.backwards import Call
 
 Table = dict[int, Callable[..., Any]]  # the hooks of one kind on a tensor or node
-_KEY = "precision_plugin"
-
-
-class Call(NamedTuple):
-    """One backward, as `Tensor.backward`, `torch.autograd.grad` and `torch.func` hand it to autograd."""
-
-    outputs: tuple[Any, ...]  # tensors, or edges of the graph
-    seeds: tuple[Tensor | None, ...]
-    retain_graph: bool
-    create_graph: bool
-    inputs: tuple[Any, ...]
-    allow_unreachable: bool
-    accumulate_grad: bool
-
-    @staticmethod
-    def of(loss: Tensor, inputs: list[Any]) -> "Call":
-        return Call((loss,), (), False, False, tuple(inputs), True, True)
-
-    def run(self, scale: float = 1.0) -> Any:
-        """Without seeds, the one output must be a single number."""
-        with torch.enable_grad():
-            given = self.seeds or [one.new_ones(()).view(one.shape) for one in self.outputs]
-            seeds = [seed if seed is None or scale == 1.0 else widened(seed) * scale for seed in given]
-        return private("torch.autograd.graph:_engine_run_backward")(self.outputs, tuple(seeds), *self[2:])
-
-
-def carried() -> Any:
-    """What `carry` has set, in this thread or in the one that started the backward which this thread works on."""
-    return private("torch._C:_get_obj_in_tls")(_KEY) if private("torch._C:_is_key_in_tls")(_KEY) else None
-
-
-@contextmanager
-def carry(value: object) -> Iterator[None]:
-    stash, before = private("torch._C:_stash_obj_in_tls"), carried()
-    stash(_KEY, value)
-    try:
-        yield
-    finally:
-        if before is None and hasattr(torch._C, "_remove_obj_from_tls"):  # a thread may hang at its end otherwise
-            torch._C._remove_obj_from_tls(_KEY)
-        else:
-            stash(_KEY, before)
 
 
 def _replace(undo: ExitStack, owner: Any, name: str, new: Any) -> None:
@@ -138,7 +96,11 @@ def wrap_functions(undo: ExitStack, wrap: Callable[[type, Any], Any]) -> None:
 
     def adopt(kind: type, /, **_: Any) -> None:
         name = "backward" if "backward" in vars(kind) else "vjp"
-        if name in vars(kind) and kind not in wrapped and not kind.__module__.startswith(("torch.", f"{_KEY}.")):
+        if (
+            name in vars(kind)
+            and kind not in wrapped
+            and not kind.__module__.startswith(("torch.", "precision_plugin."))
+        ):
             wrapped[kind] = name
             setattr(kind, name, staticmethod(wrap(kind, getattr(kind, name))))
 

@@ -1,5 +1,6 @@
 """Wraps a method of one object, for what no hook can do."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ class Wrapped:
     @property
     def __wrapped__(self) -> Any:
         inherited: Any = getattr(type(self._owner()), self._name, None)
-        return self.earlier or (inherited and inherited.__get__(self._owner()))
+        return self.earlier or (inherited and functools.partial(inherited, self._owner()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.around(self._owner(), self.__wrapped__, *args, **kwargs)

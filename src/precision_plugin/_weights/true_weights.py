@@ -373,7 +373,7 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
         # The copy that a graph joins would take the write. A transpose is mostly for a product, and stays in the graph.
         is_fixed = torch.is_grad_enabled() and ours[0].requires_grad
         may_write = role == "DETACH" and (function is not Tensor.detach or not torch.is_grad_enabled())
-        may_write = may_write or (role == "VIEW" and bool(weights) and not is_fixed and not _is_transpose(function))
+        may_write = may_write or (role == "VIEW" and len(weights) > 0 and not is_fixed and not _is_transpose(function))
         is_view = any([isinstance(t, _View) for t in ours])
         if not (writes or may_write or is_view or role in ("SET_DATA", "SET_GRAD", "DIFFERENTIATE")):
             shows_half = not weights or isinstance(weights[0], ApexWeight)
