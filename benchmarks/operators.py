@@ -21,7 +21,7 @@ from support import operators
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help="as OpInfo names them; default: all")
-    parser.add_argument("--samples", type=int, default=12, help="of each operator in OpInfo")
+    parser.add_argument("--samples", type=int, default=8, help="of each operator in OpInfo")
     parser.add_argument("--plugin-only", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

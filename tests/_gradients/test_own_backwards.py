@@ -87,6 +87,15 @@ def test_grad_is_true_wherever_it_is_read(one_host, precision, clip, place):
     assert_near(run.module.seen, oracle.module.seen, 0.03)
 
 
+@pytest.mark.both
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+def test_grad_is_true_and_clipped_after_the_fit(one_host, precision):
+    runs = one_host.compare(precision, trainer=dict(gradient_clip_val=0.05))
+    found, expected = ([p.grad for p in run.module.parameters()] for run in runs)
+    assert {(type(grad), grad.dtype) for grad in found} == {(torch.Tensor, torch.float32)}
+    assert_near(found, expected, 0.03)
+
+
 def test_gradients_that_are_views_of_the_users_own_buffer(one_host):
     def on_train_start(self):
         self.flat = torch.zeros(sum(p.numel() for p in self.parameters()), device=self.device)

@@ -6,6 +6,7 @@ runs as it is, with one tensor at a time in half precision, with all of them, wi
 
 A result is off if it lies further from float32's than ROUNDINGS times the rounding error of the coarsest half dtype in
 the call, relative to its norm. It is not if that is no more than such a rounding of the inputs does in float32.
+There is no loss scale here, so a value below the half dtype's range counts as rounded to zero.
 """
 
 import contextlib
@@ -166,7 +167,7 @@ def _seed(output):
     return (1 + torch.arange(output.numel(), device=output.device) % 4 / 2).to(output.dtype).view(output.shape)
 
 
-def _errors(found, expected):
+def _errors(found, expected, dtype):
     for one, other in zip(found, expected, strict=False):
         if one is None or other is None or one.shape != other.shape:
             yield 0.0
@@ -174,7 +175,7 @@ def _errors(found, expected):
         limit = torch.finfo(one.dtype)
         one, other = (tensor.detach().to_dense().cpu().double() for tensor in (one, other))
         held = other.abs() <= limit.max  # a result that its own dtype cannot hold is rounded to infinity
-        size = other[held].norm().clamp(min=limit.tiny * max(1, other.numel()) ** 0.5)
+        size = other[held].norm().clamp(min=max(limit.tiny, torch.finfo(dtype).tiny) * max(1, other.numel()) ** 0.5)
         yield float(((one - other)[held].norm() / size).nan_to_num(torch.inf, torch.inf))
 
 
@@ -193,7 +194,7 @@ def _fault(function, leaves, layout, halves, forward, dtype, has_values):
     except Exception as error:
         return True, f"{type(error).__name__}: {error}".splitlines()[0]
     rounding = max(torch.finfo(one).eps / 2 for one in (dtype, *halves.values()))
-    errors = list(_errors(found, expected)) if has_values else []
+    errors = list(_errors(found, expected, dtype)) if has_values else []
     if max(errors, default=0) <= ROUNDINGS * rounding:
         return None
     allowed = [rounding] * len(errors)
@@ -204,7 +205,7 @@ def _fault(function, leaves, layout, halves, forward, dtype, has_values):
         ]
         with contextlib.suppress(Exception):
             allowed = list(
-                map(max, allowed, _errors(_run(function, moved, layout, torch.enable_grad, backward), expected))
+                map(max, allowed, _errors(_run(function, moved, layout, torch.enable_grad, backward), expected, dtype))
             )
     off = [error for error, limit in zip(errors, allowed, strict=True) if error > ROUNDINGS * limit]
     return (False, f"off by {max(off) / rounding:.3g} roundings") if off else None

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._shims.tensors import as_stored, is_view, on_stored
+from precision_plugin._shims import callers
+from precision_plugin._shims.tensors import as_stored, on_stored, owns_its_memory
 from precision_plugin._trees import tensors_in
 
 
@@ -32,16 +33,12 @@ def new_mark(on_touch: Callable[[Tensor], None]) -> type[Tensor]:
     return Gradient
 
 
-def can_mark(grad: Any) -> bool:
-    """A view, such as DDP's of its bucket, can be read under another name. A shard has a class of its own."""
-    return type(grad) is Tensor and not (is_view(grad) or grad.is_sparse or grad.requires_grad)
-
-
 class Marks:
     """Those on the gradients of some parameters, all at once."""
 
     def __init__(self, on_touch: Callable[[], None]) -> None:
-        self._mark = new_mark(lambda _: on_touch())
+        # A Trainer moves the module to the host before the run ends, when float32 gradients would add to its peak.
+        self._mark = new_mark(lambda _: None if callers.is_module_cpu() else on_touch())
         self._params: list[Tensor] = []
         self._grads: list[weakref.ref[Tensor]] = []
 
@@ -50,9 +47,12 @@ class Marks:
 
     @on_stored
     def put(self, params: list[Any]) -> bool:
-        """Say whether all could be marked. If not, none is."""
+        """Say whether all could be marked. If not, none is.
+
+        A view, such as DDP's of its bucket, can be read under another name. A shard has a class of its own.
+        """
         grads = [p.grad for p in params]
-        if not all(map(can_mark, grads)):
+        if not all(map(owns_its_memory, grads)):
             return False
         self._params, self._grads = params, list(map(weakref.ref, grads))
         for grad in grads:

@@ -58,6 +58,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def owns_its_memory(value: Any) -> bool:
+    """Whether it is a plain, dense tensor outside any graph, whose values can be reached only through itself."""
+    return type(value) is Tensor and not (value._is_view() or value.is_sparse or value.requires_grad)
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that it is a view of, or else itself."""
     return tensor if (base := tensor._base) is None else base

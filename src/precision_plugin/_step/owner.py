@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._forward.regions import autocast_disabled, drop_casts
-from precision_plugin._gradients.marks import can_mark
 from precision_plugin._gradients.owner import Gradients, Owed
 from precision_plugin._gradients.stats import Clip, GradStats, unless
 from precision_plugin._gradients.tensors import rescale, with_grads
@@ -29,6 +28,7 @@ from precision_plugin._kernels.rules import Rule
 from precision_plugin._policy import Policy
 from precision_plugin._shims.autograd import in_backward
 from precision_plugin._shims.optimizers import keep_innermost, step_hooks, takes_hooks
+from precision_plugin._shims.tensors import owns_its_memory
 from precision_plugin._step import set_up
 from precision_plugin._step.calls import Closure, Record, StepCall, StepOptions, no_closure
 from precision_plugin._step.foreign import ForeignStep, Overflow
@@ -277,7 +277,7 @@ class Steps:
         """They write the true gradients back only where that is free, or where no mark could put it off."""
         gradients, params, clip = self._gradients, call.params, call.clip
         backend = backend_for(stats.measured.device, next(iter(call.rules.values())))
-        pays = backend.unscales_in_place or not all(map(can_mark, [p.grad for p in with_grads(params[:1])]))
+        pays = backend.unscales_in_place or not all(map(owns_its_memory, [p.grad for p in with_grads(params[:1])]))
         writes = pays and self._policy.precision != "16-true" and call.kernels_can_write_grads()  # none fits float16
         call.control = Control(stats.measured, stats.unscale, *clip, write_grads=writes)
         if writes:

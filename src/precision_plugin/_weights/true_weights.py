@@ -26,6 +26,7 @@ from precision_plugin._shims.tensors import (
     as_shown,
     as_stored,
     is_view_of,
+    owns_its_memory,
     unobserved,
     with_version_of,
 )
@@ -317,8 +318,10 @@ def give_back(p: Tensor, value: Tensor) -> None:
         vars(p)[STORE].let_go(p)
     for name in [name for name in vars(p) if name.startswith("_amp_")]:
         del vars(p)[name]
-    if p.grad is not None:
-        p.grad = p.grad.to(p.dtype)
+    if owns_its_memory(grad := p.grad):
+        grad.data = grad.to(p.dtype)  # type: ignore[union-attr]  # user code may have kept the object
+    elif grad is not None:
+        p.grad = grad.to(p.dtype)
 
 
 def _with_loaded(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
