@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin import _kernels
+from precision_plugin._gradients.stats import Flag, either
 from precision_plugin._kernels import layouts
 from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._shims.modules import buffer_table, own_buffers
@@ -18,8 +19,6 @@ from precision_plugin._undo import Undo, is_whole, put_back
 
 _SMALL = 2**16  # values. A buffer of this size is copied before every batch, written or not
 _WATCHED = 2  # batches in which a large buffer is copied, to learn whether it is written
-
-Flag = Tensor | bool
 
 
 class _Large(NamedTuple):
@@ -51,7 +50,7 @@ class Buffers:
             elif module.training:
                 statistics += filter(is_whole, own_buffers(module))
         if statistics:
-            undo.keep_buffers(statistics, lambda: _either(_is_not_finite(statistics), found_inf()))
+            undo.keep_buffers(statistics, lambda: either(_is_not_finite(statistics), found_inf()))
         if any([buffer_table(module)[name].is_floating_point() for module, name in places]):
             _keep(undo, places, found_inf)
 
@@ -77,10 +76,6 @@ def _compare(known: dict[str, _Large], name: str, before: Tensor) -> None:
 
 def _is_not_finite(buffers: list[Tensor]) -> Tensor:
     return _kernels.measure([buffer for buffer in buffers if buffer.is_floating_point()])[0, LARGEST] == math.inf
-
-
-def _either(one: Tensor, other: Flag) -> Tensor:
-    return one | (other.to(one.device) if isinstance(other, Tensor) else other)
 
 
 @torch.no_grad()

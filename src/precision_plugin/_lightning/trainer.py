@@ -169,10 +169,8 @@ class TrainerPlugin(PluginBase):
         looks = automatic and self._user_overrides(model, BEFORE_STEP)
         clips_plainly = automatic and not (looks and self._user_overrides(model, CLIPPING))
         has_closure = closure is not self._lightning.core.optimizer.do_nothing_closure
-        may_differ = (
-            not automatic or not has_closure or looks or self._user_overrides(model, (*AFTER_BACKWARD, "backward"))
-        )
-        may_differ = may_differ or model.trainer.accumulate_grad_batches > 1
+        runs_user_code = looks or self._user_overrides(model, (*AFTER_BACKWARD, "backward"))
+        may_differ = not automatic or not has_closure or runs_user_code or model.trainer.accumulate_grad_batches > 1
 
         def evaluate() -> Any:
             run.in_optimizer_step = True

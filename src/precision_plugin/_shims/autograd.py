@@ -15,8 +15,13 @@ ACCUMULATOR = private("torch._C:_functions.AccumulateGrad")  # the autograd node
 TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 
 
+def running_backward() -> int:
+    """The id of the one that this thread works on, or -1."""
+    return int(private("torch._C:_current_graph_task_id")())
+
+
 def in_backward() -> bool:
-    return bool(private("torch._C:_current_graph_task_id")() != -1)
+    return running_backward() != -1
 
 
 def in_python_backward() -> bool:

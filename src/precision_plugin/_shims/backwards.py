@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin._shims import private
+from precision_plugin._shims.autograd import running_backward
 from precision_plugin._trees import widened
 
 
@@ -43,19 +44,15 @@ class _Thread(threading.local):
 _thread, _by_backward = _Thread(), dict[int, Any]()
 
 
-def _running_backward() -> int:
-    return int(private("torch._C:_current_graph_task_id")())
-
-
 def carried() -> Any:
     """What `carry` has set, in this thread or in the one that started the backward which this thread works on."""
-    (set_in, value), running = _thread.latest, _running_backward()
+    (set_in, value), running = _thread.latest, running_backward()
     return value if set_in == running else _by_backward.get(running, value)
 
 
 @contextmanager
 def carry(value: object) -> Iterator[None]:
-    before, _thread.latest = _thread.latest, (_running_backward(), value)
+    before, _thread.latest = _thread.latest, (running_backward(), value)
     try:
         yield
     finally:
@@ -71,7 +68,7 @@ def _passed_on(outputs: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     ids = set()
 
     def note(_: object) -> None:
-        ids.add(running := _running_backward())
+        ids.add(running := running_backward())
         _by_backward[running] = value
 
     with ExitStack() as stack:

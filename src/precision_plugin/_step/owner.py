@@ -254,11 +254,8 @@ class Steps:
         to_round = self._weights.settle_masters(call.params)
         only_kernels = call.only_kernels_see_grads()
         can_clip = not call.has_rule_that_clips() or (own_rule and not call.clip.max_value)  # one norm serves both
-        update = (
-            self._plan(call, call.optimizer, own_rule)
-            if only_kernels and can_clip and own_rule and not to_round
-            else None
-        )
+        fuses = only_kernels and can_clip
+        update = self._plan(call, call.optimizer, own_rule) if fuses and own_rule and not to_round else None
         stats = self._measure(call, update)
         if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)
@@ -266,7 +263,7 @@ class Steps:
             call.control = None
             if call.can_abort:
                 raise Overflow
-        elif only_kernels and can_clip:
+        elif fuses:
             self._leave_to_kernels(call, stats)
         else:
             gradients.unscale_and_clip(call.params, stats, call.clip)
