@@ -161,6 +161,15 @@ def test_the_norm_is_right_where_squares_leave_float32(device, size):
     assert float(p.detach().double().norm()) == pytest.approx(min(1.0, float(norm)), rel=1e-5, abs=0)
 
 
+@pytest.mark.both
+def test_a_clip_lets_no_more_through_where_the_squares_overflow(device):
+    p = Parameter(torch.zeros(20011, device=device))
+    p.grad = torch.randn_like(p) * 1e25
+    with torch.no_grad():
+        Update(FusedSGD([p], lr=1.0), SGD).run(Control(_kernels.measure([p.grad])[0], max_norm=1.0))
+    assert 0.1 < float(p.detach().double().norm()) < 1.001
+
+
 @pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, "unaligned"), (torch.bfloat16, "plain")])
 def test_the_norm_depends_on_the_gradients_alone(device, dtype, layout):
     """The step after a resume may measure them without the weights at hand, and must find the same bits."""
