@@ -21,19 +21,19 @@ from precision_plugin._gradients.graph import Graph
 from precision_plugin._gradients.owner import Gradients
 from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.running import Running, made_true
-from precision_plugin._gradients.scales import FAINT, LossId, Scales
+from precision_plugin._gradients.scales import FAINT, TARGET, LossId, Scales
 from precision_plugin._gradients.tensors import rescale, true_afterwards
 from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._policy import INIT_SCALE, Policy
 from precision_plugin._shims import callers, fsdp
-from precision_plugin._shims.autograd import nodes_made, tell_device_thread
+from precision_plugin._shims.autograd import tell_device_thread
 from precision_plugin._shims.backwards import Call
 from precision_plugin._shims.modules import is_distributed
 from precision_plugin._trees import mapped, tensors_in
 from precision_plugin._weights import sums
 
 _HARMLESS = {sums.NODE, "BackwardHookFunctionBackward"}  # nodes in Python that only pass gradients on
-_MANY_NODES = 256
+_COMPILED = "CompiledFunctionBackward"
 
 
 class Backwards:
@@ -50,12 +50,8 @@ class Backwards:
         """`parameters` gives all of the run's, and its own arguments. With `knows_all`, the host steps no others."""
         self._policy, self._gradients, self._history, self._ranks = policy, gradients, gradients.history, ranks
         self._models, self._diagnosis, self._parameters = models, diagnosis, parameters
-        self._knows_all, self._first_node = knows_all, 0
+        self._knows_all = knows_all
         self.reached: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # leaves, by id
-        self._plain_size = -1  # of the last graph, if each of its leaves was a parameter
-
-    def note_forward(self) -> None:
-        self._first_node = nodes_made()
 
     @contextmanager
     def shared(
@@ -63,10 +59,9 @@ class Backwards:
     ) -> Iterator[float]:
         """Surround a backward into the run's parameters, which all ranks run. Yield what to multiply its seeds by."""
         with ExitStack() as stack:
-            size = nodes_made() - self._first_node  # before any trial makes more
             scale, batch = self._scale_for(stack, call, loss_id), self._history.batch
             self._gradients.reclaim()
-            params, others = (self._reached_by(call, graph), []) if unscale else self._split(call, size)
+            params, others = (self._reached_by(call, graph), []) if unscale else self._split(call)
             gathered, held_back = fsdp.held_back(self._models) if self._ranks.sharded else (set(), list)
             if gathered:
                 params, others = ([p for p in some if id(p) not in gathered] for some in (params, others))
@@ -91,18 +86,13 @@ class Backwards:
             return self._parameters(*found)
         return found
 
-    def _split(self, call: Call, size: int) -> tuple[list[Tensor], list[Tensor]]:
-        """The run's parameters, and the other leaves, such as an input that requires grad.
-
-        Going through a large graph takes a twentieth of a batch's time on the host. Another leaf brings more nodes with
-        it, so that is left out while each graph has as many as the one before.
-        """
+    def _split(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
+        """The run's parameters, and the other leaves, such as an input that requires grad."""
         params = self._parameters()
-        if not self._policy.is_scaled or size == self._plain_size:
+        if not self._policy.is_scaled:
             return params, []
         known = set(map(id, params))
         others = [leaf for leaf in Graph(call.outputs).leaves if id(leaf) not in known]
-        self._plain_size = size if size >= _MANY_NODES and not others else -1
         self._meet(others)
         return params, others
 
@@ -130,17 +120,31 @@ class Backwards:
         with self._trials(call, Graph(call.outputs)) as trial:
             return scale > 1.0 if trial is None else trial(self._policy.min_scale) < math.inf
 
-    def _search(self, call: Call, graph: Graph, start: float, scales: Scales) -> float | None:
+    def _search_with_care(self, call: Call, graph: Graph, start: float, scales: Scales) -> float:
+        """Where the backward cannot be repeated. A compiled graph still bears trials, if they come first.
+
+        Else the trials stop in front of the nodes that must run once, and those get gradients near 1.
+        """
+        harmless = self._harmless() | (set() if is_distributed() else {_COMPILED})
+        if (found := self._search(call, graph, start, scales, harmless)) is not None:
+            return found
+        part = call._replace(inputs=graph.edges_into(graph.python_nodes - self._harmless()))
+        found = self._search(part, graph, start, scales, graph.python_nodes) or start
+        return max(found / TARGET, start) if found > start else found
+
+    def _search(
+        self, call: Call, graph: Graph, start: float, scales: Scales, harmless: set[str] | None = None
+    ) -> float | None:
         if search.largest(call.outputs) < math.inf:
             # Out of memory, or a graph that refuses. If the real backward fails too, it says why.
-            with suppress(RuntimeError), self._trials(call, graph) as trial:
+            with suppress(RuntimeError), self._trials(call, graph, harmless) as trial:
                 return trial and search.fitting_scale(trial, start, scales.policy.min_scale, scales.policy.max_scale)
         return None
 
     @contextmanager
-    def _trials(self, call: Call, graph: Graph) -> Iterator[search.Trial | None]:
+    def _trials(self, call: Call, graph: Graph, harmless: set[str] | None = None) -> Iterator[search.Trial | None]:
         modules = [module for root in self._models for module in root.modules()]
-        with self._outside_autocast(), search.trials(call, graph, modules, self._harmless()) as trial:
+        with self._outside_autocast(), search.trials(call, graph, modules, harmless or self._harmless()) as trial:
             yield trial
 
     def _harmless(self) -> set[str]:
@@ -176,7 +180,9 @@ class Backwards:
         scales, site = self._history.own_scales, callers.place_in_user_code()
         can_repeat = not (call.accumulate_grad or graph.python_nodes - self._harmless())
         start = scales.to_search_from(site) if site in scales.states else INIT_SCALE
-        if start is not None or call.accumulate_grad:
+        if start is not None and graph.python_nodes - self._harmless():
+            scales.found(site, self._search_with_care(call, graph, scales.get(site), scales))
+        elif start is not None or call.accumulate_grad:
             scales.found(site, self._search(call, graph, start or scales.get(site), scales) or scales.get(site))
         scale, call = scales.get(site), call._replace(retain_graph=call.retain_graph or can_repeat)
         results, largest, has_hooks = self._run(call, scale, leaves)

@@ -84,10 +84,13 @@ class Engine:
             if model is None:  # a whole training step, in which a bare `optimizer.step()` may raise
                 stack.callback(self._steps.reset)
                 stack.enter_context(self.training(OWN_ID))
-                self._backwards.note_forward()
             else:
                 stack.enter_context(autocast_rules.applied())
-            yield stack.enter_context(self._diagnosis.forward(model, inputs))
+            yield functools.partial(self._after_forward, stack.enter_context(self._diagnosis.forward(model, inputs)))
+
+    def _after_forward(self, diagnose: Callable[[Any], None], output: Any) -> None:
+        _watch.claim(self, output)
+        diagnose(output)
 
     def _begin_batch(self) -> None:
         if self._history.batch.steps:  # a module's own `optimizer_step` has stepped the bare optimizer

@@ -4,7 +4,8 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -18,13 +19,15 @@ from precision_plugin._gradients.graph import Graph
 from precision_plugin._gradients.nested import run_nested
 from precision_plugin._gradients.running import note_retained
 from precision_plugin._policy import Policy
-from precision_plugin._shims import entry_points
-from precision_plugin._shims.autograd import is_recorded
+from precision_plugin._shims import callers, entry_points
+from precision_plugin._shims.autograd import is_recorded, outside_checkpoint
 from precision_plugin._shims.backwards import Call, carried
+from precision_plugin._shims.tensors import base_of
 from precision_plugin._trees import tensors_in
 from precision_plugin.optim._stepping import parameters
 
 Handler = Callable[[Call, Graph], Any]
+_CLAIM = "precision_plugin"  # a key in a node's metadata
 
 
 class Run(Protocol):
@@ -52,7 +55,7 @@ class _Wrappers:
         entry_points.route_backwards(undo, _backward)
         entry_points.watch_hooks(undo, user_code.wrap_hook, note_retained)
         entry_points.watch_zero_grad(undo, _after_zero_grad)
-        entry_points.keep_hooks_out_of_graphs(undo, _any_is_scaled)
+        entry_points.keep_out_of_graphs(undo, _any_is_scaled)
         entry_points.wrap_functions(undo, functools.partial(user_code.wrap_function, _any_is_scaled))
 
 
@@ -77,6 +80,19 @@ def hold(run: Run, params: Iterable[Tensor]) -> None:
 def let_go(run: Run) -> None:
     with _lock:
         _runs.pop(run, None)
+
+
+def claim(run: Run, outputs: Any) -> None:
+    """A backward through these is the run's, also if it reaches no parameter, as through a frozen model."""
+    for output in tensors_in(outputs):
+        if (node := base_of(output).grad_fn) is not None:
+            node.metadata[_CLAIM] = weakref.ref(run)  # type: ignore[index]
+
+
+def _run_of(graph: Graph) -> Run | None:
+    runs = _all_runs()
+    claimants = (ref() for node in graph.nodes if (ref := node.metadata.get(_CLAIM)))
+    return next(chain((run for run in runs if run.reaches(graph.leaves)), filter(runs.__contains__, claimants)), None)
 
 
 def wrap_hooks_of(leaves: Iterable[Tensor]) -> None:
@@ -109,19 +125,19 @@ def _any_is_scaled() -> bool:
 
 
 def _backward(call: Call) -> Any:
-    if is_recorded(call.outputs, call.create_graph):
+    if is_recorded(call.outputs):
         return call.run()
     for tensor in tensors_in(call.inputs) if call.accumulate_grad else ():
         if not tensor.is_leaf and tensor.requires_grad:
             tensor.retain_grad()  # as autograd is about to, out of our sight
-    if (place := carried()) is not None:
+    if (place := carried()) is not None and (call.accumulate_grad or not callers.is_repeated_forward()):
         with autocast_disabled():
             return run_nested(place, call)
     graph = Graph(call.outputs)
-    if _thread.inside:
-        return _thread.inside[-1](call, graph)
-    run = next((run for run in _all_runs() if run.reaches(graph.leaves)), None)
-    return call.run() if run is None else run.own_backward(call, graph)
+    with outside_checkpoint() if call.create_graph and _any_is_scaled() else nullcontext():
+        if _thread.inside:
+            return _thread.inside[-1](call, graph)
+        return call.run() if (run := _run_of(graph)) is None else run.own_backward(call, graph)
 
 
 @torch.compiler.disable

@@ -123,7 +123,7 @@ def test_a_gradient_that_is_replaced_unread_within_a_window(one_host):
 def test_an_input_of_a_large_graph_that_requires_grad_only_later(one_host, precision):
     def loss(self, batch):
         self.x = y = batch[1].clone().requires_grad_(batch[0] > 2)
-        y = self(y).float()
+        y = self(y + self.net[0].weight[0]).float()  # which makes the same nodes in any batch
         for _ in range(300):
             y = y + 0.0
         return mse(y, batch[2])
@@ -190,9 +190,22 @@ def test_a_gradient_penalty_needs_no_call_of_the_plugin(one_host, precision):
     assert run.plugin.skipped_steps == 0
 
 
-def test_a_penalty_inside_an_activation_checkpoint(one_host):
-    loss = lambda self, batch: checkpoint(penalised, self, *batch[1:], use_reentrant=False)  # noqa: E731
-    one_host.compare("16-mixed", loss=loss)
+@pytest.mark.both
+@scaled
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("factor", [1e-8, 1.0])
+def test_a_penalty_inside_an_activation_checkpoint(one_host, precision, reentrant, factor):
+    @torch.enable_grad()
+    def penalty(model, x):
+        (found,) = torch.autograd.grad(factor * model(x).float().sum(), x, create_graph=True)
+        return (found / factor).square()
+
+    def loss(self, batch):
+        return checkpoint(penalty, self, batch[1].clone().requires_grad_(), use_reentrant=reentrant).mean()
+
+    one_host.compare(
+        precision, loss=loss, net=lambda: nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4, False))
+    )
 
 
 def test_a_run_with_a_penalty_resumes_bit_for_bit(one_host):
@@ -367,4 +380,79 @@ def test_through_a_compiled_model(one_host):
     torch.compiler.reset()
     on_train_start = lambda self: vars(self).update(compiled=torch.compile(self.net, backend="aot_eager"))  # noqa: E731
     run, oracle = one_host.compare("16-mixed", loss=loss, on_train_start=on_train_start)
-    assert_near(run.module.seen[2:], oracle.module.seen[2:])  # no trial can run, so the first calls find the scale
+    assert_near(run.module.seen, oracle.module.seen)
+
+
+def compare_slopes(host, precision, find, **module):
+    def loss(self, batch):
+        self.seen.append(find(self, *batch[1:]).detach())
+        return mse(self(batch[1]), batch[2])
+
+    torch.compiler.reset()
+    run, oracle = host.compare(precision, 3, loss=loss, **module)
+    assert_near(run.module.seen, oracle.module.seen)
+    return run
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_small_factor_inside_a_compiled_graph(one_host):
+    small = torch.compile(lambda net, x, y: 1e-9 * mse(net(x), y), backend="aot_eager")
+
+    def find(self, x, y):
+        return torch.autograd.grad(small(self.net, x := x.clone().requires_grad_(), y), x)[0]
+
+    compare_slopes(one_host, "16-mixed", find)
+
+
+@pytest.mark.filterwarnings("ignore")
+@scaled
+@pytest.mark.parametrize("how", ["func", "jacobian"])
+def test_torch_func_inside_compiled_code(one_host, precision, how):
+    compiled = torch.compile(lambda net, x, y: 2 * slope(net, x + 1, y, 1e-9, how), backend="aot_eager")
+    compare_slopes(one_host, precision, lambda self, x, y: compiled(self.net, x, y))
+
+
+@pytest.mark.both
+@scaled
+@pytest.mark.parametrize("factor", [1e-10, 1.0])
+@pytest.mark.parametrize("how", ["grad", "backward"])
+def test_through_functions_that_each_run_once_from_the_first_call_on(one_host, precision, factor, how):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, calls: vars(ctx).update(calls=calls) or x.clone())
+        backward = staticmethod(lambda ctx, grad: (ctx.calls.append(1) or -grad, None))
+
+    def find(self, x, y):
+        def model(x):
+            hidden = Reverse.apply(self.net[0](x), calls)
+            return self.net[2](Reverse.apply(hidden.tanh(), calls) + hidden)
+
+        calls = []
+        found = slope(model, x, y, factor, how)
+        assert len(calls) == 2
+        return found
+
+    compare_slopes(one_host, precision, find)
+
+
+def test_torch_func_while_an_earlier_activation_retains_its_gradient(one_host):
+    def find(self, x, y):
+        (output := self(x)).retain_grad()
+        torch.autograd.grad(mse(output, y), self.net[0].weight)
+        return torch.cat([1e9 * slope(self, x, y, 1e-9, "func"), output.grad], 1)
+
+    compare_slopes(one_host, "16-mixed", find)
+
+
+@pytest.mark.parametrize("front_end", ["O1", "O2", "fabric"])
+def test_through_a_frozen_model_in_a_plain_loop(front_end):
+    def found(front_end):
+        model = loops.made().requires_grad_(False)
+        if front_end == "fabric":
+            model = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin()).setup(model)
+        else:
+            loops.initialize(front_end, model, None)
+        _, x, y = loops.data(1)[0]
+        (1e-9 * mse(model(x := x.clone().requires_grad_()), y)).backward()
+        return [x.grad, slope(model, x.detach(), y, 1e-9, "grad")]
+
+    assert_near(found(front_end), found(None))

@@ -75,6 +75,12 @@ def _retain(net, hidden):
     net.kept.append(hidden)
 
 
+def _retain_for_hook(net, hidden):
+    (later := hidden * 1).retain_grad()
+    hidden.register_hook(lambda _: net.see(later.grad))
+    return later
+
+
 def _add_leaf(net, hidden):
     net.kept.append(leaf := torch.zeros_like(hidden, requires_grad=True))
     return hidden + leaf
@@ -108,5 +114,6 @@ OBSERVERS = {
         lambda net, hidden: torch.autograd.graph.register_multi_grad_hook([hidden], lambda grads: net.see(grads[0])),
     ),
     "retain_grad": Way(on_hidden=_retain),
+    "retain_grad in a hook": Way(on_hidden=_retain_for_hook),
     "leaf": Way(on_hidden=_add_leaf),
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
 
 from precision_plugin._shims.autograd import ACCUMULATOR, gradient_dtypes
 
@@ -26,7 +27,7 @@ class Graph:
     """What lies behind some tensors, or behind edges of a graph."""
 
     def __init__(self, outputs: Iterable[Any]) -> None:
-        roots = [(one, one.grad_fn if isinstance(one, Tensor) else one.node) for one in outputs]
+        self._roots = roots = [(one, one.grad_fn if isinstance(one, Tensor) else one.node) for one in outputs]
         self.nodes = graph_nodes(node for _, node in roots)
         self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node) is ACCUMULATOR]
         self.leaves += [one for one, node in roots if node is None]
@@ -34,6 +35,14 @@ class Graph:
         self.python_nodes = {
             kind.__name__ for kind in set(map(type, self.nodes)) if issubclass(kind, BackwardCFunction)
         }
+
+    def edges_into(self, names: set[str]) -> tuple[GradientEdge, ...]:
+        """Those into nodes with these names whose gradients can be had without running any such node."""
+        named = {node for node in self.nodes if type(node).__name__ in names}
+        behind = set(graph_nodes(earlier for node in named for earlier, _ in node.next_functions))
+        edges: list[Any] = [(node, one.output_nr) for one, node in self._roots]
+        edges += [edge for node in self.nodes for edge in node.next_functions]
+        return tuple(GradientEdge(*edge) for edge in dict.fromkeys(edges) if edge[0] in named and edge[0] not in behind)
 
     def may_hold_float16(self) -> bool:
         return bool(self.python_nodes) or any(torch.float16 in gradient_dtypes(node) for node in self.nodes)

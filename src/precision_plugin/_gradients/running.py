@@ -4,18 +4,19 @@ Gradients flow and accumulate under the scale, on every rank alike. User code ge
 returns or writes is scaled again. It is the same with `.grad`, which is marked meanwhile and copied only if touched.
 """
 
-import threading
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from precision_plugin._gradients.marks import new_mark
+from precision_plugin._gradients.retained import Retained
 from precision_plugin._shims.backwards import carried, carry
-from precision_plugin._shims.tensors import force_grad, is_view, local, on_stored
+from precision_plugin._shims.modules import is_distributed
+from precision_plugin._shims.tensors import is_view, local, on_stored
 from precision_plugin._trees import widened
 
 
@@ -47,13 +48,13 @@ class Running:
         self.params = self.waiting = list(params)  # those of `waiting` had no gradient when it was last looked for
         self.earlier = {} if earlier is None else earlier  # by parameter: what has been set aside, to be added later
         self.marked: dict[int, tuple[Tensor, Tensor]] = {}  # by gradient: it, and its parameter
-        self.retained: list[weakref.ref[Tensor]] = []  # in the forwards that it repeats
+        self.retained = Retained(scale, is_trial, getattr(running_now(), "retained", None))
         self.visits = self.nested = 0  # how often it has called user code, and another backward
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         try:
-            with retained_made_true(self), carry(self):
+            with self.retained.scaled(), carry(self):
                 yield
         finally:
             for grad, _ in self.marked.values():
@@ -81,6 +82,15 @@ class _Shown(NamedTuple):
     as_shown: Tensor | None  # a copy, for memory that DDP may be averaging, which is written only if need be
 
 
+class _Waiting(TorchFunctionMode):
+    """A collective must have written a true copy before that is scaled again, so none runs asynchronously."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(result := function(*args, **(kwargs or {})), torch.distributed.Work):
+            result.wait()
+        return result
+
+
 class Visit:
     """One call of user code by a running backward."""
 
@@ -94,7 +104,7 @@ class Visit:
         running.visits += 1
         running.mark(running.take_arrivals())
         try:
-            with carry(self):
+            with running.retained.true(), _Waiting() if is_distributed() else nullcontext(), carry(self):
                 yield
         finally:
             self.hide(device)
@@ -103,7 +113,7 @@ class Visit:
     def left(self, device: torch.device | None) -> Iterator[None]:
         """For a backward that the user code runs."""
         self.hide(device)
-        with retained_made_true(self.running), carry(self.running):
+        with self.running.retained.scaled(), carry(self.running):
             yield
         self.running.mark(self.running.take_arrivals())
 
@@ -178,38 +188,10 @@ def _on_touch(grad: Tensor) -> None:
 _Mark = new_mark(_on_touch)
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.retained: list[weakref.ref[Tensor]] = []
-
-
-_thread = _Thread()
-
-
-def _retained() -> list["weakref.ref[Tensor]"]:
+def running_now() -> Running | None:
     place = carried()
-    return _thread.retained if place is None else getattr(place, "running", place).retained
+    return place.running if isinstance(place, Visit) else place
 
 
 def note_retained(tensor: Tensor) -> None:
-    if not tensor.is_leaf:
-        own = _retained()
-        own[:] = [*(ref for ref in own if ref() is not None and ref() is not tensor), weakref.ref(tensor)]
-
-
-@contextmanager
-def retained_made_true(running: Running) -> Iterator[None]:
-    """Surround a backward. What `retain_grad` keeps of it is true afterwards, and nothing after a trial."""
-    earlier = {id(t): (t, t.grad) for ref in _retained() if running.scale is not None and (t := ref()) is not None}
-    for tensor, _ in earlier.values():
-        tensor.grad = None
-    try:
-        yield
-    finally:
-        late = {id(t): (t, None) for ref in running.retained if running.scale is not None and (t := ref()) is not None}
-        running.retained.clear()
-        for tensor, total in (late | earlier).values():
-            if tensor.grad is not None and not running.is_trial:
-                new = made_true(tensor.grad, running.scale)
-                total = new if total is None else total + new
-            force_grad(tensor, total)
+    Retained.note(tensor, getattr(running_now(), "retained", None))

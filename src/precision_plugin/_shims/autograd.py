@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -52,11 +52,6 @@ def _closure(function: Any) -> dict[str, Any]:
     return {name: cell.cell_contents for name, cell in cells if name in ("frame", "recompute_context")}
 
 
-def nodes_made() -> int:
-    """By this thread, so far."""
-    return int(private("torch.autograd:_get_sequence_nr")())
-
-
 def gradient_dtypes(node: Any) -> list[torch.dtype]:
     return [metadata.dtype for metadata in node._input_metadata]
 
@@ -73,8 +68,8 @@ def outside_transforms(tensor: Tensor) -> Tensor:
     return private("torch:_remove_batch_dim")(tensor, 1, 1, 0) if functorch.is_legacy_batchedtensor(tensor) else tensor
 
 
-def is_recorded(outputs: Any, create_graph: bool) -> bool:
-    """Whether this backward will be played again, by a compiler, a CUDA graph or an activation checkpoint.
+def is_recorded(outputs: Any) -> bool:
+    """Whether this backward will be played again, by a compiler or a CUDA graph.
 
     It must then do the same each time, and cannot ask for values.
     """
@@ -84,10 +79,15 @@ def is_recorded(outputs: Any, create_graph: bool) -> bool:
             return True
         if private("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None:
             return True
-    packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True) if create_graph else None
-    if packing and packing[0].__module__ == "torch.utils.checkpoint" and not in_backward():
-        return True
     return any([getattr(one, "is_cuda", False) for one in outputs]) and torch.cuda.is_current_stream_capturing()
+
+
+def outside_checkpoint() -> AbstractContextManager[Any]:
+    """What is saved in here is kept, so it need not come out the same when an activation checkpoint repeats it."""
+    packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
+    if packing and packing[0].__module__ == "torch.utils.checkpoint":
+        return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    return nullcontext()
 
 
 @functools.cache

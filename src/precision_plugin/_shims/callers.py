@@ -53,6 +53,13 @@ def place_in_user_code() -> str:
     return f"{frame.f_code.co_name}+{(frame.f_lineno or 0) - frame.f_code.co_firstlineno}"
 
 
+def is_repeated_forward() -> bool:
+    """Whether a forward that an activation checkpoint repeats is asking, and not a backward within that forward."""
+    names = (_module_of(frame) for frame, _ in traceback.walk_stack(_caller()))
+    ends = ("torch.utils.checkpoint", "precision_plugin._shims.backwards")
+    return next((name for name in names if name in ends), None) == ends[0]
+
+
 def is_module_to() -> bool:
     """Whether `Module.to`, `cuda` or the like is asking, which will make the result the parameter's data."""
     return getattr(_caller().f_back, "f_code", None) is private("torch.nn:Module._apply").__code__

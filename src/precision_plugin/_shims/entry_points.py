@@ -75,19 +75,29 @@ def watch_zero_grad(undo: ExitStack, after: Callable[[Any], None]) -> None:
         _replace(undo, kind, "zero_grad", told(kind.zero_grad))
 
 
-def keep_hooks_out_of_graphs(undo: ExitStack, is_needed: Callable[[], bool]) -> None:
-    """Dynamo would compile a hook on an activation into the backward, where nobody could unscale its gradient."""
+def keep_out_of_graphs(undo: ExitStack, is_needed: Callable[[], bool]) -> None:
+    """Dynamo would compile hooks on activations, and the backwards of `torch.func`, where no scale could be kept."""
     variable = private("torch._dynamo.variables.tensor:TensorVariable")
-    trace = variable._method_register_hook
+    transform = private("torch._dynamo.variables.ctx_manager:GradIncrementNestingCtxManagerVariable")
+    trace_hook, trace_transform = variable._method_register_hook, transform.create
 
-    def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if not tensor.source and is_needed():
-            reason = "precision-plugin runs a hook outside the graph, so that it gets gradients without the loss scale."
+    def leave_graph(what: str, why: str) -> None:
+        if is_needed():
+            reason = f"precision-plugin runs {what} outside the graph, so that {why}."
             hints = ['Drop fullgraph=True, or use "bf16-mixed", which has no loss scale.']
-            private("torch._dynamo.exc:unimplemented")(gb_type="Hook", context="", explanation=reason, hints=hints)
-        return trace(tensor, *args, **kwargs)
+            private("torch._dynamo.exc:unimplemented")(gb_type="Scale", context="", explanation=reason, hints=hints)
 
-    _replace(undo, variable, "_method_register_hook", method)
+    def register_hook(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not tensor.source:
+            leave_graph("a hook", "it gets gradients without the loss scale")
+        return trace_hook(tensor, *args, **kwargs)
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        leave_graph("torch.func", "its gradients do not underflow in float16")
+        return trace_transform(*args, **kwargs)
+
+    _replace(undo, variable, "_method_register_hook", register_hook)
+    _replace(undo, transform, "create", staticmethod(create))
 
 
 def wrap_functions(undo: ExitStack, wrap: Callable[[type, Any], Any]) -> None:

@@ -73,8 +73,9 @@ def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
     if grad is None or grad.dtype is tensor.dtype:
         tensor.grad = grad
         return
-    value, grad.data = grad.data, grad.new_zeros((), dtype=tensor.dtype).expand(grad.shape)
-    tensor.grad, grad.data = grad, value
+    with unobserved():
+        value, grad.data = grad.data, grad.new_zeros((), dtype=tensor.dtype).expand(grad.shape)
+        tensor.grad, grad.data = grad, value
 
 
 def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import sys
+import time
 import unittest.mock
 import warnings
 from datetime import timedelta
@@ -242,6 +243,26 @@ def ddp_the_users_own_backwards():
     oracle = fit(None, host.module(loss=loss), own_batches(5, [2]))
     for plugin in ("16-mixed", "16-true"):
         check(fit(plugin, host.module(loss=loss, overflows=[2]), own_batches(5)), oracle, 1, {0: 512})
+
+
+def averaging_by_hand_in_the_background():
+    def train(level):
+        model, pending = loops.made(), []
+        _, optimizer = loops.initialize(level, model, sgd(model.parameters()))
+        for p in model.parameters():
+            p.register_post_accumulate_grad_hook(lambda p: pending.append(dist.all_reduce(p.grad, async_op=True)))
+        for _, x, y in own_batches(4):
+            optimizer.zero_grad()
+            time.sleep(0.1 * RANK)
+            loops.backward(level, mse(model(x), y), optimizer)
+            while pending:
+                pending.pop().wait()
+            optimizer.step()
+        return weights(model)
+
+    for level in ("O1", "O2"):
+        assert_ranks_agree(found := train(level))
+        assert_same_update(found, train(None), weights(loops.made()), 0.01)
 
 
 def thin_edges():
@@ -570,7 +591,7 @@ SCENARIOS = [
     fsdp2_half_weights, eight_bits_and_stochastic_rounding, combined, a_spike_on_one_rank_is_skipped_on_both,
     checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2, the_audit_under_ddp,
     hooks_see_true_gradients, ddp_the_users_own_backwards, ddp_a_loss_that_shrinks,
-    fsdp2_holds_back_the_gradients_of_several_losses, thin_edges,
+    fsdp2_holds_back_the_gradients_of_several_losses, thin_edges, averaging_by_hand_in_the_background,
 ]  # fmt: skip
 
 if __name__ == "__main__":
