@@ -16,6 +16,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 
+from precision_plugin._forward import autocast_rules
 from precision_plugin._kernels.choice import VARIABLE, backend_for, choice_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -38,6 +39,15 @@ def torch_back_end() -> Iterator[None]:
         choice_for.cache_clear()
         yield
     choice_for.cache_clear()
+
+
+@contextlib.contextmanager
+def fast_half_products() -> Iterator[None]:
+    """Lend a peer our half products for a CPU that has none, where its time is not what is measured."""
+    holder = torch.nn.Module()
+    autocast_rules.hold(holder)
+    yield
+    autocast_rules.let_go(holder)
 
 
 class Moment:

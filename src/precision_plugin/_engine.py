@@ -47,7 +47,7 @@ class Engine:
     def __init__(self, policy: Policy, steps_end_batches: bool = False) -> None:
         self.policy, self.steps_end_batches = policy, steps_end_batches
         self._ranks, self._weights = Ranks(), Weights(policy)
-        self._gradients = Gradients(policy, self._ranks)
+        self._gradients = Gradients(policy, self._ranks, self._weights)
         self._models = Models(policy, self._weights)
         self._spikes = Spikes(policy.skip_spikes, self._ranks, self._models)
         on_step = self.end_batch if steps_end_batches else lambda: None

@@ -14,7 +14,7 @@ LAYERS = [
     "_gradients _forward",
     "optim _weights _undo _policy",
     "_kernels",
-    "_shims _arguments _trees _interrupts",
+    "_shims _arguments _trees _interrupts _hardware",
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 

@@ -1,7 +1,7 @@
-"""Adds our rules to torch's autocast.
+"""Adds our rules to torch's autocast, and our half products to its CPU kernels.
 
-They are registered through `torch.library` while any model is fitted, and act only within `applied`, or in a backward
-that repeats a forward.
+They are registered through `torch.library` while any model is fitted. The rules act only within `applied`, or in a
+backward that repeats a forward.
 """
 
 import threading
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from precision_plugin._forward import operators, rules
+from precision_plugin._forward import cpu_products, operators, rules
 from precision_plugin._shims import autograd
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
@@ -59,6 +59,8 @@ def _register() -> Libraries:
                 for operator in autograd.overloads(name):
                     if not (name in operators.COMMON and autograd.has_kernel(operator, key)):
                         add(operator, key, _kernel(operator, key, rule), with_keyset=True)
+        for operator, kernel in cpu_products.kernels():
+            add(operator, "CPU", kernel, with_keyset=True)
     return libraries
 
 

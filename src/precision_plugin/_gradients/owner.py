@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _kernels
+from precision_plugin._gradients.accumulation import RandomSums, summed
 from precision_plugin._gradients.history import History
 from precision_plugin._gradients.marks import Marks
 from precision_plugin._gradients.overflows import Overflows
@@ -27,12 +28,12 @@ from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.running import Running, Visit
 from precision_plugin._gradients.scales import LossId, Scales
 from precision_plugin._gradients.stats import Clip, Flag, GradStats, unless
-from precision_plugin._gradients.tensors import fill, rescale, summed_in_float32, true_afterwards, values, with_grads
+from precision_plugin._gradients.tensors import fill, rescale, true_afterwards, values, with_grads
 from precision_plugin._kernels.backend import LARGEST, Control
 from precision_plugin._policy import Policy
 from precision_plugin._shims.backwards import carried
 from precision_plugin._shims.tensors import on_stored, unobserved, version
-from precision_plugin._weights.store import widen_grad
+from precision_plugin._weights.store import Store, widen_grad
 from precision_plugin.optim._stepping import parameters
 
 
@@ -60,16 +61,17 @@ def _widened_in_place(found: list[tuple[Tensor, Any]]) -> list[tuple[Tensor, Ten
 
 
 class Gradients:
-    def __init__(self, policy: Policy, ranks: Ranks) -> None:
+    def __init__(self, policy: Policy, ranks: Ranks, weights: Store) -> None:
         self.history = History(Scales(policy), ranks)
         self.carried = 1.0  # the scale
         self._carriers: list[Tensor] = []  # all that may have a gradient under it, while that is not 1
-        self._policy, self._ranks = policy, ranks
+        self._policy, self._ranks, self._weights = policy, ranks, weights
         self._peaks = policy.loss_scale == "adaptive"  # that rule needs each backward's own largest value
         self._overflows = Overflows()
         self._condemned: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # their next step is skipped
         self._unsynced = False  # DDP has yet to average some of what has accumulated
         self.stepped = False  # since the last backward
+        self._backwards = 0  # since the last step
         self._held_back_scale = 1.0  # of what FSDP2 has yet to sum over the ranks
         self._marks, self._lock = Marks(self.reveal), threading.RLock()
         self._owed: Owed | None = None
@@ -97,15 +99,16 @@ class Gradients:
         stamps, unreached, found_inf, steps_before = {}, list[Tensor](), False, len(batch.steps)
         try:
             fill(hidden, 0.0)
-            sums = summed_in_float32(params, self._unsynced and may_sync, self.stepped, unreached)
-            with sums as earlier, true_afterwards(others, scale):
+            at_random = RandomSums(self._weights.steps, self._backwards) if self._weights.stochastic else None
+            sums = summed(params, may_sync, self._unsynced, self.stepped, at_random)
+            with sums as (earlier, unreached), true_afterwards(others, scale):
                 stamps = _stamps(with_grads(params)) if self._peaks else {}
                 used = scale if self._policy.is_scaled else None
                 with Running(used, self._policy.compute_dtype, params + others, earlier).entered():
                     yield
         finally:
             self.carried, self._carriers = scale, params if scale != 1.0 else []
-            self._unsynced, self.stepped = not will_sync, False
+            self._unsynced, self.stepped, self._backwards = not will_sync, False, self._backwards + 1
             if on_host:
                 found_inf = self._judge(params, loss_id, stamps | _stamps(unreached))
                 fill(hidden, math.nan)
@@ -281,7 +284,7 @@ class Gradients:
 
         A step that other ranks may not take stays out of the history, from which they decide on their collectives.
         """
-        self.stepped = True
+        self.stepped, self._backwards = True, 0
         self._condemned.discard(optimizer)
         if self._overflows.certain or (self._overflows and self.history.streak):
             fill(self._overflowed(parameters(optimizer)), math.nan)

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin import _kernels
-from precision_plugin._kernels.backend import LARGEST
-from precision_plugin._shims.tensors import as_stored, local, on_stored
-from precision_plugin._trees import HALF
+from precision_plugin._shims.tensors import local, on_stored
 from precision_plugin._weights.store import widen_grad
 
 
@@ -66,43 +64,3 @@ def true_afterwards(leaves: list[Tensor], scale: float) -> Iterator[None]:
     finally:
         if scale != 1.0 and leaves:
             rescale(with_grads(leaves), 1.0 / scale)
-
-
-@contextmanager
-def summed_in_float32(
-    params: list[Tensor], through_ddp: bool, after_step: bool, unreached: list[Tensor]
-) -> Iterator[dict[int, Tensor]]:
-    """Surround a backward, with half parameters' gradients out of autograd's way. Yield those, by parameter.
-
-    What is still there afterwards is added, and the parameters that got nothing new go into `unreached`.
-    What DDP has not yet averaged must go through its half buckets instead, rounded once. A gradient that was zeroed
-    after a step is not summed, so that the run goes on as it would after a resume.
-    """
-    aside, zeros = dict[int, Tensor](), dict[int, Tensor]()
-    with as_stored():
-        half = [p for p in params if p.dtype in HALF]
-        held = with_grads(half) if after_step else []
-        sizes = rescale(held, 1.0)[1:, LARGEST].tolist() if held else []
-        zeroed = {id(p) for p, size in zip(held, sizes, strict=True) if size == 0}
-        for p in half:
-            if (earlier := p.grad) is not None or p.grad_dtype is not p.dtype:
-                p.grad, p.grad_dtype = None, p.dtype
-            if earlier is not None and through_ddp:
-                p.grad = earlier.to(p.dtype)
-            elif earlier is not None and id(p) in zeroed:
-                zeros[id(p)] = earlier
-            elif earlier is not None:
-                aside[id(p)] = earlier.float()
-    try:
-        yield aside
-    finally:
-        with as_stored():
-            for p in half if aside or zeros else ():
-                if (earlier := aside.get(id(p), zeros.get(id(p)))) is None:
-                    continue
-                new, p.grad_dtype = p.grad, None
-                if new is None:
-                    p.grad = earlier
-                    unreached.append(p)
-                elif id(p) in aside:
-                    p.grad = earlier + new if earlier.requires_grad or new.requires_grad else earlier.add_(new)
