@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import gc
 import logging
+import multiprocessing
 import os
 import platform
 import re
@@ -10,8 +12,9 @@ import sys
 import time
 import unittest.mock
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
@@ -30,7 +33,17 @@ GPU = DEVICE == "cuda"
 
 def trainer(plugin: object, **options: object) -> pl.Trainer:
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
-    return pl.Trainer(accelerator=DEVICE, devices=1, plugins=[plugin], **quiet, **options)
+    return pl.Trainer(accelerator=DEVICE, devices=1, plugins=[plugin], **(quiet | options))
+
+
+def apart(function: Callable[..., Any], *arguments: object) -> Any:
+    """With a peak of its own. On a CPU that takes a new process."""
+    if GPU:
+        gc.collect()
+        reset_peak()
+        return function(*arguments)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
 
 
 @contextlib.contextmanager

@@ -143,8 +143,8 @@ class Backwards:
 
     @contextmanager
     def _trials(self, call: Call, graph: Graph, harmless: set[str] | None = None) -> Iterator[search.Trial | None]:
-        modules = [module for root in self._models for module in root.modules()]
-        with self._outside_autocast(), search.trials(call, graph, modules, harmless or self._harmless()) as trial:
+        roots = list(self._models)
+        with self._outside_autocast(), search.trials(call, graph, roots, harmless or self._harmless()) as trial:
             yield trial
 
     def _harmless(self) -> set[str]:

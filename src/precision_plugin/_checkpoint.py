@@ -10,7 +10,7 @@ from torch import Tensor
 
 from precision_plugin._gradients.scales import LossId, Scales, ScaleState
 
-VERSION = 1
+PORTABLE, COMPACT = 1, 2  # the versions of the format
 KEY = "AmpPrecision"
 LIGHTNING_KEY = "MixedPrecision"
 OLDER_KEYS = (
@@ -45,6 +45,7 @@ class Saved(NamedTuple):
     norms: Sequence[dict[str, Any]] = ()  # what `skip_spikes` knows of each optimizer
     rounded_steps: int = 0  # those taken with `stochastic_rounding`
     own_scales: Mapping[LossId, ScaleState] = {}  # of the user's own backwards
+    version: int = PORTABLE
 
 
 def _entry(loss_id: LossId, state: ScaleState) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def dump(saved: Saved) -> dict[str, Any]:
     own_scales = [_entry(place, state) for place, state in saved.own_scales.items()]
     optional = {"log_norms": list(saved.norms), "rounded_steps": saved.rounded_steps, "own_scales": own_scales}
     return {
-        "version": VERSION,
+        "version": saved.version,
         "precision": saved.precision,
         "skipped_steps": saved.skipped_steps,
         "scales": [_entry(loss_id, state) for loss_id, state in saved.scales.items()],
@@ -155,9 +156,9 @@ def parse(state: Any, path: str) -> Saved:
             return Saved(None, scales, 0, *_optional(state.get("loss_scaler0", {}), f"{path}['loss_scaler0']"))
         return Saved(None, {0: _foreign(state, path, "scale", "_growth_tracker")}, 0)
     version = _field(state, path, "version", int)
-    if version > VERSION:
+    if version > COMPACT:
         raise ValueError(
-            f"{path}['version'] is {version}, but this precision-plugin reads formats up to {VERSION}. "
+            f"{path}['version'] is {version}, but this precision-plugin reads formats up to {COMPACT}. "
             "Upgrade precision-plugin to resume from this checkpoint."
         )
     if version < 1:
@@ -165,7 +166,7 @@ def parse(state: Any, path: str) -> Saved:
     entries = enumerate(_field(state, path, "scales", list))
     scales = dict(_own(entry, f"{path}['scales'][{index}]") for index, entry in entries)
     skipped = _field(state, path, "skipped_steps", int)
-    return Saved(_field(state, path, "precision", str), scales, skipped, *_optional(state, path))
+    return Saved(_field(state, path, "precision", str), scales, skipped, *_optional(state, path), version)
 
 
 def is_broken(state: ScaleState) -> bool:

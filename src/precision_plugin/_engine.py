@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin import _checkpoint, _watch
+from precision_plugin import _checkpoint, _compact, _watch
 from precision_plugin._backwards import Backwards
 from precision_plugin._diagnosis.review import Diagnosis
 from precision_plugin._forward import autocast_rules
@@ -25,6 +26,7 @@ from precision_plugin._gradients.running import Running
 from precision_plugin._gradients.scales import MAX_LOSS_IDS, OWN_ID, LossId, Scales
 from precision_plugin._gradients.stats import Clip, GradStats
 from precision_plugin._policy import Policy
+from precision_plugin._shims import methods
 from precision_plugin._shims.backwards import Call, carry
 from precision_plugin._step import set_up
 from precision_plugin._step.calls import Closure, StepOptions
@@ -34,6 +36,7 @@ from precision_plugin._trees import widened
 from precision_plugin._undo import Undo
 from precision_plugin._weights.exemptions import Exemptions, check_names
 from precision_plugin._weights.owner import Weights
+from precision_plugin._weights.true_weights import being_saved
 from precision_plugin.optim._stepping import parameters
 
 
@@ -51,12 +54,13 @@ class Engine:
         self._models = Models(policy, self._weights)
         self._spikes = Spikes(policy.skip_spikes, self._ranks, self._models)
         on_step = self.end_batch if steps_end_batches else lambda: None
-        self._steps = Steps(policy, self._weights, self._gradients, self._spikes, on_step)
+        self._steps = Steps(policy, self._weights, self._gradients, self._spikes, self._models, on_step)
         self._history, self._diagnosis = self._gradients.history, Diagnosis(policy, self._models)
         parts = self._gradients, self._ranks, self._models, self._diagnosis
         self._backwards = Backwards(policy, *parts, self._parameters, knows_all=not steps_end_batches)
         self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext  # for a host that refuses one
         self._batch, self._buffers = Undo(), Buffers()  # what a skipped batch puts back
+        self._wrapped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._model_parameters: list[Tensor] | None = None  # a list while a batch is under way
 
     # A batch.
@@ -293,10 +297,13 @@ class Engine:
         self._weights.reload(model, saved)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        """From now on its own `step` is guarded too."""
+        """From now on its own `step` is guarded too, and it loads compact state."""
         if not self.policy.passthrough:
             _watch.hold(self, [])
             self._steps.watch(optimizer)
+        if optimizer not in self._wrapped:
+            self._wrapped.add(optimizer)
+            methods.wrap(optimizer, "load_state_dict", _compact.load_any)
 
     def allow_loss_ids(self, count: int) -> None:
         self._history.scales.limit = max(MAX_LOSS_IDS, count)
@@ -316,16 +323,34 @@ class Engine:
         """Give models and optimizers back, with true gradients, unrounded weights and no hooks."""
         self._history.read()
         _watch.let_go(self)
-        with self._gradients.true_at_the_end():  # so that float32 gradients never stand beside half weights
+        with self._gradients.true_at_the_end(self._parameters()):
             self._steps.release()
             self._models.release()
+        for optimizer in self._wrapped:
+            methods.unwrap_all(optimizer)
         self._model_parameters = None
         self._history.conclude(warn=self._ranks.is_first)
+
+    def saving(self) -> AbstractContextManager[None]:
+        """Surround a whole save, which then leaves no float32 weights behind."""
+        return self._weights.closed_again()
+
+    def weights_to_save(self, collect: Callable[[], Any]) -> Any:
+        """`collect` gives a model's `state_dict`. Its float32 copies take none of a GPU's memory."""
+        policy = self.policy
+        with being_saved(policy.compact_checkpoints):
+            weights = collect()
+        is_narrow = policy.compact_checkpoints and policy.half_weights and not policy.master_weights
+        return _compact.narrowed(weights, policy.compute_dtype) if is_narrow else weights
+
+    def optimizer_to_save(self, collect: Callable[[], Any]) -> Any:
+        return _compact.optimizer_state(collect) if self.policy.compact_checkpoints else collect()
 
     def state_dict(self) -> dict[str, Any]:
         norms = [dataclasses.asdict(one) for one in self._spikes.norms]
         scales, skips = self.scales().states, self.skipped_steps()
-        optional = norms, self._weights.steps, self._history.own_scales.states
+        version = _checkpoint.COMPACT if self.policy.compact_checkpoints else _checkpoint.PORTABLE
+        optional = norms, self._weights.steps, self._history.own_scales.states, version
         return _checkpoint.dump(_checkpoint.Saved(self.policy.precision, scales, skips, *optional))
 
     def load_state_dict(self, state: Any, path: str) -> None:

@@ -57,6 +57,8 @@ class Policy:
     state_bits: int = 32
     stochastic_rounding: bool = False
     skip_spikes: float | None = None
+    compact_checkpoints: bool = False
+    step_in_backward: bool = False
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -129,6 +131,8 @@ def make_policy(
     state_bits: object = 32,
     stochastic_rounding: object = False,
     skip_spikes: object = None,
+    compact_checkpoints: object = False,
+    step_in_backward: object = False,
     float32_norms: bool = True,
     shows_half: bool = False,
 ) -> Policy:
@@ -148,7 +152,8 @@ def make_policy(
         )
     limit = max_consecutive_skips
     bits, stochastic = parse_state_bits(state_bits), parse_flag("stochastic_rounding", stochastic_rounding)
-    needs_kernels = bits == 8 or stochastic
+    in_backward = parse_flag("step_in_backward", step_in_backward)
+    needs_kernels = bits == 8 or stochastic or in_backward
     masters = (level != "O3" and not stochastic) if master_weights is None else master_weights
     fuses = (name != "32-true" or needs_kernels) if fuse_optimizers is None else fuse_optimizers
     policy = Policy(
@@ -171,9 +176,13 @@ def make_policy(
         state_bits=bits,
         stochastic_rounding=stochastic,
         skip_spikes=None if skip_spikes is None or skip_spikes is False else parse_positive("skip_spikes", skip_spikes),
+        compact_checkpoints=parse_flag("compact_checkpoints", compact_checkpoints),
+        step_in_backward=in_backward,
     )
     if needs_kernels and not policy.fuse_optimizers:
-        raise ValueError("state_bits=8 and stochastic_rounding=True need our kernels. Drop fuse_optimizers=False.")
+        raise ValueError(
+            "state_bits=8, stochastic_rounding and step_in_backward need our kernels. Drop fuse_optimizers=False."
+        )
     if stochastic and policy.master_weights:
         raise ValueError("stochastic_rounding=True takes the place of masters. Drop master_weights=True.")
     is_settled = (precision, level, host_precision) != (None, None, None) or not awaits_host

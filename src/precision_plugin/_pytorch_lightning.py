@@ -2,6 +2,7 @@
 
 import pytorch_lightning as pl
 
+from precision_plugin._lightning.base import DirectSaving
 from precision_plugin._lightning.trainer import CheckedLoading, TrainerPlugin
 from precision_plugin._tools.audit_callback import AuditCallback
 from precision_plugin._tools.report import ReportCallback
@@ -9,7 +10,7 @@ from precision_plugin._tools.report import ReportCallback
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport"]
 
 
-class _CheckpointIO(CheckedLoading, pl.plugins.TorchCheckpointIO):
+class _CheckpointIO(CheckedLoading, DirectSaving, pl.plugins.TorchCheckpointIO):
     pass
 
 

@@ -54,8 +54,9 @@ class Undo(ExitStack):
         self.callback(random.setstate, random.getstate())
         if numpy := sys.modules.get("numpy"):
             self.callback(numpy.random.set_state, numpy.random.get_state())
-        devices = [device] if hasattr(torch.get_device_module(device), "get_rng_state") else []
-        self.enter_context(torch.random.fork_rng(devices, device_type=device.type))
+        self.callback(torch.set_rng_state, torch.get_rng_state())
+        if hasattr(module := torch.get_device_module(device), "get_rng_state"):
+            self.callback(module.set_rng_state, module.get_rng_state(device), device)
 
 
 @torch.no_grad()

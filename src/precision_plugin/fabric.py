@@ -8,13 +8,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from lightning_fabric.plugins import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin import _loops
 from precision_plugin._gradients.scales import LossId
-from precision_plugin._lightning.base import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._shims.lightning import COLLECT_WEIGHTS, fabric_allows_backward, shards_later, wrap_strategy
+from precision_plugin._lightning.base import DirectSaving, PluginBase, refuse_unsupported, unwrap
+from precision_plugin._shims.lightning import fabric_allows_backward, shards_later, wrap_strategy
 from precision_plugin._shims.tensors import is_sharded
 from precision_plugin._step.calls import StepOptions
 from precision_plugin._trees import cast
@@ -26,6 +27,10 @@ _NAMESPACES = ["lightning_fabric", *(["lightning.fabric"] if importlib.util.find
 _BASES = tuple(importlib.import_module(f"{name}.plugins").Precision for name in _NAMESPACES)
 
 
+class _CheckpointIO(DirectSaving, TorchCheckpointIO):
+    pass
+
+
 class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     """`Fabric(precision=16, plugins=[AmpPrecision()])`.
 
@@ -34,11 +39,17 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     """
 
     _steps_end_batches = True
+    _default_io = _CheckpointIO
     _connector: Any = None
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         if self._engine.policy.skip_together:
             raise ValueError("skip_together needs batches, which Fabric does not know. Use plugin.step_together.")
+        if self._engine.policy.step_in_backward:
+            raise ValueError(
+                "step_in_backward needs to know the clip and the step before the backward, which Fabric does not "
+                "tell. Drop step_in_backward, or use the Trainer."
+            )
         super()._join_host(precision, strategy, connector)
         self._connector = connector
         self._engine.around_own_backward = functools.partial(fabric_allows_backward, _NAMESPACES)
@@ -50,8 +61,9 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             wrap_strategy(strategy, ["setup_module_and_optimizers"], self._checked_first)
             wrap_strategy(strategy, ["setup_optimizer"], self._with_optimizer)
             wrap_strategy(strategy, ["clip_gradients_norm", "clip_gradients_value"], self._unless_overflowed)
+            self._wrap_saving(strategy)
             if self._engine.policy.half_weights:
-                wrap_strategy(strategy, COLLECT_WEIGHTS, saved_to_host)
+                wrap_strategy(strategy, ["save_checkpoint"], self._save)
                 wrap_strategy(strategy, ["setup_module"], self._with_module)
                 if shards_later(strategy):
                     return module
@@ -75,7 +87,8 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         return set_up(module, optimizers, *more)
 
     def _with_optimizer(self, _: Any, set_up: Callable[[Any], Optimizer], optimizer: Optimizer) -> Optimizer:
-        return self._meet(set_up(optimizer))
+        self._engine.add_optimizer(optimizer := self._meet(set_up(optimizer)))  # also in plain float32
+        return optimizer
 
     def _unless_overflowed(self, _: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Fabric's clip would raise at an overflow, which only calls for a skip."""

@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
         "With pytorch_lightning, use `from precision_plugin import AmpPrecision`."
     ) from error
 
+from precision_plugin._lightning.base import DirectSaving
 from precision_plugin._lightning.trainer import CheckedLoading, TrainerPlugin
 from precision_plugin._tools.audit_callback import AuditCallback
 from precision_plugin._tools.report import ReportCallback
@@ -15,7 +16,7 @@ from precision_plugin._tools.report import ReportCallback
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport"]
 
 
-class _CheckpointIO(CheckedLoading, pl.plugins.TorchCheckpointIO):
+class _CheckpointIO(CheckedLoading, DirectSaving, pl.plugins.TorchCheckpointIO):
     pass
 
 

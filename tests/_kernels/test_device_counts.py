@@ -37,7 +37,7 @@ def loader(count):
     return torch.utils.data.DataLoader(range(count), batch_size=None)
 
 
-def peaks_of_a_fit(host, plugin, path=None):
+def peaks_of_a_fit(host, plugin, path=None, **options):
     def on_train_end(self):
         self.trainer.save_checkpoint("a.ckpt")
         peaks.end("saving")
@@ -50,7 +50,7 @@ def peaks_of_a_fit(host, plugin, path=None):
         on_train_end=on_train_end,
     )
     peaks = counting.Peaks(module)
-    trainer = host.trainer(plugin, gradient_clip_val=1.0, num_sanity_val_steps=0, max_epochs=2 if path else 1)
+    trainer = host.trainer(plugin, gradient_clip_val=1.0, num_sanity_val_steps=0, max_epochs=1 + bool(path), **options)
     trainer.fit(module, loader(3), loader(1), ckpt_path=path)
     peaks.end("the end")
     return peaks.phases
@@ -76,6 +76,22 @@ def test_peak_bytes_of_a_fit_and_of_its_resume(one_host, plugin, set_up, steps, 
     later = {"steps": about(steps), **dict.fromkeys(["validation", "saving", "the end"], about(between))}
     assert peaks_of_a_fit(one_host, plugin) == {"set-up": about(set_up), **later}
     assert peaks_of_a_fit(one_host, plugin, "a.ckpt") == {"set-up": about(resume), **later}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "accumulation", "most"),
+    [
+        (SIX_BYTES, 3, 6.1),
+        (dict(SIX_BYTES, compact_checkpoints=True), 3, 6.1),
+        (dict(precision="bf16-true", state_bits=8), 3, 10.1),
+        (dict(SIX_BYTES, step_in_backward=True), 1, 4.5),
+        (dict(precision="16-true", state_bits=8, step_in_backward=True), 1, 8.3),  # with its first search
+    ],
+    ids=str,
+)
+def test_peak_bytes_of_a_whole_run(one_host, plugin, accumulation, most):
+    for path in (None, "a.ckpt"):
+        assert max(peaks_of_a_fit(one_host, plugin, path, accumulate_grad_batches=accumulation).values()) == about(most)
 
 
 @pytest.mark.parametrize("plugin", ["16-true", "bf16-true", SIX_BYTES], ids=str)

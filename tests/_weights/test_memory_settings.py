@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import gc
 import io
 import itertools
 
@@ -10,7 +9,7 @@ from support.devices import DEVICE
 from support.harness import HALF_PRECISIONS, adamw, assert_identical, batches, mse, sgd, weights, wide_mlp
 from support.loops import data, made
 from support.reference import Lookahead
-from support.storage import BOTH, CODED, is_coded
+from support.storage import BOTH, CODED, is_coded, stored_bytes
 
 import pytest
 import torch
@@ -21,18 +20,6 @@ from precision_plugin import fabric
 from precision_plugin.optim import FusedAdagrad, FusedAdamW, FusedLAMB, FusedLion, FusedNovoGrad
 
 ROUNDED = dict(BOTH, state_bits=32)
-
-
-def stored_bytes():
-    """Of all tensors in this process, whoever holds them."""
-    gc.collect()
-    with torch._C.DisableTorchFunction():
-        tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
-        tensors = [one for one in tensors if type(one).__module__.startswith(("torch.nn", "precision_plugin"))
-                   or type(one) is torch.Tensor]  # fmt: skip
-        tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
-        storages = [one.untyped_storage() for one in tensors if torch._C._has_storage(one) and not one.is_meta]
-        return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
 @pytest.mark.parametrize(("plugin", "low", "high"), [(CODED, 8, 8.4), (BOTH, 6, 6.4), (ROUNDED, 12, 12.1)])

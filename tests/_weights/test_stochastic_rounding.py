@@ -1,5 +1,7 @@
 """Updates far below bfloat16's last digit add up, whoever makes them. The oracle is arithmetic."""
 
+import copy
+
 from support import loops
 from support.devices import DEVICE
 from support.harness import assert_identical, batches
@@ -10,7 +12,7 @@ import torch
 from lightning_fabric import Fabric
 from torch import nn
 
-from precision_plugin import amp
+from precision_plugin import amp, optim
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 from precision_plugin.optim import Combined, FusedAdamW, FusedLion, FusedMixedPrecisionLamb, FusedSGD
 
@@ -130,3 +132,52 @@ def test_a_resume_draws_the_same_bits_for_writes_and_for_fresh_state(one_host):
 
     run(1).trainer.save_checkpoint("a.ckpt")
     assert_identical(run(3, "a.ckpt").weights, run(3).weights)
+
+
+FUSED = [optim.FusedAdamW, optim.FusedSGD, optim.FusedLion, optim.FusedAdagrad, optim.FusedNovoGrad, optim.FusedLAMB]
+
+
+def stepped(kind, dtype, steps, each=None, **options):
+    """Weights of one, with steady gradients and a rate far too small for bfloat16."""
+    p = torch.nn.Parameter(torch.ones(8192, dtype=dtype, device=DEVICE))
+    for step in range(steps):
+        if step % (each or steps) == 0:
+            optimizer = kind([p], lr=1e-4, **options)
+        p.grad = torch.ones_like(p)
+        optimizer.step()
+    return 1 - p.detach().float().cpu(), optimizer
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("kind", [*FUSED, optim.FusedMixedPrecisionLamb])
+def test_a_fused_optimizer_rounds_at_random_without_the_plugin(kind):
+    found, optimizer = stepped(kind, torch.bfloat16, 100, stochastic_rounding=True)
+    assert float(found.mean()) == pytest.approx(float(stepped(kind, torch.float32, 100)[0].mean()), rel=0.05)
+    assert "master_param" not in optimizer.state_dict()["state"][0]
+    assert copy.deepcopy(optimizer).stochastic_rounding
+
+
+def test_new_fused_optimizers_draw_new_bits_and_leave_torchs_generator_alone():
+    before = torch.get_rng_state()
+    found, _ = stepped(optim.FusedSGD, torch.bfloat16, 200, each=1, stochastic_rounding=True)
+    assert float(found.mean()) == pytest.approx(0.02, rel=0.05) and found.max() < 0.1
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_fused_optimizer_with_stochastic_rounding_resumes_bit_for_bit():
+    _, first = stepped(optim.FusedAdamW, torch.bfloat16, 5, stochastic_rounding=True, state_bits=8)
+    p = copy.deepcopy(first.param_groups[0]["params"][0])
+    (second := optim.FusedAdamW([p], stochastic_rounding=True, state_bits=8)).load_state_dict(first.state_dict())
+    for _ in range(5):
+        p.grad = torch.ones_like(p)
+        second.step()
+    assert torch.equal(
+        1 - p.float().cpu(), stepped(optim.FusedAdamW, p.dtype, 10, stochastic_rounding=True, state_bits=8)[0]
+    )
+
+
+def test_a_fused_optimizer_refuses_it_for_float16_and_beside_masters():
+    with pytest.raises(ValueError, match=r"model\.bfloat16"):
+        stepped(optim.FusedSGD, torch.float16, 1, stochastic_rounding=True)
+    with pytest.raises(ValueError, match="Drop master_weights"):
+        stepped(optim.FusedSGD, torch.bfloat16, 1, stochastic_rounding=True, master_weights=True)

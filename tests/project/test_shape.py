@@ -10,11 +10,11 @@ LAYERS = [
     "__init__ __main__ _pytorch_lightning lightning fabric amp fp16_utils _released_names _released_pickles",
     "_lightning _tools _loops",
     "_engine _backwards _watch",
-    "_step _diagnosis _checkpoint",
+    "_step _diagnosis _checkpoint _compact",
     "_gradients _forward",
     "optim _weights _undo _policy",
     "_kernels",
-    "_shims _arguments _trees _interrupts _hardware",
+    "_shims _arguments _trees _interrupts _hardware _files",
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 

@@ -157,9 +157,9 @@ class Host:
             return spec
         return self.AmpPrecision(**{"init_scale": 1024.0, **({"precision": spec} if isinstance(spec, str) else spec)})
 
-    def trainer(self, plugin=None, **options):
+    def trainer(self, plugin=None, others=(), **options):
         options = {**QUIET, "max_epochs": 1, "accelerator": DEVICE, "devices": 1, **options}
-        return self.pl.Trainer(plugins=[] if plugin is None else [self.plugin(plugin)], **options)
+        return self.pl.Trainer(plugins=[*([] if plugin is None else [self.plugin(plugin)]), *others], **options)
 
     def fit(self, plugin, module=None, data=6, ckpt_path=None, **options):
         module = self.module() if module is None else module

@@ -1,5 +1,7 @@
 """Settings for smaller storage, and looks at what is stored."""
 
+import gc
+
 import torch
 from torch.nn import Parameter
 
@@ -8,6 +10,18 @@ from precision_plugin._weights.store import give_masters
 
 CODED = dict(precision="bf16-true", state_bits=8)
 BOTH = dict(CODED, stochastic_rounding=True)
+
+
+def stored_bytes():
+    """Of all tensors in this process, whoever holds them."""
+    gc.collect()
+    with torch._C.DisableTorchFunction():
+        tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
+        tensors = [one for one in tensors if type(one).__module__.startswith(("torch.nn", "precision_plugin"))
+                   or type(one) is torch.Tensor]  # fmt: skip
+        tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
+        storages = [one.untyped_storage() for one in tensors if torch._C._has_storage(one) and not one.is_meta]
+        return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
 def is_coded(optimizer):

@@ -4,15 +4,15 @@ A mark is the tensor's class. So it is also found through a reference that was t
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from precision_plugin._shims import callers
-from precision_plugin._shims.tensors import as_stored, on_stored, owns_its_memory
+from precision_plugin._shims.tensors import as_stored, on_stored, owns_its_memory, unobserved
 from precision_plugin._trees import tensors_in
 
 
@@ -31,6 +31,32 @@ def new_mark(on_touch: Callable[[Tensor], None]) -> type[Tensor]:
                 return function(*args, **(kwargs or {}))
 
     return Gradient
+
+
+def _widen(grad: Tensor) -> None:
+    grad.__class__ = Tensor
+    with unobserved():
+        grad.data = grad.float()
+
+
+_Narrow = new_mark(_widen)
+
+
+@contextmanager
+def widened_later(params: list[Any]) -> Iterator[Callable[[], None]]:
+    """Take away their bfloat16 gradients while they become float32, and yield what puts those back."""
+    with as_stored():
+        taken = [(p, p.grad) for p in params if owns_its_memory(p.grad) and p.grad.dtype is torch.bfloat16]
+        for p, _ in taken:
+            p.grad = None
+
+    def put_back() -> None:
+        for p, grad in taken:
+            p.grad_dtype, p.grad = None, grad
+
+    yield put_back
+    for p, grad in taken:
+        grad.__class__ = _Narrow if p.dtype is torch.float32 else Tensor
 
 
 class Marks:

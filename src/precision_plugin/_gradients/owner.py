@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from precision_plugin import _kernels
 from precision_plugin._gradients.accumulation import RandomSums, summed
 from precision_plugin._gradients.history import History
-from precision_plugin._gradients.marks import Marks
+from precision_plugin._gradients.marks import Marks, widened_later
 from precision_plugin._gradients.overflows import Overflows
 from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.running import Running, Visit
@@ -164,12 +164,17 @@ class Gradients:
                     self._finish(_widened_in_place(found))
 
     @contextmanager
-    def true_at_the_end(self) -> Iterator[None]:
-        """Surround the end of a run, which may give parameters other gradients with the same values."""
+    def true_at_the_end(self, params: list[Tensor]) -> Iterator[None]:
+        """Surround the end of a run, so that float32 gradients never stand beside half weights.
+
+        Under stochastic rounding they would still set the run's peak, so there they are widened only when touched.
+        """
         found = self._marks.take_off() if self._marks else [(p, p) for p in with_grads(self._carriers)]
         _widened_in_place([(p, holder) for p, holder in found if holder is not p])
-        yield
-        self._finish(found)
+        with widened_later(params if self._weights.stochastic else []) as put_back:
+            yield
+            put_back()
+            self._finish(found)
 
     def _finish(self, found: list[tuple[Tensor, Tensor]]) -> None:
         """Make true the gradients that were left with these parameters, and that their partners now hold."""

@@ -60,6 +60,12 @@ class Running:
             for grad, _ in self.marked.values():
                 grad.__class__ = Tensor
 
+    def rehearsal(self) -> "Running":
+        """One like it, in which hooks run, but `retain_grad` keeps nothing."""
+        other = Running(self.scale, self.dtype, self.params)
+        other.retained = Retained(self.scale or 1.0, True, self.retained)
+        return other
+
     @on_stored
     def take_arrivals(self) -> list[Tensor]:
         """The parameters that have got a gradient since the last call."""

@@ -1,11 +1,12 @@
 """Finds a loss scale by trial, so that no step is lost to the search.
 
 A trial is `torch.autograd.grad` over the retained graph. It writes no `.grad`, and so DDP does not notice it.
+Each parameter's gradient is dropped once it is measured.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._shims.autograd import is_selectively_checkpointed, outside_transforms
 from precision_plugin._shims.backwards import Call
 from precision_plugin._shims.fsdp import is_fully_sharded
-from precision_plugin._shims.modules import own_buffers
+from precision_plugin._shims.modules import contents, own_buffers
 from precision_plugin._shims.tensors import unobserved
 from precision_plugin._undo import Undo
 
@@ -63,13 +64,17 @@ def fitting_scale(trial: Trial, start: float, floor: float, ceiling: float) -> f
     return scale if found else start
 
 
+def _is_plain(grad: Tensor | None) -> bool:
+    return type(grad) is Tensor and not grad.is_sparse
+
+
 @contextmanager
-def trials(call: Call, graph: Graph, modules: list[nn.Module], harmless_nodes: set[str]) -> Iterator[Trial | None]:
+def trials(call: Call, graph: Graph, roots: list[nn.Module], harmless_nodes: set[str]) -> Iterator[Trial | None]:
     """None where the backward cannot safely run twice.
 
     A node written in Python may write over what it has saved, or talk to other ranks, and so may FSDP's hooks.
     """
-    if graph.python_nodes - harmless_nodes or any(map(is_fully_sharded, modules)):
+    if graph.python_nodes - harmless_nodes or any(is_fully_sharded(one) for root in roots for one in root.modules()):
         yield None
         return
     if any(map(is_selectively_checkpointed, graph.nodes)) or not graph.leaves:
@@ -78,17 +83,37 @@ def trials(call: Call, graph: Graph, modules: list[nn.Module], harmless_nodes: s
     inputs = call.inputs or tuple(graph.leaves)
     again = Call(call.outputs, call.seeds, True, False, inputs, allow_unreachable=True, accumulate_grad=False)
 
-    def trial(scale: float) -> float:
-        with Running(scale, torch.float32, is_trial=True).entered():
-            return largest(again.run(scale))
+    found: list[Tensor] = []
 
-    with Undo() as undo:  # checkpointing runs forwards again, which move buffers and draw random numbers
-        undo.enter_context(torch.autograd.set_detect_anomaly(False, torch.is_anomaly_check_nan_enabled()))
+    def measure_and_drop(grad: Tensor | None) -> Tensor | None:
+        if grad is None or not _is_plain(grad):
+            return None
+        found.append(_kernels.measure([grad])[0, LARGEST])
+        return grad.new_zeros(()).expand_as(grad)
+
+    def trial(scale: float) -> float:
+        found.clear()
+        with Running(scale, torch.float32, is_trial=True).entered():
+            grads = again.run(scale)
+        kept = [grad for grad in grads if call.inputs or not _is_plain(grad)]
+        return max([largest(kept), *map(float, found)])
+
+    with without_a_trace(roots, graph.leaves[0].device), ExitStack() as stack:
+        stack.enter_context(torch.autograd.set_detect_anomaly(False, torch.is_anomaly_check_nan_enabled()))
+        for leaf in () if call.inputs else graph.leaves:
+            stack.enter_context(leaf.register_hook(measure_and_drop))
+        yield trial
+
+
+@contextmanager
+def without_a_trace(roots: list[nn.Module], device: torch.device) -> Iterator[Undo]:
+    """Surround a backward that does not count. Checkpoints repeat forwards, which move buffers and draw numbers."""
+    with Undo() as undo:
         with unobserved():
-            undo.keep_buffers([buffer for module in modules for buffer in own_buffers(module)])
-            undo.keep_random_state(graph.leaves[0].device)
+            undo.keep_buffers([buffer for root in roots for one in contents(root)[0] for buffer in own_buffers(one)])
+            undo.keep_random_state(device)
         try:
-            yield trial
+            yield undo
         finally:
             with unobserved():
                 undo.close()

@@ -1,5 +1,6 @@
 """What the Trainer's and Fabric's plugins share: their arguments, their state, and the user's questions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin import _checkpoint as checkpoint
+from precision_plugin import _files
 from precision_plugin._arguments import named_errors
 from precision_plugin._engine import Engine
 from precision_plugin._gradients.scales import LossId
@@ -15,7 +17,6 @@ from precision_plugin._kernels.choice import backend_for
 from precision_plugin._lightning.mailbox import Mailbox
 from precision_plugin._policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._shims import lightning as shim
-from precision_plugin._weights.true_weights import saved_to
 
 _REFUSED = {
     "xla": 'XLA steps by itself. Drop the plugin and use precision="bf16-true"',
@@ -34,10 +35,25 @@ def refuse_unsupported(strategy: object) -> None:
             raise ValueError(f"AmpPrecision does not support this strategy: {reason}.")
 
 
-def saved_to_host(strategy: Any, collect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A checkpoint's float32 copies of half weights take none of a GPU's memory."""
-    with saved_to(torch.device("cpu")):
-        return collect(*args, **kwargs)
+class DirectSaving:
+    """For a CheckpointIO. Lightning's builds the whole file in memory before it writes."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]  # which refuses them
+        _files.save(checkpoint, path)
+
+
+def _explained_loading(strategy: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return load(*args, **kwargs)
+    except KeyError as error:
+        if error.args != ("state",):
+            raise
+        raise ValueError(
+            f"{type(strategy).__name__} finds no optimizer state that it can read. If this checkpoint is compact, "
+            "make it portable first: precision-plugin convert IN OUT."
+        ) from error
 
 
 def unwrap(optimizer: Any) -> Optimizer:
@@ -112,6 +128,8 @@ class PluginBase(shim.Guest):
         state_bits: int = 32,
         stochastic_rounding: bool = False,
         skip_spikes: float | None = None,
+        compact_checkpoints: bool = False,
+        step_in_backward: bool = False,
     ) -> None:
         """Mixed precision that keeps a float32 module right.
 
@@ -135,6 +153,8 @@ class PluginBase(shim.Guest):
             state_bits: 32, or 8 to keep the optimizer's moments in 8 bits.
             stochastic_rounding: With "bf16-true", keep no masters, and round each update into its weight at random.
             skip_spikes: Skip a step whose gradient norm lies so many standard deviations above the recent ones.
+            compact_checkpoints: Save weights and moments as they are stored. Only the plugin resumes from such a file.
+            step_in_backward: Update each weight as soon as its gradient is complete, and free that. For the Trainer.
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
@@ -160,6 +180,23 @@ class PluginBase(shim.Guest):
         policy = make_policy(**self._arguments, host_precision=precision)
         self._own_engine = self._engine.successor(policy)
         self._mailbox = Mailbox() if shim.may_spawn(strategy) else None
+
+    def _wrap_saving(self, strategy: Any) -> None:
+        if self._engine.policy.half_weights:
+            shim.wrap_strategy(strategy, shim.COLLECT_WEIGHTS, self._collect_weights)
+        if self._engine.policy.compact_checkpoints:
+            shim.wrap_strategy(strategy, shim.COLLECT_OPTIMIZER, self._collect_optimizer)
+        shim.wrap_strategy(strategy, ["load_checkpoint"], _explained_loading)
+
+    def _collect_weights(self, _: Any, collect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._engine.weights_to_save(functools.partial(collect, *args, **kwargs))
+
+    def _collect_optimizer(self, _: Any, collect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._engine.optimizer_to_save(functools.partial(collect, *args, **kwargs))
+
+    def _save(self, _: Any, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._engine.saving():
+            return save(*args, **kwargs)
 
     @property
     def precision(self) -> str:

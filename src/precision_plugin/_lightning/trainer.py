@@ -12,15 +12,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from precision_plugin import _checkpoint as checkpoint
+from precision_plugin import _compact
 from precision_plugin._gradients.scales import LossId
 from precision_plugin._gradients.stats import Clip
 from precision_plugin._lightning import metrics, schedules
-from precision_plugin._lightning.base import PluginBase, refuse_unsupported, saved_to_host, unwrap
-from precision_plugin._lightning.observers import AFTER_BACKWARD, BEFORE_STEP, CLIPPING, user_defines
+from precision_plugin._lightning.base import PluginBase, refuse_unsupported, unwrap
+from precision_plugin._lightning.observers import (
+    AFTER_BACKWARD,
+    BEFORE_STEP,
+    CLIPPING,
+    check_step_in_backward,
+    user_defines,
+)
 from precision_plugin._shims import lightning as shim
 from precision_plugin._shims import methods
 from precision_plugin._shims.tensors import is_sharded
 from precision_plugin._step.calls import StepOptions, no_closure
+from precision_plugin._step.set_up import not_in_backward
 from precision_plugin._trees import widened
 
 
@@ -38,6 +46,7 @@ class _Run:
         self.in_training_step = False
         self.in_optimizer_step = False
         self.clips: list[Clip] | None = None  # a list while Lightning's own clipping may be left to the step
+        self.put_off: list[Any] = []  # the backward, until the step runs it
         self.until_next_batch = ExitStack()
 
 
@@ -48,6 +57,8 @@ class CheckedLoading:
         saved: dict[str, Any] = super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
         if (key := checkpoint.find(saved)) is not None:
             checkpoint.parse(saved[key], key)
+        for optimizer_state in saved.get("optimizer_states", ()):
+            _compact.readable(optimizer_state)
         return saved
 
 
@@ -61,11 +72,14 @@ class TrainerPlugin(PluginBase):
     def convert_module(self, module: Any) -> nn.Module:
         trainer = module.trainer
         refuse_unsupported(trainer.strategy)
+        if self._engine.policy.step_in_backward and trainer.state.fn == "fit":
+            check_step_in_backward(self._lightning, module)
         sharded = any(map(is_sharded, module.parameters()))
         self._device = trainer.strategy.root_device
         self._engine.add_model(module, training=trainer.state.fn == "fit")
+        self._wrap_saving(trainer.strategy)
         if self._engine.policy.half_weights:
-            shim.wrap_strategy(trainer.strategy, shim.COLLECT_WEIGHTS, saved_to_host)
+            methods.wrap(trainer, "save_checkpoint", self._save)
         if self._engine.policy.compute_dtype is not torch.float32:
             shim.wrap_strategy(trainer.strategy, shim.STEPS, _with_float32_outputs)
         self._run = _Run(module, sharded)
@@ -88,7 +102,10 @@ class TrainerPlugin(PluginBase):
         self._own_engine = engine.successor(engine.policy)
         if run is not None:
             run.until_next_batch.close()
-            methods.unwrap_all(run.module.trainer.strategy)
+            methods.unwrap_all(run.module.trainer)
+            methods.unwrap_all(strategy := run.module.trainer.strategy)
+            if engine.policy.compact_checkpoints:  # for a save after the fit
+                self._wrap_saving(strategy)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
         engine.close()  # last, since its warning about skips may be an error
@@ -134,7 +151,7 @@ class TrainerPlugin(PluginBase):
         return self._run is not None and self._run.in_training_step
 
     def _user_overrides(self, module: Any, hooks: tuple[str, ...]) -> bool:
-        return user_defines(self._lightning, module, hooks)
+        return user_defines(self._lightning, module, hooks) is not None
 
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
         return self._lightning.plugins.Precision.pre_backward(self, tensor, module)  # type: ignore[no-any-return]
@@ -145,6 +162,11 @@ class TrainerPlugin(PluginBase):
     ) -> None:
         self._add_optimizers()
         engine, manual = self._engine, not model.automatic_optimization
+        if engine.policy.step_in_backward:
+            if self._run is None or not self._run.in_optimizer_step:
+                raise not_in_backward("a backward ran outside the optimizer's step. Step each batch, with its closure")
+            self._run.put_off[:] = [engine.backward(tensor, loss_id, unscale=False)]
+            return
         if self._user_overrides(model, ("backward",)):
             with engine.training(loss_id):
                 model.backward(tensor, *args, **kwargs)
@@ -188,7 +210,10 @@ class TrainerPlugin(PluginBase):
             run.clips = None
             return clips[-1]
 
-        options = StepOptions(kwargs, before_update, same_grads=run.same_grads and not may_differ)
+        def put_off() -> Any:
+            return run.put_off.pop() if run.put_off else None
+
+        options = StepOptions(kwargs, before_update, run.same_grads and not may_differ, put_off)
         value = engine.step(optimizer, evaluate if has_closure else no_closure, options)
         if automatic:
             for config in schedules.per_step(model.trainer, optimizer):

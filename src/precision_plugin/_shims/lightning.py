@@ -20,7 +20,7 @@ from precision_plugin._shims import methods, private
 class Guest:
     """A plugin for which the refusal is lifted."""
 
-    _default_io: type | None = None  # the CheckpointIO to use where the user names none
+    _default_io: type  # the CheckpointIO to use where the user names none
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         raise NotImplementedError
@@ -38,6 +38,11 @@ def lift_refusals() -> None:
     """In each namespace that is in use, so that the plugin of another gets a message too."""
     for namespace in _HOSTS.keys() & sys.modules.keys():
         _lift_refusal(namespace)
+
+
+def _takes_io(namespace: str, strategy: object) -> bool:
+    """Fabric's ModelParallelStrategy writes its own files."""
+    return not ("fabric" in namespace and isinstance(strategy, sys.modules[namespace].strategies.ModelParallelStrategy))
 
 
 def _lift_refusal(namespace: str) -> None:
@@ -59,7 +64,7 @@ def _lift_refusal(namespace: str) -> None:
                 raise TypeError(f"This AmpPrecision was not made for {namespace}. Write `{advice}`.")
             plugin._join_host(precision, strategy, self)
         original(self, strategy=strategy, precision=None if ours else precision, plugins=plugins, **others)
-        if ours and ours[0]._default_io is not None and self.checkpoint_io is None:
+        if ours and self.checkpoint_io is None and _takes_io(namespace, strategy):
             self.checkpoint_io = ours[0]._default_io()
 
     check._lifted = True  # type: ignore[attr-defined]
@@ -68,6 +73,7 @@ def _lift_refusal(namespace: str) -> None:
 
 # Lightning calls no hook before it collects the weights for a checkpoint, and shows no plugin what a step returns.
 COLLECT_WEIGHTS = ("lightning_module_state_dict", "get_module_state_dict")  # the Trainer's, and Fabric's
+COLLECT_OPTIMIZER = ("optimizer_state", "get_optimizer_state")
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 

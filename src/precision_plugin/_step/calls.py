@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,8 @@ from precision_plugin._kernels.rules import Rule
 from precision_plugin._policy import Policy
 from precision_plugin._shims.optimizers import step_hooks
 from precision_plugin._undo import Undo
+from precision_plugin._weights.store import Store
+from precision_plugin.optim._stepping import Update
 
 Closure = Callable[[], Any]
 
@@ -28,6 +31,7 @@ class StepOptions:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # for `optimizer.step`
     before_update: Callable[[], Clip] = Clip  # the host's hooks after each closure, which decide on the clipping
     same_grads: bool = False  # DDP has left every rank with the same bits, so they agree on a skip unasked
+    put_off: Callable[[], AbstractContextManager[Tensor] | None] = no_closure  # the closure's backward, if we run it
 
 
 @dataclass
@@ -60,6 +64,9 @@ class StepCall:
     control: Control | None = None  # for the kernels; None after an overflow that the host knows of
     owed: Owed | None = None
     is_over: bool = False
+
+    def plan(self, part: Optimizer, rule: Rule, weights: Store, only: list[Tensor] | None = None) -> Update:
+        return Update(part, rule, self.record.policy.state_bits, weights.steps if weights.stochastic else None, only)
 
     def only_kernels_see_grads(self) -> bool:
         hooks = [table for one in (self.optimizer, *self.rules) for table in step_hooks(one)]

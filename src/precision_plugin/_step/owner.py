@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin._forward.fitting import Models
 from precision_plugin._forward.regions import autocast_disabled, drop_casts
 from precision_plugin._gradients.owner import Gradients, Owed
 from precision_plugin._gradients.stats import Clip, GradStats, unless
@@ -24,7 +25,6 @@ from precision_plugin._gradients.tensors import rescale, with_grads
 from precision_plugin._interrupts import interruptible, uninterrupted
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.choice import backend_for
-from precision_plugin._kernels.rules import Rule
 from precision_plugin._policy import Policy
 from precision_plugin._shims.autograd import in_backward
 from precision_plugin._shims.optimizers import keep_innermost, step_hooks, takes_hooks
@@ -32,6 +32,7 @@ from precision_plugin._shims.tensors import owns_its_memory
 from precision_plugin._step import set_up
 from precision_plugin._step.calls import Closure, Record, StepCall, StepOptions, no_closure
 from precision_plugin._step.foreign import ForeignStep, Overflow
+from precision_plugin._step.in_backward import InBackward
 from precision_plugin._step.parts import family, is_predictable, parts_of
 from precision_plugin._step.spikes import Spikes
 from precision_plugin._undo import Undo
@@ -43,10 +44,16 @@ from precision_plugin.optim._stepping import Update, parameters
 
 class Steps:
     def __init__(
-        self, policy: Policy, weights: Weights, gradients: Gradients, spikes: Spikes, on_step: Callable[[], None]
+        self,
+        policy: Policy,
+        weights: Weights,
+        gradients: Gradients,
+        spikes: Spikes,
+        models: Models,
+        on_step: Callable[[], None],
     ) -> None:
         self._policy, self._weights, self._gradients, self._spikes = policy, weights, gradients, spikes
-        self._on_step = on_step
+        self._in_backward, self._on_step = InBackward(policy, weights, models, spikes), on_step
         self.last: weakref.WeakKeyDictionary[Optimizer, GradStats] = weakref.WeakKeyDictionary()
         self._records: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
         self._hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -182,11 +189,13 @@ class Steps:
                 return self._leave_to(call, undo, closure)
             self._evaluate(call, closure)
             closure = closure and (lambda: call.loss)
+            if (backward := call.options.put_off()) is not None:
+                call.stats = self._in_backward.step(call, backward)
         rule, params = call.rules.get(optimizer), call.params if optimizer is call.optimizer else parameters(optimizer)
         with self._closed(params):
             update = self._decide(call) if call.stats is None else None
             if call.control is not None and rule is not None:
-                (update or self._plan(call, optimizer, rule)).run(call.control)
+                (update or call.plan(optimizer, rule, self._weights)).run(call.control)
                 undo.set(optimizer, "param_groups", [])
         if call.control is None:
             for p in with_grads(params):  # which leaves any optimizer nothing to do
@@ -234,10 +243,6 @@ class Steps:
     def _closed(self, params: list[Tensor]) -> AbstractContextManager[None]:
         return store.closed(params) if self._policy.half_weights else nullcontext()
 
-    def _plan(self, call: StepCall, part: Optimizer, rule: Rule) -> Update:
-        rounded_steps = self._weights.steps if self._weights.stochastic else None
-        return Update(part, rule, call.record.policy.state_bits, rounded_steps)
-
     def _measure(self, call: StepCall, update: Update | None = None) -> GradStats:
         same, skip = call.options.same_grads or call.record.is_stranger, self._gradients.must_skip(call.optimizer)
         stats = self._gradients.measure(call.params, skip, same, update.total if update else None)
@@ -255,7 +260,7 @@ class Steps:
         only_kernels = call.only_kernels_see_grads()
         can_clip = not call.has_rule_that_clips() or (own_rule and not call.clip.max_value)  # one norm serves both
         fuses = only_kernels and can_clip
-        update = self._plan(call, call.optimizer, own_rule) if fuses and own_rule and not to_round else None
+        update = call.plan(call.optimizer, own_rule, self._weights) if fuses and own_rule and not to_round else None
         stats = self._measure(call, update)
         if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)

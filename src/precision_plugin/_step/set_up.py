@@ -19,11 +19,20 @@ from precision_plugin.optim._step_counts import give_counts_back, save_counts_on
 from precision_plugin.optim._stepping import parameters, torch_rule
 
 
+def not_in_backward(reason: str) -> ValueError:
+    return ValueError(f"step_in_backward=True does not work here: {reason}, or drop step_in_backward.")
+
+
 def check(optimizer: Optimizer, policy: Policy, is_rounded: Callable[[Tensor], bool]) -> None:
     """One part with 8-bit state is enough."""
     rules = [(part, native_rule(part, policy.fuse_optimizers)) for part in parts_of(optimizer)]
     if policy.state_bits == 8 and all(reasons := [why_not_8_bits(*pair) for pair in rules]):
         raise ValueError(f"state_bits=8 does not work here: {reasons[0]}.")
+    for part in [part for part, rule in rules if policy.step_in_backward and rule is None]:
+        raise not_in_backward(
+            f"our kernels cannot stand in for {type(part).__name__}. Use torch.optim.Adam, AdamW, SGD or Adagrad, "
+            "with no subclass or wrapper, or a fused class of precision_plugin.optim"
+        )
     for part, rule in rules if policy.stochastic_rounding else ():
         if rule is None and any(map(is_rounded, parameters(part))):
             raise ValueError(

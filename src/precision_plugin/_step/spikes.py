@@ -5,8 +5,10 @@ import math
 import statistics
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._forward.fitting import Models
@@ -20,6 +22,11 @@ _WARM_UP, _WINDOW = 20, 64  # in steps
 _PATIENCE = 8  # so many spikes are no accident, but a lasting rise, or a second kind of batch
 _MEMORY = 256  # steps without a high norm, after which those before are forgotten
 _LEAST_DEVIATION = 0.1  # or a run whose norm hardly varies would skip at the slightest rise
+Squares = Callable[[list[Tensor]], list[float]]  # the squared norm of each parameter's gradient
+
+
+def _squares(params: list[Tensor]) -> list[float]:
+    return rescale(params, 1.0)[1:, SQUARES].tolist()
 
 
 def _stands_out(value: float, among: list[float], deviations: float) -> bool:
@@ -74,7 +81,9 @@ class Spikes:
         found = self._look(optimizer, stats, same_on_all_ranks=False)
         return found is not None and found[0].is_spike(found[1], self._deviations or 0.0)
 
-    def checked(self, optimizer: Optimizer, stats: GradStats, same_on_all_ranks: bool) -> GradStats:
+    def checked(
+        self, optimizer: Optimizer, stats: GradStats, same_on_all_ranks: bool, squares: Squares = _squares
+    ) -> GradStats:
         """Take note of a step's norm, and return stats that skip the step if it is a spike."""
         if (found := self._look(optimizer, stats, same_on_all_ranks)) is None:
             return stats
@@ -83,17 +92,17 @@ class Spikes:
         norms.add(value, self._deviations or 0.0)
         if not is_spike:
             return stats
-        spike = Spike(math.exp(value), math.exp(statistics.fmean(usual)), self._main_module(optimizer))
+        spike = Spike(math.exp(value), math.exp(statistics.fmean(usual)), self._main_module(optimizer, squares))
         if self._ranks.is_first:
             logging.getLogger("precision_plugin").warning("precision-plugin skipped a spike: %s.", spike)
         measured = stats.measured.clone()
         measured[LARGEST] = math.inf
         return GradStats(measured, stats.unscale, spike)
 
-    def _main_module(self, optimizer: Optimizer) -> str:
+    def _main_module(self, optimizer: Optimizer, squares: Squares) -> str:
         names = {id(p): name for root in self._models for name, p in root.named_parameters()}
         params, shares = parameters(optimizer), defaultdict[str, float](float)
-        for index, (p, squares) in enumerate(zip(params, rescale(params, 1.0)[1:, SQUARES].tolist(), strict=True)):
+        for index, (p, own) in enumerate(zip(params, squares(params), strict=True)):
             name = names.get(id(p), f"parameter {index}")
-            shares[name.rpartition(".")[0] or name] += squares
+            shares[name.rpartition(".")[0] or name] += own
         return max(shares, key=shares.__getitem__)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin import __version__
+from precision_plugin import __version__, _compact, _files
 from precision_plugin import _checkpoint as checkpoint
 from precision_plugin._kernels.choice import choice_for
 from precision_plugin._kernels.rules import ADAM
@@ -138,12 +138,18 @@ def _verdict(saved: Mapping[str, Any], state: checkpoint.Saved, damaged: bool) -
 def _inspect(path: str) -> None:
     saved = _load(path)
     key = checkpoint.find(saved) or ("amp" if saved.get("amp") else None)
+    for part in [*saved.values(), *saved.get("optimizer_states", ())]:
+        _compact.readable(part)
     state = checkpoint.Saved(None, {}, 0) if key is None else checkpoint.parse(saved[key], key)
     # Callbacks keep infinities of their own, such as ModelCheckpoint's best score so far.
     tensors = _tensors({name: part for name, part in saved.items() if name not in ("callbacks", "loops")})
     dense = ((name, t.coalesce().values() if t.is_sparse else t) for name, t in tensors if t.is_floating_point())
     bad = [(name, count, t.numel()) for name, t in dense if (count := int((~t.double().isfinite()).sum()))]
     print(_verdict(saved, state, damaged=bool(bad)), end="\n\n")
+    if state.version == checkpoint.COMPACT:
+        print(
+            "format: 2, compact; it resumes only under the plugin, unless `precision-plugin convert` makes it portable"
+        )
     print(f"precision: {_printable(state.precision or 'not recorded')}")
     dtypes = Counter(str(t.dtype).removeprefix("torch.") for _, t in _tensors(saved.get("state_dict", saved)))
     print(f"weights: {', '.join(f'{count} {name}' for name, count in dtypes.items()) or 'none'}")
@@ -158,6 +164,15 @@ def _inspect(path: str) -> None:
         print(f"  {_printable(name)}: {count} of {size} values")
 
 
+def _convert(source: str, target: str) -> None:
+    saved = _compact.portable(_load(source))
+    try:
+        _files.save(saved, target)
+    except OSError as error:
+        raise ValueError(f"{target!r} cannot be written: {error.strerror}") from None
+    print(f"Wrote {target!r}, which resumes with or without the plugin.")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="precision-plugin", description="Mixed precision for PyTorch Lightning.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -167,11 +182,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     inspect = commands.add_parser("inspect", help="show a checkpoint's precision, scales and non-finite tensors")
     inspect.add_argument("file")
+    convert = commands.add_parser("convert", help="turn a compact checkpoint into a portable one")
+    convert.add_argument("file")
+    convert.add_argument("target", help="the file to write")
     parsed = parser.parse_args(arguments)
     try:
-        _doctor(parsed.parameters) if parsed.command == "doctor" else _inspect(parsed.file)
+        if parsed.command == "doctor":
+            _doctor(parsed.parameters)
+        else:
+            _inspect(parsed.file) if parsed.command == "inspect" else _convert(parsed.file, parsed.target)
     except ValueError as error:
-        subject = f"cannot inspect {parsed.file!r}: " if parsed.command == "inspect" else ""
+        subject = "" if parsed.command == "doctor" else f"cannot {parsed.command} {parsed.file!r}: "
         print(f"precision-plugin: {subject}{error}", file=sys.stderr)
         return 1
     return 0

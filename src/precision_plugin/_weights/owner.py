@@ -39,6 +39,11 @@ def _is_ordinary(p: Tensor) -> bool:
     return ordinary and p.layout is torch.strided and not p.is_meta
 
 
+def _is_borrowed(p: Tensor) -> bool:
+    """As from a pretrained file's map, all of whose pages one small tensor would keep resident."""
+    return p.is_cpu and not (p.untyped_storage().resizable() or p.is_shared())
+
+
 def _flatten(module: nn.Module) -> None:
     """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
     if isinstance(module, nn.RNNBase):
@@ -105,6 +110,8 @@ class Weights(store.Store):
     def _convert(self, p: Tensor, module: nn.Module, dtype: torch.dtype, shares_storage: bool) -> None:
         self._decided[p], policy = self._frozen.pop(p, True), self._policy
         if dtype is p.dtype is torch.float32:
+            if policy.half_weights and not shares_storage and _is_borrowed(p):
+                p.data = p.data.clone()
             return
         follows = hasattr(module, "running_var") and (dtype is torch.float32 or not policy.float32_norms)
         for buffer in self._given.setdefault(p, _Given(p.dtype, weakref.ref(module) if follows else None)).buffers:

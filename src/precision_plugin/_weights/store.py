@@ -102,6 +102,16 @@ class Store:
                         _join_into(vars(p)[VALUE], p)
 
     @contextmanager
+    def closed_again(self) -> Iterator[None]:
+        """Afterwards, close those that were opened in here."""
+        before = set(self._open)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.close([p for key, p in list(self._open.items()) if key not in before])
+
+    @contextmanager
     def one_at_a_time(self) -> Iterator[None]:
         """For code that goes through all weights once: in this thread, opening one closes the one before."""
         with ExitStack() as stack:
@@ -143,6 +153,11 @@ def open_value(p: Tensor) -> Tensor | None:
 
 def _is_held(p: Tensor) -> bool:
     return (value := open_value(p)) is not None and is_aliased(value)
+
+
+def is_in_use(p: Tensor) -> bool:
+    """Whether another tensor shares any weight's memory, as one that a graph has saved detached does."""
+    return is_aliased(p) or _is_held(p)
 
 
 def _pieces(value: Tensor, weight: Tensor, master: Tensor | None) -> Iterable[tuple[Any, Any, Any]]:

@@ -40,7 +40,7 @@ NAME = "_amp_name"  # the attribute that holds a weight's name, for warnings
 _NAMES_A_HALF_DTYPE = re.compile(
     r"\b(half|b?float16)|(Half|BFloat16)Tensor|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal", re.I
 )
-_saving: ContextVar[tuple[torch.device, dict[int, Tensor]] | None] = ContextVar("saving", default=None)
+_saving: ContextVar[tuple[bool, dict[int, Tensor]] | None] = ContextVar("saving", default=None)
 
 
 class _Intercepted(MakesPlainParameters):
@@ -108,9 +108,9 @@ allow_foreach(TrueWeight)
 
 
 @contextmanager
-def saved_to(device: torch.device) -> Iterator[None]:
-    """In here a `state_dict` makes its float32 copies on that device, one by one, unless the weights are on it."""
-    token = _saving.set((device, {}))
+def being_saved(compact: bool) -> Iterator[None]:
+    """In here a `state_dict` makes its float32 copies on the host. If `compact`, it makes none that add no digits."""
+    token = _saving.set((compact, {}))
     try:
         yield
     finally:
@@ -205,10 +205,8 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
         return call(args, kwargs)
     if role is Role.SET_DATA and is_subject and isinstance(first, TrueWeight):
         return None if args[1] is first else _set_data(first, args[1])
-    if role is Role.DETACH and (saving := _saving.get()) and first.device != saving[0] and first is _root(first):
-        if id(first) not in saving[1]:  # a tied weight comes more than once
-            saving[1][id(first)] = true_copy(first, saving[0])
-        return saving[1][id(first)]
+    if role is Role.DETACH and (saving := _saving.get()) and first is _root(first):
+        return _for_saving(first, *saving)
     if role is Role.REPLICATE:
         _root(first)._amp_store.close()
         return call(args, kwargs)
@@ -235,6 +233,16 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
     if is_subject and ((role is Role.VIEW and (is_used or is_apex)) or (role is Role.CAST and is_apex)):
         return _viewed(call, first, args, kwargs)
     return NotImplemented
+
+
+def _for_saving(weight: Tensor, compact: bool, copies: dict[int, Tensor]) -> Any:
+    if compact and master_of(weight) is None and open_value(weight) is None:
+        return weight.data
+    if weight.is_cpu:  # opened, it takes less than a copy
+        return NotImplemented
+    if id(weight) not in copies:  # a tied weight comes more than once
+        copies[id(weight)] = true_copy(weight, torch.device("cpu"))
+    return copies[id(weight)]
 
 
 def _blank(tensor: Tensor) -> Tensor:

@@ -87,6 +87,9 @@ def initialize(
         raise TypeError("amp.initialize takes a module or a list of modules, then an optimizer or a list of them.")
     if options.get("skip_together"):
         raise ValueError("skip_together needs batches, which amp does not know. Name both optimizers in scale_loss.")
+    for name in ("compact_checkpoints", "step_in_backward"):
+        if parse_flag(name, options.get(name, False)):
+            raise ValueError(f"{name} needs a Trainer, and under amp your own loop saves and steps. Drop {name}.")
     wanted = policy.make_policy("32-true")
     if enabled:
         wanted = _policy_of(

@@ -19,7 +19,7 @@ class FusedAdagrad(FusedOptimizer):
         params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize: As in `torch.optim.Adagrad`.
             Those after `lr` go by keyword, since torch and apex order them differently.
         adagrad_w_mode: Keep the decay out of g, and first multiply p by 1 - lr * weight_decay.
-        set_grad_none, state_bits, master_weights: As in FusedAdam.
+        set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam.
         foreach, fused: Accepted, and without effect.
     """
 
@@ -42,9 +42,17 @@ class FusedAdagrad(FusedOptimizer):
         fused: bool | None = None,
         state_bits: int = 32,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         defaults = dict(
             lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, initial_accumulator_value=initial_accumulator_value,
             eps=eps, adagrad_w_mode=adagrad_w_mode, maximize=maximize, foreach=foreach, fused=fused,
         )  # fmt: skip
-        super().__init__(params, {**defaults, "differentiable": False}, set_grad_none, state_bits, master_weights)
+        super().__init__(
+            params,
+            {**defaults, "differentiable": False},
+            set_grad_none,
+            state_bits,
+            master_weights,
+            stochastic_rounding,
+        )

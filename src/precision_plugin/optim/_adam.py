@@ -25,6 +25,7 @@ class FusedAdam(FusedOptimizer):
         set_grad_none: Whether `zero_grad` frees the gradients, or fills them with zeros.
         state_bits: 32, or 8 to keep the moments in 8 bits.
         master_weights: Give half parameters float32 masters, which the saved state then holds.
+        stochastic_rounding: Round each update into a bfloat16 parameter at random, which needs no master.
         foreach, fused, capturable: Accepted, and without effect.
     """
 
@@ -51,6 +52,7 @@ class FusedAdam(FusedOptimizer):
         fused: bool | None = None,
         state_bits: int = 32,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         modes = {adam_w_mode, decoupled_weight_decay} - {None}
         if len(modes) > 1:
@@ -60,7 +62,7 @@ class FusedAdam(FusedOptimizer):
             foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused,
             decoupled_weight_decay=modes != {False}, bias_correction=bias_correction,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights, stochastic_rounding)
 
 
 class FusedAdamW(FusedAdam):

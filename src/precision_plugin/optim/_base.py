@@ -24,12 +24,22 @@ from precision_plugin.optim._stepping import Update, parameters, torch_rule
 class FusedOptimizer(Optimizer):
     _rule: ClassVar[Rule]
     _step_supports_amp_scaling = True  # torch's GradScaler then hands over grad_scale and found_inf
-    state_bits, master_weights = 32, False  # not in the groups, where a checkpoint would decide them
+    # These are not in the groups, where a checkpoint would decide them.
+    state_bits, master_weights, stochastic_rounding = 32, False, False
 
     def __init__(
-        self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool, state_bits: int, master_weights: bool
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        set_grad_none: bool,
+        state_bits: int,
+        master_weights: bool,
+        stochastic_rounding: bool,
     ) -> None:
+        if master_weights and stochastic_rounding:
+            raise ValueError("stochastic_rounding=True takes the place of masters. Drop master_weights=True.")
         self.state_bits, self.master_weights = parse_state_bits(state_bits), master_weights
+        self.stochastic_rounding = stochastic_rounding
         super().__init__(params, {**defaults, "set_grad_none": set_grad_none})
         if self.state_bits == 8 and (reason := why_not_8_bits(self, self._rule)):
             raise ValueError(f"state_bits=8 does not work here: {reason}.")
@@ -44,7 +54,8 @@ class FusedOptimizer(Optimizer):
             save_and_load_masters(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "state_bits": self.state_bits, "master_weights": self.master_weights}
+        own = {name: getattr(self, name) for name in ("state_bits", "master_weights", "stochastic_rounding")}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickling = "defaults" not in vars(self)
@@ -62,6 +73,15 @@ class FusedOptimizer(Optimizer):
                 if "exp_avg" in own and "step" in self._rule.state(group) and not isinstance(own.get("step"), Tensor):
                     count = float(own.get("step", group_step))
                     own["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self.stochastic_rounding and any(p.dtype is torch.float16 for p in param_group["params"]):
+            self.param_groups.pop()
+            raise ValueError(
+                "stochastic_rounding=True rounds bfloat16 parameters, but these are float16. "
+                "Convert the model with model.bfloat16(), or pass master_weights=True instead."
+            )
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)

@@ -1,7 +1,10 @@
 """A parameter's state while its moments are in 8 bits. Code that asks for a moment, and each copy, gets float32."""
 
 import collections
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +16,51 @@ from precision_plugin._kernels.rules import Group, Rule, State
 from precision_plugin._kernels.torch_lists import bucket_size
 from precision_plugin._shims import callers
 from precision_plugin._shims.optimizers import has_state_dict_hook
-from precision_plugin._shims.tensors import local, on_stored, sharded_like
+from precision_plugin._shims.tensors import is_sharded, local, on_stored, sharded_like
 from precision_plugin._trees import HALF
 
 SMALLEST = 4096  # a tensor with fewer values keeps float32 moments
+FORM = "moments_8bit_form"  # beside the codes, in a compact checkpoint
+_as_codes = ContextVar("as_codes", default=False)
+
+
+class Form(NamedTuple):
+    """What it takes to decode the codes."""
+
+    names: tuple[Any, ...]  # of the moments
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    logarithmic: bool
+
+    @staticmethod
+    def of(p: Tensor, group: Group) -> "Form":
+        return Form(tuple(group.keys[1:]), tuple(local(p).shape), local(p).stride(), group.logarithmic)
+
+
+@contextmanager
+def saved_as_codes() -> Iterator[None]:
+    token = _as_codes.set(True)
+    try:
+        yield
+    finally:
+        _as_codes.reset(token)
 
 
 class CodedState(dict[str, Any]):
     """Any use that would show a moment turns the codes back into float32 moments. The next step encodes those again."""
 
-    def __init__(self, others: dict[str, Any], p: Tensor, group: Group, records: Tensor) -> None:
-        super().__init__({**others, codes.KEY: records})
-        self.names: tuple[Any, ...] = group.keys[1:]
-        self.layout, self._as_sharded, self._logarithmic = _layout(p), sharded_like(p), group.logarithmic
+    def __init__(self, entries: dict[str, Any], form: Form, as_sharded: Callable[..., Tensor] | None = None) -> None:
+        super().__init__(entries)
+        self.form, self.names, self._as_sharded = form, form.names, as_sharded
+
+    def saved(self) -> dict[str, Any]:
+        """A plain dict: with float32 moments on the host, or within `saved_as_codes` as it is stored.
+
+        The codes of a shard would fit no other number of ranks.
+        """
+        if _as_codes.get() and codes.KEY in self and self._as_sharded is None:
+            return {**dict(super().items()), FORM: {name: getattr(self.form, name) for name in Form._fields}}
+        return self.decoded(torch.device("cpu"))
 
     def decoded(self, device: torch.device | None = None) -> dict[str, Any]:
         """A plain dict. A shard stays on its device."""
@@ -33,10 +68,15 @@ class CodedState(dict[str, Any]):
         if (records := plain.pop(codes.KEY, None)) is None:
             return plain
         device = records.device if self._as_sharded or device is None else device
-        moments = [torch.empty_strided(*self.layout, dtype=torch.float32, device=device) for _ in self.names]
+        moments = [
+            torch.empty_strided(self.form.shape, self.form.stride, dtype=torch.float32, device=device)
+            for _ in self.names
+        ]
         for begin in range(0, moments[0].numel(), size := bucket_size(device)):
             parts = [layouts.flat(moment)[begin : begin + size] for moment in moments]
-            values = codes.decode(codes.records_of(records, begin, size).to(device), len(parts[0]), self._logarithmic)
+            values = codes.decode(
+                codes.records_of(records, begin, size).to(device), len(parts[0]), self.form.logarithmic
+            )
             for part, value in zip(parts, values, strict=True):
                 part.copy_(value)
         shown = map(self._as_sharded, moments) if self._as_sharded else moments
@@ -82,10 +122,6 @@ for _name in "__iter__ __reversed__ __eq__ __ne__ __repr__ __or__ __ror__ __ior_
     _opening(_name, by_key=False)
 
 
-def _layout(p: Tensor) -> tuple[Any, Any]:
-    return local(p).shape, local(p).stride()
-
-
 def _takes_codes(p: Tensor) -> bool:
     shard = local(p)
     is_plain = type(shard) in layouts.PLAIN and shard.dtype in (torch.float32, *HALF) and not shard.is_meta
@@ -107,7 +143,8 @@ def encoded(own: dict[str, Any], p: Tensor, group: Group) -> dict[str, Any]:
         for begin in range(0, shard.numel(), size := bucket_size(flat[0].device)):  # on the host, if it is loading
             parts = [one[begin : begin + size].to(flat[0].device, torch.float32) for one in flat]
             codes.records_of(records, begin, size).copy_(codes.encode(parts, group.logarithmic))
-    return CodedState({key: value for key, value in own.items() if key not in names}, p, group, records)
+    others = {key: value for key, value in own.items() if key not in names}
+    return CodedState({**others, codes.KEY: records}, Form.of(p, group), sharded_like(p))
 
 
 def _laid_out_like(moment: Tensor, shard: Tensor) -> Tensor:
@@ -122,7 +159,7 @@ def refit(group: Group, state: State) -> None:
         if not (own := state.get(p)) or p.grad is None:
             continue
         if isinstance(own, CodedState) and (records := own.get(codes.KEY)) is not None:
-            if own.layout == _layout(p) and records.device == p.device and own.names == group.keys[1:]:
+            if own.form == Form.of(p, group) and records.device == p.device:
                 continue
             own.open()
         if all(own.get(str(name)) is not None for name in group.keys[1:]):
@@ -131,14 +168,19 @@ def refit(group: Group, state: State) -> None:
 
 def _decode_for_saving(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Tensor by tensor, and onto the host."""
-    host = torch.device("cpu")
-    saved["state"] = {k: own.decoded(host) if isinstance(own, CodedState) else own for k, own in saved["state"].items()}
+    saved["state"] = {k: own.saved() if isinstance(own, CodedState) else own for k, own in saved["state"].items()}
 
 
 def save_as_float32(optimizer: Optimizer) -> None:
     """For good, since the codes stay after a run: decoding them all might not fit."""
     if not has_state_dict_hook(optimizer, _decode_for_saving):
         optimizer.register_state_dict_post_hook(_decode_for_saving, prepend=True)
+
+
+def _for_loading(own: dict[str, Any], p: Tensor, group: Group) -> dict[str, Any]:
+    if isinstance(own, CodedState) and codes.KEY in own and own.form == Form.of(p, group) and not is_sharded(p):
+        return CodedState({**dict(dict.items(own)), codes.KEY: own[codes.KEY].to(p.device)}, own.form)
+    return encoded(own, p, group) if all(own.get(str(name)) is not None for name in group.keys[1:]) else own
 
 
 def load_in_8_bits(optimizer: Optimizer, rule: Rule) -> list[RemovableHandle]:
@@ -152,9 +194,7 @@ def load_in_8_bits(optimizer: Optimizer, rule: Rule) -> list[RemovableHandle]:
         for options, other in zip(optimizer.param_groups, saved["param_groups"], strict=False):
             group = rule.in_8_bits.group({**options, **other})
             for p, key in zip(options["params"], other["params"], strict=False):
-                own = saved["state"].get(key, {})
-                is_whole = group.codes and all(own.get(name) is not None for name in group.keys[1:])
-                if is_whole and isinstance(coded := encoded(own, p, group), CodedState):
+                if group.codes and isinstance(coded := _for_loading(saved["state"].get(key, {}), p, group), CodedState):
                     loading[p] = coded
                     saved["state"][key] = {name: value for name, value in dict.items(coded) if name != codes.KEY}
 

@@ -25,7 +25,7 @@ class FusedLAMB(FusedOptimizer):
         use_nvlamb: Apply the ratio in groups without decay too.
         grad_averaging: With False, the first moment takes all of the gradient.
         params, lr, betas, eps, weight_decay, adam_w_mode, bias_correction, maximize: As in FusedAdam.
-        set_grad_none, state_bits, master_weights: As in FusedAdam. amsgrad must stay False.
+        set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam. amsgrad must stay False.
     """
 
     _rule = LAMB
@@ -49,6 +49,7 @@ class FusedLAMB(FusedOptimizer):
         maximize: bool = False,
         state_bits: int = 32,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         if amsgrad:
             raise ValueError("LAMB has no AMSGrad variant. Drop amsgrad=True, or use FusedAdamW.")
@@ -57,7 +58,7 @@ class FusedLAMB(FusedOptimizer):
             decoupled_weight_decay=adam_w_mode, grad_averaging=grad_averaging, max_grad_norm=max_grad_norm,
             use_nvlamb=use_nvlamb, maximize=maximize,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights, stochastic_rounding)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -88,6 +89,6 @@ class FusedMixedPrecisionLamb(FusedLAMB):
                 f"reduced_precision_dtype={reduced_precision_dtype!r} is invalid. "
                 "Pass torch.float16, torch.bfloat16 or None."
             )
-        super().__init__(params, lr, **{"master_weights": True, **options})
+        super().__init__(params, lr, **{"master_weights": not options.get("stochastic_rounding"), **options})
         for p in parameters(self) if step else ():
             self.state[p]["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")

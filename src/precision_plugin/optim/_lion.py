@@ -16,7 +16,7 @@ class FusedLion(FusedOptimizer):
 
     Args:
         lr, betas, weight_decay: As above. Take a rate 3 to 10 times below AdamW's, and a decay as much above.
-        params, maximize, set_grad_none, state_bits, master_weights: As in FusedAdam.
+        params, maximize, set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam.
     """
 
     _rule = LION
@@ -33,6 +33,7 @@ class FusedLion(FusedOptimizer):
         set_grad_none: bool = True,
         state_bits: int = 32,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights, stochastic_rounding)

@@ -25,7 +25,8 @@ class FusedNovoGrad(FusedOptimizer):
         reg_inside_moment: As in the paper, m takes g / d + weight_decay * p, and p moves by m alone.
         grad_averaging: With False, m takes all of g.
         norm_type: 2. With 0 or infinity, sqrt(v) is the running mean of the largest magnitude.
-        params, bias_correction, maximize, set_grad_none, state_bits, master_weights: As in FusedAdam.
+        params, bias_correction, maximize, set_grad_none: As in FusedAdam.
+        state_bits, master_weights, stochastic_rounding: As in FusedAdam.
     """
 
     _rule = NOVOGRAD
@@ -49,6 +50,7 @@ class FusedNovoGrad(FusedOptimizer):
         maximize: bool = False,
         state_bits: int = 32,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         if amsgrad:
             raise ValueError("NovoGrad has no AMSGrad variant. Drop amsgrad=True, or use FusedAdamW.")
@@ -59,7 +61,7 @@ class FusedNovoGrad(FusedOptimizer):
             reg_inside_moment=reg_inside_moment, grad_averaging=grad_averaging, norm_type=norm_type,
             init_zero=init_zero, maximize=maximize,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights, stochastic_rounding)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -18,7 +18,7 @@ class FusedSGD(FusedOptimizer):
     Args:
         params, lr, momentum, dampening, weight_decay, nesterov, maximize, differentiable: As in `torch.optim.SGD`.
         wd_after_momentum: Add the decay in the last line, so that it stays out of b.
-        set_grad_none, state_bits, master_weights: As in FusedAdam.
+        set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam.
         foreach, fused, materialize_master_grads: Accepted, and without effect.
     """
 
@@ -43,6 +43,7 @@ class FusedSGD(FusedOptimizer):
         fused: bool | None = None,
         state_bits: int = 32,
         master_weights: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum needs a momentum above 0 and dampening=0.")
@@ -51,4 +52,4 @@ class FusedSGD(FusedOptimizer):
             maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused,
             wd_after_momentum=wd_after_momentum,
         )  # fmt: skip
-        super().__init__(params, defaults, set_grad_none, state_bits, master_weights)
+        super().__init__(params, defaults, set_grad_none, state_bits, master_weights, stochastic_rounding)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.optim._coded_state import CodedState
+
 
 def _to_host(states: list[Any]) -> None:
     """With one wait for each device."""
@@ -16,9 +18,13 @@ def _to_host(states: list[Any]) -> None:
             own["step"] = count.clone()
 
 
+def _copy(own: Any) -> Any:
+    return own.saved() if isinstance(own, CodedState) else own.copy() if isinstance(own, dict) else own
+
+
 def save_counts_on_host(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """A hook for `state_dict`, whose inner dicts are the optimizer's own."""
-    saved["state"] = {key: own.copy() if isinstance(own, dict) else own for key, own in saved["state"].items()}
+    saved["state"] = {key: _copy(own) for key, own in saved["state"].items()}
     _to_host(list(saved["state"].values()))
 
 

@@ -8,7 +8,7 @@ from precision_plugin import _kernels
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.formats import master_of
 from precision_plugin._kernels.rules import ADAGRAD, ADAM, SEED, SGD, Group, Rule, with_random_bits
-from precision_plugin._shims.tensors import is_sharded, on_stored
+from precision_plugin._shims.tensors import is_sharded, local, on_stored
 from precision_plugin._trees import HALF
 from precision_plugin._weights.store import fitted_master, give_masters
 from precision_plugin.optim import _coded_state
@@ -50,12 +50,19 @@ class Update:
 
     @on_stored
     def __init__(
-        self, optimizer: Optimizer, rule: Rule, state_bits: int = 32, rounded_steps: int | None = None
+        self,
+        optimizer: Optimizer,
+        rule: Rule,
+        state_bits: int = 32,
+        rounded_steps: int | None = None,
+        only: list[Tensor] | None = None,
     ) -> None:
         """With `rounded_steps`, the count of the run, bfloat16 weights that have no master are rounded at random."""
         in_8_bits = 8 in (state_bits, getattr(optimizer, "state_bits", 32)) and rule.coded_moments
         self._optimizer, self._rule = optimizer, rule.in_8_bits if in_8_bits else rule
         self._differentiable, self._seed = bool(optimizer.defaults.get("differentiable")), rounded_steps
+        self._stochastic = rounded_steps is not None or getattr(optimizer, "stochastic_rounding", False)
+        self._only = None if only is None else set(map(id, only))
         if getattr(optimizer, "master_weights", False) and rounded_steps is None:
             give_masters([p for p in parameters(optimizer) if p.grad is not None])
         self._groups = self._read_groups()
@@ -67,8 +74,11 @@ class Update:
 
     def _read_groups(self) -> list[Group]:
         groups = [self._rule.group(options) for options in self._optimizer.param_groups]
-        stochastic = self._seed is not None
-        return with_random_bits(groups, self._optimizer.state, stochastic) if self._rule.coded or stochastic else groups
+        if self._rule.coded or self._stochastic:
+            groups = with_random_bits(groups, self._optimizer.state, self._stochastic)
+        if self._only is None:
+            return groups
+        return [group._replace(params=[p for p in group.params if id(p) in self._only]) for group in groups]
 
     def total(self) -> Tensor | None:
         """Pass one's total over the gradients that there are, if one plan holds them all."""
@@ -136,8 +146,8 @@ class Update:
         if not group.keys:
             return changed
         (step, *moments), all_state = group.keys, self._optimizer.state
-        if self._seed and step not in all_state[p]:  # its steps count from 0 again, and its random bits must not
-            all_state[p][SEED] = self._seed
+        if self._stochastic and step not in all_state[p] and (seed := self._new_seed(p)):
+            all_state[p][SEED] = seed
         if group.codes and group.codes_of(p, all_state) is None and not _stays_sparse(group, p):
             all_state[p] = _coded_state.encoded(all_state[p], p, group)
             changed = changed or group.codes in all_state[p]
@@ -149,6 +159,12 @@ class Update:
         for key, value in fitted.items():
             state[key] = value
         return changed
+
+    def _new_seed(self, p: Tensor) -> int:
+        """Its steps count from 0 again, and its random bits must not. Where no run counts, its own bits serve."""
+        if self._seed is not None or p.dtype is not torch.bfloat16:
+            return self._seed or 0
+        return int(local(p).detach().view(torch.int16).sum(dtype=torch.int16)) % 2**16
 
     def _fitted_moment(self, group: Group, p: Tensor, key: str, moment: Tensor | None) -> Tensor:
         if moment is None and (initial := self._rule.initial) is not None:

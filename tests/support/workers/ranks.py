@@ -459,6 +459,42 @@ def eight_bits_and_stochastic_rounding():
             assert_same_update(whole(moved.module.state_dict()), uninterrupted, oracle.start, 0.3)
 
 
+def compact_checkpoints():
+    """Written by two ranks, and resumed by two and by each alone. All see the same data."""
+    plugin, window = dict(BOTH, compact_checkpoints=True), dict(accumulate_grad_batches=2)
+    for name, (strategy, methods) in SMALL.items():
+        path = f"{name}-compact.ckpt"
+        save = lambda self, path=path: self.trainer.save_checkpoint(path)  # noqa: E731
+        fit(plugin, host.module(on_train_end=save, **methods), 4, strategy(), **window)
+        resumed, uninterrupted = (
+            whole(fit(plugin, host.module(**methods), 4, strategy(), one, max_epochs=2, **window).module.state_dict())
+            for one in (path, None)
+        )
+        assert_identical(resumed, uninterrupted)
+        if name in ("ddp", "zero"):
+            assert "compact_state" in torch.load(path)["optimizer_states"][0]
+            alone = host.fit(BOTH, host.module(wide_mlp, adamw), 4, path, max_epochs=2, **window)
+            assert_same_update(alone.weights, uninterrupted, alone.start, 0.3)
+    strategy, methods = SMALL["fsdp"]
+    with pytest.raises(ValueError, match="precision-plugin convert"):
+        fit(plugin, host.module(**methods), 4, strategy(), "ddp-compact.ckpt", max_epochs=2)
+    with pytest.raises(ValueError, match="Use one device"):
+        fit(dict(step_in_backward=True), host.module(), 1)
+
+
+def accumulation_with_stochastic_rounding():
+    def look(self, _):
+        self.seen.append(whole({"grad": self.net[2].weight.grad})["grad"].clone())
+
+    for strategy, methods in [*SMALL.values(), (functools.partial(ddp, gradient_as_bucket_view=True), SMALL["ddp"][1])]:
+        modules = (host.module(on_before_optimizer_step=look, **methods) for _ in range(2))
+        (found,), (true,) = (
+            fit(plugin, next(modules), own_batches(1) * 300, strategy(), accumulate_grad_batches=300).module.seen
+            for plugin in (BOTH, None)
+        )
+        assert float((found * true).sum() / true.square().sum()) == pytest.approx(1, abs=0.015)
+
+
 def combined():
     for plugin in ("16-mixed", "bf16-true"):
         automatic(plugin, ddp, optimizer=sgd_and_rmsprop)
@@ -592,6 +628,7 @@ SCENARIOS = [
     checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2, the_audit_under_ddp,
     hooks_see_true_gradients, ddp_the_users_own_backwards, ddp_a_loss_that_shrinks,
     fsdp2_holds_back_the_gradients_of_several_losses, thin_edges, averaging_by_hand_in_the_background,
+    compact_checkpoints, accumulation_with_stochastic_rounding,
 ]  # fmt: skip
 
 if __name__ == "__main__":
