@@ -27,6 +27,7 @@ import torch
 from matplotlib import pyplot
 from measuring import DEVICE, GPU, Moment
 from torch import Tensor, nn
+from torch.autograd import Variable
 from torch.optim import SGD, Adagrad, AdamW
 
 from precision_plugin import AmpPrecision
@@ -99,8 +100,7 @@ class Module(pl.LightningModule):
     def training_step(self, batch: object, index: int) -> Tensor:
         return Gradients.apply(*self.weights)
 
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def start(self) -> None:
         self.in_use = measuring.reset_peak() if self.global_step == 1 else 0
         self.busy = GPU and self.global_step % 2 == 1
         self.started = measuring.start(self.busy)
@@ -126,6 +126,10 @@ class Watching(Module):
 
 def timed(plugin: Any) -> Any:
     class Timed(type(plugin)):
+        def backward(self, loss: Tensor, model: Module, *arguments: Any) -> None:
+            with loss.register_hook(lambda _: Variable._execution_engine.queue_callback(model.start)):  # at its end
+                super().backward(loss, model, *arguments)
+
         def optimizer_step(self, optimizer: Any, model: Module, **arguments: Any) -> None:
             super().optimizer_step(optimizer, model=model, **arguments)
             model.stop(getattr(self, "optimizer", optimizer))

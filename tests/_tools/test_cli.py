@@ -1,6 +1,7 @@
 import importlib.metadata
 import math
 import os
+import re
 from pathlib import Path
 
 from support import FIXTURES
@@ -11,6 +12,7 @@ import torch
 
 from precision_plugin import AmpPrecision
 from precision_plugin._tools.cli import main
+from precision_plugin._tools.memory import parameter_count
 
 FIXTURE = FIXTURES / "version-1.ckpt"
 
@@ -32,10 +34,15 @@ def test_doctor_says_why_a_device_gets_torch_operations(capsys, monkeypatch, new
 
 
 @pytest.mark.parametrize("count", ["1.5B", "1500m", "1,500,000,000", "1.5e9", " 1.5 billion"])
-def test_doctor_gives_the_memory_of_each_setting(capsys, count):
-    assert main(["doctor", count]) == 0
-    rows = [line.split()[-2] for line in capsys.readouterr().out.splitlines() if "bytes each" in line]
-    assert rows == ["24.0", "24.0", "21.0", "18.0", "15.2", "12.2", "9.2"]
+def test_a_count_as_people_write_it(count):
+    assert parameter_count(count) == 1.5e9
+
+
+def test_doctor_gives_the_peaks_of_each_setting(capsys):
+    assert main(["doctor", "1.5B"]) == 0
+    rows = [re.findall(r"([\d.]+) GB", line) for line in capsys.readouterr().out.splitlines() if " GB (" in line]
+    assert [row[0] for row in rows] == ["24.0", "12.0", "27.0", "24.0", "21.0", "12.2", "9.2", "9.2", "6.4"]
+    assert [row[-1] for row in rows] == ["42.0", "21.0", "27.0", "27.0", "27.0", "30.2", "27.2", "12.2", "12.2"]
 
 
 @pytest.mark.parametrize("count", ["0", "many", "7GB", "1,5B", "nan"])

@@ -134,7 +134,7 @@ def test_a_resume_draws_the_same_bits_for_writes_and_for_fresh_state(one_host):
     assert_identical(run(3, "a.ckpt").weights, run(3).weights)
 
 
-FUSED = [optim.FusedAdamW, optim.FusedSGD, optim.FusedLion, optim.FusedAdagrad, optim.FusedNovoGrad, optim.FusedLAMB]
+FUSED = [FusedAdamW, FusedSGD, FusedLion, optim.FusedAdagrad, optim.FusedNovoGrad, optim.FusedLAMB]
 
 
 def stepped(kind, dtype, steps, each=None, **options):
@@ -152,7 +152,8 @@ def stepped(kind, dtype, steps, each=None, **options):
 @pytest.mark.parametrize("kind", [*FUSED, optim.FusedMixedPrecisionLamb])
 def test_a_fused_optimizer_rounds_at_random_without_the_plugin(kind):
     found, optimizer = stepped(kind, torch.bfloat16, 100, stochastic_rounding=True)
-    assert float(found.mean()) == pytest.approx(float(stepped(kind, torch.float32, 100)[0].mean()), rel=0.05)
+    true = stepped(kind, torch.float32, 100)[0].mean()
+    assert found.mean() > 0 and abs(found.mean() - true) < 4 * found.std() / len(found) ** 0.5 + 0.01 * true
     assert "master_param" not in optimizer.state_dict()["state"][0]
     assert copy.deepcopy(optimizer).stochastic_rounding
 

@@ -26,17 +26,37 @@ def _size(count: float) -> str:
     return f"{count / unit:.1f} {name}" if unit else f"{count:.0f} B"
 
 
+def _peaks(weight: float, master: float, state: float, rounds: bool = False) -> tuple[float, float, float]:
+    """In steps, with accumulation, and while a portable checkpoint is saved after that.
+
+    Such a checkpoint shares float32 weights and moments with the run, and else adds them.
+    """
+    is_half = weight == 2
+    steps = weight + master + (2 if is_half else 4 + 2) + state  # the casts stand beside the last step's gradients
+    summed = weight + master + (2 if rounds else 4) + state
+    return steps, max(steps, summed), summed + (4 - master) * is_half + 8 * (state != 8)
+
+
 def table(count: float) -> str:
     coded = codes.blank(codes.BLOCK, 2, torch.device("meta")).numel() / codes.BLOCK
-    settings = {  # bytes for weight, master, gradient and state
-        '"32-true", "16-mixed" or "bf16-mixed"': 4 + 0 + 4 + 8,
-        '"16-true"': 2 + 4 + 2 + 8,
-        '"bf16-true"': 2 + 2 + 2 + 8,
-        '"bf16-true", stochastic_rounding=True': 2 + 0 + 2 + 8,
-        '"bf16-mixed", state_bits=8': 4 + 0 + 4 + coded,
-        '"bf16-true", state_bits=8': 2 + 2 + 2 + coded,
-        '"bf16-true", state_bits=8, stochastic_rounding=True': 2 + 0 + 2 + coded,
+    least, resuming = 2 + coded, 4 + 2 + coded  # a resume holds the float32 model beside the compact file
+    settings = {
+        "float32, no plugin": (16, 16, 28),
+        'Lightning\'s "bf16-true" (loses small updates)': (8, 8, 14),
+        '"16-mixed" or "bf16-mixed"': _peaks(4, 0, 8),
+        '"16-true"': _peaks(2, 4, 8),
+        '"bf16-true"': _peaks(2, 2, 8),
+        "  and state_bits=8": _peaks(2, 2, coded),
+        "  and stochastic_rounding=True": _peaks(2, 0, coded, rounds=True),
+        "  and compact_checkpoints=True": (least + 2, least + 2, resuming),
+        "  and step_in_backward=True": (least + 2 / 16, None, resuming),
     }
-    rows = [f"  {name:<52} {size:5.1f} bytes each {_size(size * count):>10}" for name, size in settings.items()]
-    head = f"weights, gradients and AdamW's state of {count:,.0f} parameters; activations come on top:"
-    return "\n".join([head, *rows])
+    rows = [f"  {'':<46}{'steps':>18}{'accumulating':>18}{'whole run':>18}"]
+    for name, (steps, summed, saving) in settings.items():
+        sizes = steps, summed, max(summed or steps, saving)
+        cells = ["refused" if size is None else f"{_size(size * count)} ({size:.1f})" for size in sizes]
+        rows.append(f"  {name:<46}" + "".join(f"{cell:>18}" for cell in cells))
+    head = f"the peak for {count:,.0f} parameters with AdamW, and in bytes each; activations come on top:"
+    return "\n".join(
+        [head, *rows, "A whole run also saves and resumes. Of a GPU's memory, that takes no more than steps."]
+    )
