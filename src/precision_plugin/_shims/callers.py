@@ -60,6 +60,11 @@ def is_repeated_forward() -> bool:
     return next((name for name in names if name in ends), None) == ends[0]
 
 
+def is_checkpoint() -> bool:
+    """Whether an activation checkpoint is asking, which compares what autograd has saved with what it has repeated."""
+    return _module_of(_caller()) == "torch.utils.checkpoint"
+
+
 def is_module_to() -> bool:
     """Whether `Module.to`, `cuda` or the like is asking, which will make the result the parameter's data."""
     return getattr(_caller().f_back, "f_code", None) is private("torch.nn:Module._apply").__code__

@@ -213,6 +213,8 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
     if role is Role.NORM and args and not is_subject and args[0].dtype is first.dtype:
         return _with_stored(role, call, weights, args, kwargs)
     is_apex = isinstance(_root(first), ApexWeight)
+    if role is Role.DTYPE and callers.is_checkpoint():
+        return call(args, kwargs)
     if role is Role.DTYPE or (role is Role.CAST and not is_subject) or (role is Role.MEMORY and is_apex):
         _close(weights if role is Role.MEMORY else [])
         return call(*((args, kwargs) if is_apex else mapped((args, kwargs), _blank)))
