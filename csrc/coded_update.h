@@ -1,7 +1,7 @@
 // One stage of a rule whose moments are in 8 bits, a block per chunk.
 //
-// It goes through the chunk in tiles that stay in the cache, or in shared memory. A tile's moments are decoded,
-// updated by the rule as float32 ones would be, and encoded again. `team.phase(f)` calls f(worker) on each worker,
+// It goes through the chunk in tiles that stay in the cache, or in shared memory. The rule gets decoded moments, and
+// its new ones go into the tile, until each record's scales are known. `team.phase(f)` calls f(worker) on each worker,
 // and waits for all of them.
 #pragma once
 
@@ -11,59 +11,101 @@
 namespace pp {
 namespace {
 
+// What a rule sees. The weight and the moments share one draw of random bits.
+template <class L, class Format, int Moments>
+struct CodedValues : Values<L, Format> {
+  using F = typename L::F;
+
+  F moments[2];
+  float* updated[2];
+  typename L::U bits;
+
+  PP_INLINE bool has_state(int slot) const { return slot < Moments; }
+  PP_INLINE F state(int slot) const { return moments[slot & 1]; }
+  PP_INLINE void set_state(int slot, F x) const { L::store(updated[slot & 1], x); }
+  PP_INLINE void set_weight(F x) const {
+    Values<L, Format>::set_weight(x, [&]() PP_INLINE_LAMBDA { return bits; });
+  }
+};
+
 template <class Rule, int Stage, class Format>
 struct CodedUpdate {
   using Inner = Update<Rule, Stage, Format>;
   using Record = RecordOf<Rule>;
-  static constexpr bool sums = Inner::sums;
+  static constexpr bool sums = Inner::sums, both = Rule::coded_moments == 2;
   static constexpr int narrowest = Inner::narrowest;
 
   template <int Size>
   struct alignas(64) Tile {
-    float first[Size], second[Rule::coded_moments == 2 ? Size : 1];
+    float first[Size], second[both ? Size : 1];
+    uint32_t bits[Size];
+  };
+
+  // The update of one tile. Indices count from the chunk's start.
+  template <int Size>
+  struct OnTile {
+    const Inner& op;
+    const Record* records;
+    Tile<Size>& tile;
+
+    template <class L>
+    PP_INLINE void at(uint32_t i, Running<L>& running) const {
+      const uint32_t place = i % Size;
+      CodedValues<L, Format, Rule::coded_moments> values{
+          {op.e, op.prepared.treatment, i, running}, {}, {tile.first + place, tile.second + both * place},
+          L::cached(tile.bits + place)};
+      records[i / kBlock].template decode<L>(values.moments[0], values.moments[1], i % kBlock);
+      Rule::template apply<Stage>(op.prepared.coefficients, values);
+    }
   };
 
   // Each worker adds to its own place in `own`.
   template <class L, class Team, int Size>
   static PP_INLINE void run(const Job& job, int64_t block, Team team, Tile<Size>& tile, Sums* own) {
-    constexpr bool both = Rule::coded_moments == 2;
     const int64_t chunk = chunk_of(job, block);
     Inner op = Inner::of(job, chunk);
     if (op.prepared.treatment.skip) return;
     Record* records = reinterpret_cast<Record*>(op.e.codes) + begin_of(op.e, chunk) / kBlock;
-    const Entry all = part_of<Format>(op.e, begin_of(op.e, chunk), kChunk);
+    op.e = part_of<Format>(op.e, begin_of(op.e, chunk), kChunk);
+    const OnTile<Size> on_tile{op, records, tile};
+    const int32_t size = int32_t(op.e.size);
     PP_ROLLED
-    for (int32_t begin = 0; begin < all.size; begin += Size, records += Size / kBlock) {
-      op.e = part_of<Format>(all, begin, Size);
-      op.e.state[0] = tile.first, op.e.state[1] = both ? tile.second : nullptr, op.e.state[2] = nullptr;
-      const int32_t size = int32_t(op.e.size), blocks = (size + kBlock - 1) / kBlock;
-      // Calls work(record, first, second, place in the block, the block's place in the tile) for each pack.
-      const auto each_pack = [&](auto work) PP_INLINE_LAMBDA {
-        team.phase([&](Worker worker) PP_INLINE_LAMBDA {
-          constexpr int packs = kBlock / L::width;
-          const int sharers = worker.count < packs ? 1 : packs;  // of a block
-          PP_ROLLED
-          for (int32_t b = worker.index / sharers; b < blocks; b += worker.count / sharers)
-            for (int pack = worker.index % sharers; pack < packs; pack += sharers)
-              work(records[b], tile.first + b * kBlock, tile.second + both * b * kBlock, pack * L::width, b * kBlock);
-        });
-      };
-      each_pack([](const Record& record, float* m, float* v, int i, int) PP_INLINE_LAMBDA { record.template decode<L>(m, v, i); });
+    for (int32_t begin = 0; begin < size; begin += Size) {
+      const int32_t count = size - begin < Size ? size - begin : Size, blocks = (count + kBlock - 1) / kBlock;
       team.phase([&](Worker worker) PP_INLINE_LAMBDA {
-        [[maybe_unused]] const Sums found = sweep_chunk<L>(op, size, op.e.aligned, worker);
+        PP_ROLLED
+        for (int32_t i = worker.index * L::width; i < blocks * kBlock; i += worker.count * L::width)
+          L::store(tile.bits + i, noise<L>(op.e.seed + begin + i));
+        PP_ROLLED
+        for (int32_t i = count + worker.index; i < blocks * kBlock; i += worker.count)  // the last block's spare places
+          tile.first[i] = (both ? tile.second : tile.first)[i] = 0;
+      });
+      team.phase([&](Worker worker) PP_INLINE_LAMBDA {
+        [[maybe_unused]] const Sums found = sweep_chunk<L>(on_tile, begin, begin + count, op.e.aligned, worker);
         if constexpr (sums) own[worker.index] = merge(own[worker.index], found);
       });
-      if constexpr (Stage == 0) {  // the later ones only read the moments
-        team.phase([&](Worker worker) PP_INLINE_LAMBDA {
-          PP_ROLLED
-          for (int32_t b = worker.index; b < blocks; b += worker.count)
-            records[b].template fit<L>(tile.first + b * kBlock, tile.second + both * b * kBlock, worker.index);
-        });
-        each_pack([&](Record& record, float* m, float* v, int i, int start) PP_INLINE_LAMBDA {
-          record.template encode<L>(m, v, i, noise<L>(op.e.seed + start + i));
-        });
-      }
+      if constexpr (Stage == 0) encode<L>(records + begin / kBlock, blocks, team, tile);  // later ones only read
     }
+  }
+
+  template <class L, class Team, int Size>
+  static PP_INLINE void encode(Record* records, int32_t blocks, Team team, const Tile<Size>& tile) {
+    team.phase([&](Worker worker) PP_INLINE_LAMBDA {
+      PP_ROLLED
+      for (int32_t b = worker.index; b < blocks; b += worker.count)
+        records[b].template fit<L>(tile.first + b * kBlock, tile.second + both * b * kBlock, worker.index);
+    });
+    team.phase([&](Worker worker) PP_INLINE_LAMBDA {
+      constexpr int packs = kBlock / L::width;
+      const int sharers = worker.count < packs ? 1 : packs;  // of a block
+      PP_ROLLED
+      for (int32_t b = worker.index / sharers; b < blocks; b += worker.count / sharers) {
+        PP_UNROLLED_ON_HOST
+        for (int i = worker.index % sharers * L::width; i < kBlock; i += sharers * L::width)
+          records[b].template encode<L>(tile.first + b * kBlock, tile.second + both * b * kBlock, i,
+                                        L::cached(tile.bits + b * kBlock + i));
+      }
+    });
   }
   static PP_INLINE Sums* out(const Job& job, int64_t block) { return Inner::out(job, block); }
 };

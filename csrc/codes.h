@@ -17,16 +17,16 @@ struct Codes {
 
   static constexpr uint32_t lowest = 136, highest = Moments == 2 ? 2039 : lowest;
 
-  // Each of these takes the block's moments in float32, and some of its places from `i` on.
+  // `decode` and `encode` work on some of the block's places, from `i` on. The pointers are to all its moments.
   template <class L, class F = typename L::F, class U = typename L::U>
-  PP_INLINE void decode(float* m, float* v, int i) const {
+  PP_INLINE void decode(F& m, F& v, int i) const {
     U level = U{} + lowest;
     if constexpr (Moments == 2) {
       level = L::load(first + kBlock + i) + (base + lowest);
-      L::store(v + i, bit_cast<F>(level << 20u));
+      v = bit_cast<F>(level << 20u);
     }
     const F code = bit_cast<F>(L::load(first + i) ^ 0x4b000080u) - (0x1p23f + 128.0f);
-    L::store(m + i, code * bit_cast<F>(((level >> 4u) + shift) << 23u));
+    m = code * bit_cast<F>(((level >> 4u) + shift) << 23u);
   }
 
   // Chooses `base` and `shift`. Threads start at different places, so that they use different banks of shared memory.
@@ -37,9 +37,9 @@ struct Codes {
     for (int k = 0; k < kBlock; k += L::width) {
       const int i = (start * L::width + k) & (kBlock - 1);
       U second{};
-      if constexpr (Moments == 2) top = larger<L>(top, second = magnitude<L>(L::load(v + i)));
-      const U exponent = (magnitude<L>(L::load(m + i)) + 0x1ffffu) >> 23u;
-      reach = larger<L>(reach, exponent + 128u - larger<L>(second >> 24u, U{} + (lowest >> 4u)));
+      if constexpr (Moments == 2) top = L::larger(top, second = magnitude<L>(L::cached(v + i)));
+      const U exponent = (magnitude<L>(L::cached(m + i)) + 0x1ffffu) >> 23u;
+      reach = L::larger(reach, exponent + 128u - L::larger(second >> 24u, U{} + (lowest >> 4u)));
     }
     const auto within = [](uint32_t x, uint32_t low, uint32_t high) { return (x < low ? low : x > high ? high : x) - low; };
     base = within((L::largest(top) + 0xfffffu) >> 20u, lowest + 255, 2039);
@@ -51,12 +51,12 @@ struct Codes {
     U level = U{} + lowest;
     const uint32_t floor = base + lowest, unit = 254u - shift;
     if constexpr (Moments == 2) {
-      level = (magnitude<L>(L::load(v + i)) + (noise >> 12u)) >> 20u;
-      level = smaller<L>(larger<L>(level, U{} + floor), U{} + highest);
+      level = (magnitude<L>(L::cached(v + i)) + (noise >> 12u)) >> 20u;
+      level = L::smaller(L::larger(level, U{} + floor), U{} + highest);
       L::store(first + kBlock + i, level - floor);
     }
     // Beside this constant, float32 counts in steps of 1/256.
-    const F fixed = L::load(m + i) * bit_cast<F>((U{} + unit - (level >> 4u)) << 23u) + 0x1.8p15f;
+    const F fixed = L::cached(m + i) * bit_cast<F>((U{} + unit - (level >> 4u)) << 23u) + 0x1.8p15f;
     L::store(first + i, (bit_cast<U>(fixed) + (noise & 0xffu)) >> 8u);
   }
 };
@@ -70,9 +70,9 @@ struct Codes<1, true> {
   static constexpr uint32_t lowest = 136, highest = 2039;
 
   template <class L, class F = typename L::F, class U = typename L::U>
-  PP_INLINE void decode(float* m, float*, int i) const {
-    const U code = L::load(first + i), level = code & 127u, unless_zero = U{} - smaller<L>(level, U{} + 1u);
-    L::store(m + i, bit_cast<F>((((level + base) << 20u) & unless_zero) + ((code >> 7u) << 31u)));
+  PP_INLINE void decode(F& m, F&, int i) const {
+    const U code = L::load(first + i), level = code & 127u, unless_zero = U{} - L::smaller(level, U{} + 1u);
+    m = bit_cast<F>((((level + base) << 20u) & unless_zero) + ((code >> 7u) << 31u));
   }
 
   template <class L, class U = typename L::U>
@@ -80,16 +80,16 @@ struct Codes<1, true> {
     U top{};
     PP_ROLLED
     for (int k = 0; k < kBlock; k += L::width)
-      top = larger<L>(top, magnitude<L>(L::load(m + ((start * L::width + k) & (kBlock - 1)))));
+      top = L::larger(top, magnitude<L>(L::cached(m + ((start * L::width + k) & (kBlock - 1)))));
     const uint32_t level = (L::largest(top) + 0xfffffu) >> 20u;
     base = (level < lowest + 127 ? lowest + 127 : level > highest ? highest : level) - 127, unused = 0;
   }
 
   template <class L, class U = typename L::U>
   PP_INLINE void encode(const float* m, const float*, int i, U noise) {
-    const auto value = L::load(m + i);
-    const U level = (smaller<L>(magnitude<L>(value), U{} + (highest << 20u)) + (noise >> 12u)) >> 20u;
-    L::store(first + i, (larger<L>(level, U{} + base) - base) + ((bit_cast<U>(value) >> 31u) << 7u));
+    const auto value = L::cached(m + i);
+    const U level = (L::smaller(magnitude<L>(value), U{} + (highest << 20u)) + (noise >> 12u)) >> 20u;
+    L::store(first + i, (L::larger(level, U{} + base) - base) + ((bit_cast<U>(value) >> 31u) << 7u));
   }
 };
 

@@ -65,7 +65,7 @@ struct BFloat16 {
   // Adding to a NaN's bits could carry into the sign, so all NaNs become the plain one first.
   template <class L, class U = typename L::U>
   static PP_INLINE U roundable(typename L::F x) {
-    return L::if_less(U{} + 0x7f800000u, magnitude<L>(x), U{} + 0x7fc00000u, bit_cast<U>(x));
+    return L::if_nan(x, U{} + 0x7fc00000u, bit_cast<U>(x));
   }
   template <class L>
   static PP_INLINE typename L::F load(const void* base, int64_t i) {

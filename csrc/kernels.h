@@ -64,9 +64,9 @@ PP_INLINE int64_t begin_of(const Entry& e, int64_t chunk) { return (chunk - e.fi
 
 // One worker's share of a chunk: whole packs first, then single values.
 template <class L, class Op>
-PP_INLINE Sums sweep_chunk(const Op& op, int32_t size, bool aligned, Worker worker) {
-  const int32_t tail = L::needs_alignment && !aligned ? 0 : size - size % L::width;
-  return merge(sweep<L>(op, 0, tail, worker), sweep<Plain<1>>(op, tail, size, worker));
+PP_INLINE Sums sweep_chunk(const Op& op, int32_t begin, int32_t end, bool aligned, Worker worker) {
+  const int32_t tail = L::needs_alignment && !aligned ? begin : end - end % L::width;
+  return merge(sweep<L>(op, begin, tail, worker), sweep<Plain<1>>(op, tail, end, worker));
 }
 
 // Pass one, a block per chunk. It can multiply the gradients in place first.
@@ -85,7 +85,7 @@ struct Measure {
     if (factor != 1.0f) Grad::template store<L>(grad, i, g = g * factor);
     // As integers, magnitudes keep their order and NaN sorts above infinity.
     const auto size = magnitude<L>(g);
-    running.largest = L::if_less(running.largest, size, size, running.largest);
+    running.largest = L::larger(running.largest, size);
     g = g * shift;
     running.squares = running.squares + g * g;
   }
@@ -101,7 +101,7 @@ struct Measure {
     Measure op{e.grad, float(control.unscale) * (control.factor ? *control.factor : 1.0f), 1.0f};
     PP_ROLLED
     while (true) {
-      Sums result = sweep_chunk<L>(op, int32_t(e.size), aligned, worker);
+      Sums result = sweep_chunk<L>(op, 0, int32_t(e.size), aligned, worker);
       if (op.shift != 1.0f) result.squares /= double(op.shift) * op.shift;
       const bool in_range = result.largest <= 0x1p50 && (result.largest >= 0x1p-40 || result.largest == 0);
       if (in_range || op.shift != 1.0f) return result;
@@ -225,7 +225,7 @@ struct Update {
     if (op.prepared.treatment.skip) return {};
     if (Stage > 0 && op.e.scalar && chunk == op.e.first_chunk && worker.index == 0) *op.e.scalar = op.prepared.scalar;
     op.e = part_of<Format>(op.e, begin_of(op.e, chunk), kChunk);
-    return sweep_chunk<L>(op, int32_t(op.e.size), op.e.aligned, worker);
+    return sweep_chunk<L>(op, 0, int32_t(op.e.size), op.e.aligned, worker);
   }
   static PP_INLINE Sums* out(const Job& job, int64_t block) { return job.per_chunk + chunk_of(job, block); }
 };

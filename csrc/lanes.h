@@ -90,10 +90,13 @@ struct Plain {
     for (int k = 0; k < N; ++k) memory.v[k] = T(x[k]);
     *reinterpret_cast<Memory<T>*>(to) = memory;
   }
+  static PP_INLINE F cached(const float* from) { return read<F>(from); }
+  static PP_INLINE U cached(const uint32_t* from) { return read<U>(from); }
   static PP_INLINE F load(const float* from) { return read<F>(from); }
   static PP_INLINE U load(const uint16_t* from) { return read<U>(from); }
   static PP_INLINE U load(const uint8_t* from) { return read<U>(from); }
   static PP_INLINE void store(uint8_t* to, U x) { write(to, x); }
+  static PP_INLINE void store(uint32_t* to, U x) { write(to, x); }
   static PP_INLINE void store(float* to, F x) { write(to, x); }
   static PP_INLINE void store(uint16_t* to, U x) { write(to, x); }
   static PP_INLINE F load_half(const uint16_t* from) {
@@ -111,21 +114,16 @@ struct Plain {
     for (int k = 1; k < N; ++k) x[0] = x[k] > x[0] ? x[k] : x[0];
     return x[0];
   }
+  template <class V>
+  static PP_INLINE V larger(V a, V b) { PP_EACH(V, a[k] < b[k] ? b[k] : a[k]); }
+  template <class V>
+  static PP_INLINE V smaller(V a, V b) { PP_EACH(V, a[k] < b[k] ? a[k] : b[k]); }
+  static PP_INLINE U if_nan(F x, U yes, U no) { PP_EACH(U, x[k] != x[k] ? yes[k] : no[k]); }
   // Lane by lane: a < b ? yes : no.
   template <class V, class R>
   static PP_INLINE R if_less(V a, V b, R yes, R no) { PP_EACH(R, a[k] < b[k] ? yes[k] : no[k]); }
 };
 #undef PP_EACH
-
-template <class L, class V>
-PP_INLINE V larger(V a, V b) {
-  return L::if_less(a, b, b, a);
-}
-
-template <class L, class V>
-PP_INLINE V smaller(V a, V b) {
-  return L::if_less(a, b, a, b);
-}
 
 }  // namespace
 }  // namespace pp

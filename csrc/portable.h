@@ -11,6 +11,7 @@ using uint64_t = unsigned long long;
 #define PP_INLINE __forceinline__
 #define PP_INLINE_LAMBDA
 #define PP_ROLLED _Pragma("unroll 1")  // unrolling costs registers, and so threads, and gains nothing
+#define PP_UNROLLED_ON_HOST PP_ROLLED
 #else
 #include <math.h>
 #include <stdint.h>
@@ -19,8 +20,10 @@ using uint64_t = unsigned long long;
 #if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)  // a checking build would take minutes
 #define PP_INLINE inline __attribute__((always_inline))
 #define PP_INLINE_LAMBDA __attribute__((always_inline))
+#define PP_UNROLLED_ON_HOST _Pragma("GCC unroll 8")
 #else
 #define PP_INLINE inline
+#define PP_UNROLLED_ON_HOST
 #define PP_INLINE_LAMBDA
 #endif
 #endif

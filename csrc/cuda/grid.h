@@ -63,10 +63,10 @@ struct OnGrid<CodedUpdate<Rule, Stage, Format>> {
   using Kernel = CodedUpdate<Rule, Stage, Format>;
   using Argument = Job;
   struct Shared {
-    typename Kernel::template Tile<4096> tile;
+    typename Kernel::template Tile<2048> tile;
     Sums sums[Kernel::sums ? kThreads : 1];
   };
-  static constexpr int resident_blocks = 2;
+  static constexpr int resident_blocks = kResident<Kernel>;
 
   template <class Block>
   static PP_INLINE void run(const Job& job, Block block, Shared& shared) {

@@ -39,7 +39,7 @@ struct Values {
   Running<L>& sums;
 
   static PP_INLINE F sqrt(F x) { return L::sqrt(x); }
-  static PP_INLINE F max(F a, F b) { return larger<L>(a, b); }
+  static PP_INLINE F max(F a, F b) { return L::larger(a, b); }
   static PP_INLINE F sign(F x) { return L::if_less(F{}, x, F{} + 1.0f, L::if_less(x, F{}, F{} - 1.0f, x)); }
 
   // Unscaled and clipped. A rule that will read it again in a later stage must say so.
@@ -59,10 +59,14 @@ struct Values {
     return Weight::template load<L>(e.weight, i);
   }
   PP_INLINE void set_weight(F x) const {
+    set_weight(x, [&]() PP_INLINE_LAMBDA { return noise<L>(e.seed + uint32_t(i)); });
+  }
+  template <class Draw>
+  PP_INLINE void set_weight(F x, Draw bits) const {
     if constexpr (Weight::dtype != Dtype::f32)
       if (e.master) return Weight::template split<L>(e, i, x);
     if constexpr (Weight::dtype == Dtype::bf16)
-      if (e.stochastic) return Weight::template store_at_random<L>(e.weight, i, x, noise<L>(e.seed + uint32_t(i)));
+      if (e.stochastic) return Weight::template store_at_random<L>(e.weight, i, x, bits());
     Weight::template store<L>(e.weight, i, x);
   }
 
@@ -72,7 +76,7 @@ struct Values {
 
   PP_INLINE void add_to_squares(F x) const { sums.squares = sums.squares + x * x; }
   PP_INLINE void add_to_update_squares(F x) const { sums.update_squares = sums.update_squares + x * x; }
-  PP_INLINE void add_to_largest(F x) const { sums.largest = larger<L>(sums.largest, magnitude<L>(x)); }
+  PP_INLINE void add_to_largest(F x) const { sums.largest = L::larger(sums.largest, magnitude<L>(x)); }
 };
 
 // Weight decay in its two forms, and the sign that `maximize` gives the gradient.

@@ -33,6 +33,6 @@ for architecture in [a for a in nvrtc.architectures() if 70 <= a <= 120]:
     assert set(found) == set(map(nvrtc.symbol, kernels)), log
     assert not re.search("warning(?!: Architectures prior to)", log), log  # NVRTC 12 deprecates Volta
     assert not (spilled := {name: uses for name, uses in found.items() if any(uses[:3])}), (architecture, spilled)
-    adam = [uses[3] for name, uses in found.items() if "Adam" in name and "Coded" not in name]
+    adam = [uses[3] for name, uses in found.items() if "Adam" in name]
     assert architecture < 75 or max(adam) <= 64  # 1,024 threads a multiprocessor
     print(f"sm_{architecture}")
