@@ -58,7 +58,7 @@ def torch_back_end() -> Iterator[None]:
 def fast_half_products() -> Iterator[None]:
     """Lend a peer our half products for a CPU that has none, where its time is not what is measured."""
     holder = torch.nn.Module()
-    autocast_rules.hold(holder)
+    autocast_rules.hold(holder, torch.bfloat16)
     yield
     autocast_rules.let_go(holder)
 

@@ -1,6 +1,7 @@
 """Which half dtypes a device multiplies in hardware. Nothing is timed, so runs repeat."""
 
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -18,3 +19,30 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
     if dtype is torch.float16:
         return bool(has("amx_fp16")) and limit in _WITH_FLOAT16
     return bool(has("avx512_bf16") or has("bf16")) and limit not in _WITHOUT_BFLOAT16
+
+
+def half_dtypes(device: torch.device) -> list[torch.dtype]:
+    """Those that are worth using on it. On a CPU, float16 has no gain over bfloat16, and needs a loss scale."""
+    if device.type == "cpu":
+        return [torch.bfloat16] * cpu_multiplies(torch.bfloat16)
+    if device.type == "cuda" and torch.version.hip:  # torch takes any AMD card for one that has bfloat16
+        architecture = torch.cuda.get_device_properties(device).gcnArchName
+        return [torch.float16, *[torch.bfloat16] * (not architecture.startswith(("gfx900", "gfx906", "gfx10")))]
+    if device.type == "cuda":  # before 7.0, only 6.0 multiplies float16 faster than float32
+        version = torch.cuda.get_device_capability(device)
+        return [torch.float16] * (version >= (7, 0) or version == (6, 0)) + [torch.bfloat16] * (version >= (8, 0))
+    if device.type == "xpu":
+        return [torch.float16, *[torch.bfloat16] * torch.xpu.is_bf16_supported(including_emulation=False)]
+    return [torch.float16] * (device.type == "mps")  # torch cannot tell whether an Apple GPU emulates bfloat16
+
+
+def fastest_precision(device: torch.device, on_all_ranks: Callable[[bool], bool] = bool) -> tuple[str, str]:
+    """Its name, and the reason."""
+    own, name = half_dtypes(device), f"this {device.type} device"
+    has_bfloat16, has_float16 = (on_all_ranks(dtype in own) for dtype in (torch.bfloat16, torch.float16))
+    if has_bfloat16:
+        return "bf16-mixed", f"{name} has bfloat16 hardware"
+    name = name if len(own) == has_float16 else "another rank's device"
+    if has_float16:
+        return "16-mixed", f"{name} has hardware for float16, but not for bfloat16"
+    return "32-true", f"{name} has no 16-bit hardware that would be faster"

@@ -11,15 +11,19 @@ from precision_plugin._arguments import parse_count, parse_flag, parse_positive,
 INIT_SCALE, MIN_SCALE, MAX_SCALE = 65536.0, 2.0**-14, 2.0**64
 OPT_LEVELS = {"O0": "32-true", "O1": "16-mixed", "O2": "16-true", "O3": "16-true"}
 _PRECISIONS = ("16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true")
+AUTO = "auto"
+_NAMES = (*_PRECISIONS, AUTO)
 _WIDTHS = {"fp16": "16", "float16": "16", "half": "16", "bfloat16": "bf16", "fp32": "32", "float32": "32"}
 
 
 def parse_precision(value: object) -> str:
+    if str(value).strip().lower() == AUTO:
+        return AUTO
     width, _, kind = str(value).strip().lower().removeprefix("torch.").replace("_", "-").partition("-")
     width = _WIDTHS.get(width, width)
     name = f"{width}-{kind or ('true' if width == '32' else 'mixed')}"
     if name not in _PRECISIONS:
-        raise ValueError(f"precision={value!r} is not supported. Use one of {', '.join(map(repr, _PRECISIONS))}.")
+        raise ValueError(f"precision={value!r} is not supported. Use one of {', '.join(map(repr, _NAMES))}.")
     return name
 
 
@@ -59,6 +63,7 @@ class Policy:
     skip_spikes: float | None = None
     compact_checkpoints: bool = False
     step_in_backward: bool = False
+    is_auto: bool = False  # the precision was chosen by the hardware
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -114,6 +119,7 @@ def make_policy(
     *,
     host_precision: object = None,
     awaits_host: bool = False,
+    chosen: str | None = None,
     opt_level: object = None,
     master_weights: object = None,
     loss_scale: object = None,
@@ -136,9 +142,14 @@ def make_policy(
     float32_norms: bool = True,
     shows_half: bool = False,
 ) -> Policy:
-    """Check each argument, as people and YAML files spell it, and fill in what the precision implies."""
+    """Check each argument, as people and YAML files spell it, and fill in what the precision implies.
+
+    `chosen` is the precision that "auto" stands for.
+    """
     level = None if opt_level is None else parse_opt_level(opt_level)
-    name = _precision(precision, level, host_precision)
+    name = wanted = _precision(precision, level, host_precision)
+    if wanted == AUTO and (name := chosen or AUTO) == AUTO:
+        raise ValueError('precision="auto" needs a Trainer or Fabric, which tell the device. Name a precision here.')
     low, high = parse_scale("min_scale", min_scale), parse_scale("max_scale", max_scale)
     if low > high:
         raise ValueError(f"min_scale={low:g} is above max_scale={high:g}. Lower min_scale or raise max_scale.")
@@ -178,6 +189,7 @@ def make_policy(
         skip_spikes=None if skip_spikes is None or skip_spikes is False else parse_positive("skip_spikes", skip_spikes),
         compact_checkpoints=parse_flag("compact_checkpoints", compact_checkpoints),
         step_in_backward=in_backward,
+        is_auto=wanted == AUTO,
     )
     if needs_kernels and not policy.fuse_optimizers:
         raise ValueError(
@@ -188,7 +200,7 @@ def make_policy(
     is_settled = (precision, level, host_precision) != (None, None, None) or not awaits_host
     if stochastic and name != "bf16-true" and is_settled:
         raise ValueError(
-            f'stochastic_rounding=True rounds bfloat16 weights, but the precision is {name!r}. Use "bf16-true", '
+            f'stochastic_rounding=True rounds bfloat16 weights, but the precision is {wanted!r}. Use "bf16-true", '
             "or drop stochastic_rounding."
         )
     return policy

@@ -10,6 +10,7 @@ from torch import Tensor
 
 HALF = (torch.float16, torch.bfloat16)
 _FLOATS = (*HALF, torch.float32, torch.float64)
+_PLAIN = (int, float, bool, type(None))
 
 
 def _parts(data: Any) -> dict[Any, Any] | None:
@@ -30,7 +31,16 @@ def leaves(*data: Any) -> list[Any]:
 
 
 def tensors_in(*data: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(*data) if isinstance(leaf, Tensor)]
+    """Many operations of a forward come through here, so the common kinds come first."""
+    found = []
+    for value in data:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif (kind := type(value)) is tuple or kind is list:
+            found += tensors_in(*value)
+        elif kind not in _PLAIN and (parts := value if kind is dict else _parts(value)):
+            found += tensors_in(*parts.values())
+    return found
 
 
 def mapped(data: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -16,6 +16,7 @@ from precision_plugin import _loops
 from precision_plugin._gradients.scales import LossId
 from precision_plugin._lightning.base import DirectSaving, PluginBase, refuse_unsupported, unwrap
 from precision_plugin._shims.lightning import fabric_allows_backward, shards_later, wrap_strategy
+from precision_plugin._shims.modules import is_distributed
 from precision_plugin._shims.tensors import is_sharded
 from precision_plugin._step.calls import StepOptions
 from precision_plugin._trees import cast
@@ -40,7 +41,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     _steps_end_batches = True
     _default_io = _CheckpointIO
-    _connector: Any = None
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         if self._engine.policy.skip_together:
@@ -51,13 +51,13 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
                 "tell. Drop step_in_backward, or use the Trainer."
             )
         super()._join_host(precision, strategy, connector)
-        self._connector = connector
-        self._engine.around_own_backward = functools.partial(fabric_allows_backward, _NAMESPACES)
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         self._find_device()
         if self._connector is not None:
             refuse_unsupported(strategy := self._connector.strategy)
+            self._choose_precision(strategy)
+            self._engine.around_own_backward = functools.partial(fabric_allows_backward, _NAMESPACES)
             wrap_strategy(strategy, ["setup_module_and_optimizers"], self._checked_first)
             wrap_strategy(strategy, ["setup_optimizer"], self._with_optimizer)
             wrap_strategy(strategy, ["clip_gradients_norm", "clip_gradients_value"], self._unless_overflowed)
@@ -102,6 +102,8 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def forward_context(self) -> AbstractContextManager[Any]:
         self._find_device()
+        if self._connector is not None and not is_distributed():  # `autocast` before any set-up
+            self._choose_precision(self._connector.strategy)
         return self._engine.autocast(self._device)
 
     def convert_output(self, data: Any) -> Any:

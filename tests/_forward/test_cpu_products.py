@@ -14,7 +14,8 @@ pytestmark = pytest.mark.cpu
 def widened(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx2")
     monkeypatch.setattr(cpu_products, "_PIECE", 2**9)
-    libraries = autocast_rules._register()
+    monkeypatch.setattr(cpu_products, "_LEAST", 0)
+    libraries = autocast_rules._registered(cpu_products.kernels())
     yield
     libraries.clear()
 
@@ -64,7 +65,7 @@ def test_the_limit_of_onednn_is_obeyed(monkeypatch):
 
 def test_nothing_stays_registered_after_a_run(one_host, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    monkeypatch.setattr(autocast_rules, "_libraries", type(autocast_rules._libraries)())
+    monkeypatch.setattr(autocast_rules, "_products", type(autocast_rules._products)())
     table = lambda: torch._C._dispatch_dump("aten::mm")  # noqa: E731
     before = table()
     run = one_host.fit("16-mixed", one_host.module(on_train_end=lambda self: self.seen.append(table())))

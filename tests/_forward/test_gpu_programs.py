@@ -240,7 +240,7 @@ def test_the_rule_for_it_lasts_only_as_long_as_the_run(one_host):
             return functional.binary_cross_entropy(*torch.rand(2, 3, device="cuda")) is None
         return True
 
-    autocast_rules._libraries.clear()  # models that other tests gave to amp may live on
+    autocast_rules._rules.clear()  # models that other tests gave to amp may live on
     during = []
     one_host.fit("16-true", one_host.module(training_step=lambda *_: during.append(refused())), 1)
     assert during == [False] and refused()

@@ -3,6 +3,7 @@
 A tensor core gives the same, and torch's own half kernels are over ten times slower there.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ _OPERANDS = {  # how many of its first arguments must have one dtype
     "_scaled_dot_product_flash_attention_for_cpu.default": 3,
     "_scaled_dot_product_flash_attention_for_cpu_backward.default": 5,
 }  # fmt: skip
+_LEAST = 2**15  # multiplications. For fewer, the copies cost more than they gain
 _PIECE = 2**21  # values. A larger matrix is widened in pieces, so that its copy adds little to the peak
 
 
@@ -49,11 +51,11 @@ def _is_large(a: Tensor, b: Tensor) -> bool:
 
 
 def _kernel(operator: Any, operands: int, dtypes: list[torch.dtype]) -> Callable[..., Any]:
-    torchs, without_autocast = torch.library.get_kernel(operator, "CPU"), excluding("AutocastCPU")
+    torchs, without_autocast = torch.library.get_kernel(operator, "CPU").call_boxed, excluding("AutocastCPU")
     is_plain_product = operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
     rounded = 1 if operands == 3 and "attention" in operator.name() else None  # its second result is float32
 
-    def widened(keys: Any, dtype: torch.dtype, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    def widened(keys: Any, dtype: torch.dtype, args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
         if is_plain_product and _is_large(*args[-2:]):
             return _in_pieces(args[-2], args[-1], args[0] if operands == 3 else None, **kwargs)
         wide = [one.float() if isinstance(one, Tensor) and one.dtype is dtype else one for one in args]
@@ -61,27 +63,31 @@ def _kernel(operator: Any, operands: int, dtypes: list[torch.dtype]) -> Callable
         if out is not None:
             result = operator.overloadpacket.default(*wide, **kwargs)
             return out.resize_(result.shape).copy_(result)
-        if isinstance(result := torchs.call_boxed(keys, *wide, **kwargs), Tensor):
+        if isinstance(result := torchs(keys, *wide, **kwargs), Tensor):
             return result.to(dtype)
         narrow = [one if one is None else one.to(dtype) for one in result[:rounded]]
         return (*narrow, *result[len(narrow) :])
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with as_stored():
-            dtype = args[0].dtype
-            if dtype in dtypes and all([one.dtype is dtype for one in args[1:operands]]):
+            if args[0].dtype in dtypes and pays(args) and len({one.dtype for one in args[:operands]}) == 1:
                 with without_autocast():
-                    return widened(keys, dtype, *args, **kwargs)
-            return torchs.call_boxed(keys, *args, **kwargs)
+                    return widened(keys, args[0].dtype, args, **kwargs)
+            return torchs(keys, *args, **kwargs)
+
+    def pays(args: Any) -> bool:
+        if is_plain_product:
+            return bool(args[-2].numel() * args[-1].numel() > _LEAST * math.prod(args[-1].shape[:1]))
+        return bool(max([one.numel() for one in args[:operands]]) > _LEAST // 32)  # each value meets many others
 
     never_compile(kernel)
     return kernel
 
 
-def kernels() -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """Each operator with its kernel for the key "CPU"."""
+def kernels() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Each with its operator and its dispatch key."""
     dtypes = [dtype for dtype in HALF if not cpu_multiplies(dtype)]
-    for name, operands in _OPERANDS.items() if dtypes else ():
+    for name, operands in _OPERANDS.items():
         packet, overload = name.split(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload)
-        yield operator, _kernel(operator, operands, dtypes)
+        yield operator, "CPU", _kernel(operator, operands, dtypes)

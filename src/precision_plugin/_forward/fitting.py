@@ -103,7 +103,7 @@ class Models:
         return all_modules, all_params
 
     def _fit(self, root: nn.Module, modules: list[nn.Module]) -> None:
-        autocast_rules.hold(self)
+        autocast_rules.hold(self, self._policy.compute_dtype)
         exemptions = Exemptions(root, self._policy)
         self._weights.convert(root, exemptions)
         for module in modules:

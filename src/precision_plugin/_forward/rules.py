@@ -26,15 +26,23 @@ def _is_thin(*sizes: int) -> bool:
     return min(sizes) <= 8
 
 
-def _too_large(value: object, dtype: torch.dtype) -> bool:
+def _too_large(value: object, dtype: Any) -> bool:
     return isinstance(value, int | float) and _LARGEST.get(dtype, math.inf) < abs(value) < math.inf
 
 
-def _would_fail(args: Any, kwargs: Any) -> bool:
-    dtypes = {tensor.dtype for tensor in tensors_in(args, kwargs) if tensor.is_floating_point()}
-    if len(dtypes) > 1:
-        return not dtypes.isdisjoint(HALF)
-    return any([_too_large(value, dtype) for dtype in dtypes for value in (*args, *kwargs.values())])
+def _would_fail(args: Any, kwargs: Any, also_in: torch.dtype | None = None) -> bool:
+    """For several dtypes, or for a constant that theirs, or that one, cannot hold."""
+    dtypes, largest = set(), 0.0
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            dtypes.add(value.dtype)
+        elif isinstance(value, int | float):
+            largest = abs(value) if largest < abs(value) < math.inf else largest
+        elif isinstance(value, list | tuple):
+            dtypes.update([tensor.dtype for tensor in tensors_in(value)])
+    if len(dtypes) > 1 and sum([dtype.is_floating_point for dtype in dtypes]) > 1 and not dtypes.isdisjoint(HALF):
+        return True
+    return largest > _LARGEST[torch.float16] and any([_too_large(largest, dtype) for dtype in (*dtypes, also_in)])
 
 
 def _argument(operator: Any, args: Any, kwargs: Any, name: str) -> Any:
@@ -45,7 +53,7 @@ def _argument(operator: Any, args: Any, kwargs: Any, name: str) -> Any:
 def _float32(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.float() if value.dtype in HALF else value
-    return widened(value) if isinstance(value, list | tuple) else value
+    return widened(value) if isinstance(value, list | tuple) and tensors_in(*value) else value
 
 
 def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -65,14 +73,10 @@ def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
 
 def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
     """torch's own rule may be about to make float32 tensors half, so a constant must fit autocast's dtype too."""
-    first = tensors_in(args, kwargs)[0]
-    dtype = torch.get_autocast_dtype(first.device.type)
-    fails = _would_fail(args, kwargs) or any([_too_large(value, dtype) for value in (*args, *kwargs.values())])
-    return in_float32(operator, args, kwargs) if fails or _is_other_half(first, dtype) else NotImplemented
-
-
-def _is_other_half(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.dtype in HALF and tensor.dtype is not dtype
+    first = args[0] if isinstance(args[0], Tensor) else tensors_in(args, kwargs)[0]
+    dtype = torch.get_autocast_dtype("cpu" if first.is_cpu else first.device.type)
+    is_other_half = first.dtype is not dtype and first.dtype in HALF
+    return in_float32(operator, args, kwargs) if is_other_half or _would_fail(args, kwargs, dtype) else NotImplemented
 
 
 def in_written_dtype(operator: Any, args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -13,9 +14,10 @@ from precision_plugin import _files
 from precision_plugin._arguments import named_errors
 from precision_plugin._engine import Engine
 from precision_plugin._gradients.scales import LossId
+from precision_plugin._hardware import fastest_precision
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._lightning.mailbox import Mailbox
-from precision_plugin._policy import INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
+from precision_plugin._policy import AUTO, INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
 from precision_plugin._shims import lightning as shim
 
 _REFUSED = {
@@ -105,6 +107,8 @@ class Scaler:
 
 class PluginBase(shim.Guest):
     _steps_end_batches = False
+    _connector: Any = None  # Lightning's, which has the strategy
+    _choice: tuple[str, str] | None = None  # what "auto" has come to in this process, and why
 
     @named_errors
     def __init__(
@@ -134,8 +138,8 @@ class PluginBase(shim.Guest):
         """Mixed precision that keeps a float32 module right.
 
         Args:
-            precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true" or "32-true". None takes the
-                Trainer's, else "16-mixed".
+            precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", or "auto" for the fastest that
+                the device has hardware for. None takes the Trainer's, else "16-mixed".
             opt_level: apex's name for a precision, "O0" to "O3".
             master_weights: Keep float32 masters behind half weights. On, except at O3.
             loss_scale: "dynamic", "adaptive" or a number. None is "dynamic" for float16, else no scaling.
@@ -158,12 +162,14 @@ class PluginBase(shim.Guest):
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
-        self._own_engine = Engine(make_policy(**self._arguments, awaits_host=True), self._steps_end_batches)
+        self._own_engine = Engine(
+            make_policy(**self._arguments, awaits_host=True, chosen="32-true"), self._steps_end_batches
+        )
         self._mailbox: Mailbox | None = None
         self._device = torch.device("cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_own_engine": self._engine.pickled()}
+        return {**vars(self), "_own_engine": self._engine.pickled(), "_choice": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         shim.lift_refusals()
@@ -177,9 +183,17 @@ class PluginBase(shim.Guest):
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         refuse_unsupported(strategy)
-        policy = make_policy(**self._arguments, host_precision=precision)
-        self._own_engine = self._engine.successor(policy)
+        policy = make_policy(**self._arguments, host_precision=precision, chosen="32-true")
+        self._own_engine, self._connector, self._choice = self._engine.successor(policy), connector, None
         self._mailbox = Mailbox() if shim.may_spawn(strategy) else None
+
+    def _choose_precision(self, strategy: Any) -> None:
+        """For "auto", before the first model. All ranks come here together."""
+        if self._own_engine.policy.is_auto and self._choice is None:
+            self._choice = fastest_precision(strategy.root_device, strategy.reduce_boolean_decision)
+            rank_zero_info('AmpPrecision("auto") uses {}, since {}.'.format(*self._choice))
+            policy = make_policy(**self._arguments, host_precision=AUTO, chosen=self._choice[0])
+            self._own_engine = self._engine.successor(policy)
 
     def _wrap_saving(self, strategy: Any) -> None:
         if self._engine.policy.half_weights:
@@ -200,6 +214,12 @@ class PluginBase(shim.Guest):
 
     @property
     def precision(self) -> str:
+        """Until a run begins, "auto" gives what this process's device alone would come to."""
+        if self._own_engine.policy.is_auto and self._choice is None:
+            device = (
+                self._connector.strategy.root_device if self._connector else torch.accelerator.current_accelerator(True)
+            )
+            return fastest_precision(device or self._device)[0]
         return self._own_engine.policy.precision
 
     @property

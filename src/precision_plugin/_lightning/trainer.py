@@ -67,11 +67,12 @@ class TrainerPlugin(PluginBase):
     _run: _Run | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None}
+        return {**super().__getstate__(), "_run": None, "_connector": None}
 
     def convert_module(self, module: Any) -> nn.Module:
         trainer = module.trainer
         refuse_unsupported(trainer.strategy)
+        self._choose_precision(trainer.strategy)
         if self._engine.policy.step_in_backward and trainer.state.fn == "fit":
             check_step_in_backward(self._lightning, module)
         sharded = any(map(is_sharded, module.parameters()))

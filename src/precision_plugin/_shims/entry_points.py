@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from precision_plugin._shims import private
 from precision_plugin._shims.backwards import Call
+from precision_plugin._shims.tensors import as_stored
 
 Table = dict[int, Callable[..., Any]]  # the hooks of one kind on a tensor or node
 
@@ -65,9 +66,11 @@ def watch_zero_grad(undo: ExitStack, after: Callable[[Any], None]) -> None:
     def told(zero_grad: Any) -> Any:
         @functools.wraps(zero_grad)
         def wrapper(owner: Any, set_to_none: bool = True) -> None:
+            if set_to_none and not torch.compiler.is_compiling():
+                with as_stored():  # no value is read, and asking each half weight takes four times as long
+                    return zero_grad(owner, set_to_none)  # type: ignore[no-any-return]
             zero_grad(owner, set_to_none)
-            if not set_to_none:
-                after(owner)
+            return None if set_to_none else after(owner)
 
         return wrapper
 

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,13 +37,13 @@ class Alias(torch.autograd.Function):
 NODE = f"{Alias.__name__}Backward"
 
 
-@dataclass
+@dataclass(slots=True)
 class _Uses:
     """Of one weight by one thread, since the weight's last backward."""
 
     count: int = 0
     # A float32 node, with no memory, in which the later uses meet. Their graph keeps it alive.
-    total: Callable[[], Tensor | None] = lambda: None
+    total: Callable[[], Tensor | None] = field(default=lambda: None)
     additions: int | None = None  # the version of `.grad` at the last use
 
 
@@ -88,8 +88,7 @@ def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
     """By id, for those that have been used more than a few times, as in an unrolled recurrence."""
     if not torch.is_grad_enabled():
         return {}
-    sources = [(weight, _source(weight)) for weight in weights if weight.requires_grad]
-    return {id(weight): _alias(source, weight.detach()) for weight, source in sources if source is not weight}
+    return {id(p): _alias(source, p.detach()) for p in weights if p.requires_grad and (source := _source(p)) is not p}
 
 
 def embedding(call: Callable[[Any, Any], Tensor], args: Any, kwargs: Any) -> Tensor:

@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from precision_plugin._kernels import layouts
 from precision_plugin._kernels.formats import join, master_of
 from precision_plugin._shims import callers
-from precision_plugin._shims.autograd import in_python_backward, never_compile_alone
+from precision_plugin._shims.autograd import in_python_backward, never_compile, never_compile_alone
 from precision_plugin._shims.optimizers import allow_foreach
 from precision_plugin._shims.tensors import (
     MakesPlainParameters,
@@ -49,7 +49,7 @@ class _Intercepted(MakesPlainParameters):
         if torch.compiler.is_dynamo_compiling():
             return _traced(function, args, kwargs or {})
         if (role := role_of(function)) is not Role.IDENTITY:
-            return _eager(role, function, types, args, kwargs or {})
+            return _uncompiled(role, function, types, args, kwargs or {})
         with as_stored():
             return function(*args, **(kwargs or {}))
 
@@ -135,7 +135,7 @@ def _retried_in_one_dtype(role: Role, call: Function, args: Any, kwargs: Any) ->
 
 def _close(weights: list[Tensor]) -> None:
     for root in map(_root, weights):
-        if open_value(root) is not None:
+        if VALUE in vars(root):
             root._amp_store.close([root])
 
 
@@ -144,12 +144,11 @@ def _root(tensor: Tensor) -> Any:
 
 
 def _under_autocast(weight: Tensor) -> bool:
-    device = weight.device.type
+    device = "cpu" if weight.is_cpu else "cuda" if weight.is_cuda else weight.device.type  # the last is slow
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is weight.dtype
 
 
-@torch.compiler.disable
-def _eager(role: Role, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
+def _uncompiled(role: Role, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
     others = not _OURS.issuperset(types)  # subclasses with a `__torch_function__` of their own
 
     def call(args: Any, kwargs: Any) -> Any:
@@ -177,6 +176,10 @@ def _eager(role: Role, function: Function, types: Any, args: Any, kwargs: Any) -
         elif usable and (result := _without_opening(role, call, weights, args, kwargs)) is not NotImplemented:
             return result
         return _with_true(role, call, weights, args, kwargs)
+
+
+never_compile(_uncompiled)
+_eager = torch.compiler.disable(_uncompiled)  # the same, for callers that Dynamo may be following
 
 
 def _as_plain(tensor: Tensor) -> Tensor:

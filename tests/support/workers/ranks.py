@@ -495,6 +495,16 @@ def accumulation_with_stochastic_rounding():
         assert float((found * true).sum() / true.square().sum()) == pytest.approx(1, abs=0.015)
 
 
+def ranks_agree_on_auto():
+    for others, expected in (([], "32-true"), ([torch.float16], "16-mixed")):
+        dtypes = others if RANK else [torch.float16, torch.bfloat16]
+        with unittest.mock.patch("precision_plugin._hardware.half_dtypes", return_value=dtypes):
+            run = fit("auto", host.module(), own_batches(2))
+            assert run.plugin.precision == expected
+            assert ("another rank" in run.plugin._choice[1]) == (RANK == 0)
+        assert_ranks_agree(run.weights, run.plugin.get_scale())
+
+
 def combined():
     for plugin in ("16-mixed", "bf16-true"):
         automatic(plugin, ddp, optimizer=sgd_and_rmsprop)
@@ -628,7 +638,7 @@ SCENARIOS = [
     checkpoints, amp_under_ddp, fabric_under_ddp, fabric_under_fsdp2, the_audit_under_ddp,
     hooks_see_true_gradients, ddp_the_users_own_backwards, ddp_a_loss_that_shrinks,
     fsdp2_holds_back_the_gradients_of_several_losses, thin_edges, averaging_by_hand_in_the_background,
-    compact_checkpoints, accumulation_with_stochastic_rounding,
+    compact_checkpoints, accumulation_with_stochastic_rounding, ranks_agree_on_auto,
 ]  # fmt: skip
 
 if __name__ == "__main__":
