@@ -2,16 +2,19 @@
 
     python benchmarks/batches.py [MODEL ...] [--rounds 3]
 
-Contenders take turns, one short fit each per round. A batch lasts from its start to the next one's. Nobody clips,
-since Lightning's float16 plugin refuses that beside a fused optimizer. The peak is the device's, or the process's.
+Contenders take turns, one short fit each per round. A batch lasts from its start to the next one's. Only the last rows
+clip, since Lightning's float16 plugin refuses that beside a fused optimizer. "host" is "tiny" with torch's own half
+products, so that what is left is the Python that a GPU would wait for.
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import median
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import measuring
@@ -24,7 +27,7 @@ from torch import Tensor, nn
 
 from precision_plugin import AmpPrecision
 
-WARM_UP = 6
+WARM_UP = 6 if GPU else 2
 Workload = tuple[nn.Module, dict[str, Tensor]]  # a model that returns its loss as Hugging Face's do, and its batch
 
 
@@ -36,14 +39,23 @@ def language_model(layers: int, width: int, words: int, rows: int, tokens: int) 
     )
 
 
+class Readme(nn.Linear):
+    """The README's first example."""
+
+    def forward(self, x: Tensor) -> SimpleNamespace:
+        return SimpleNamespace(loss=(super().forward(x) - x.flip(1)).square().mean())
+
+
 def resnet(rows: int, side: int, **sizes: object) -> Workload:
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **sizes))
     return model, dict(pixel_values=torch.randn(rows, 3, side, side), labels=torch.randint(1000, (rows,)))
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
+    "readme": lambda: (Readme(16, 16), dict(x=torch.randn(16, 16))),
     "tiny": functools.partial(language_model, 24, 16, 64, 2, 8),
-    "transformer": functools.partial(language_model, 4, 256, 1024, 8, 128),
+    "host": functools.partial(language_model, 24, 16, 64, 2, 8),
+    "transformer": functools.partial(language_model, 4, 256, 1024, 4, 128),
     "convnet": functools.partial(resnet, 32, 64, depths=[1, 1, 1], hidden_sizes=[32, 64, 128], layer_type="basic"),
     "resnet50": functools.partial(resnet, 128, 224),
     "gpt2": functools.partial(language_model, 12, 768, 50304, 16, 1024),
@@ -55,15 +67,16 @@ LARGE = ("resnet50", "gpt2", "gpt2-large")
 class Contender(NamedTuple):
     plugin: Callable[[], Precision]
     fused: bool | None = None
+    clip: float | None = None
 
 
-def ours(precision: str, **options: object) -> Contender:
-    return Contender(functools.partial(AmpPrecision, precision, **options))
+def ours(precision: str, clip: float | None = None, **options: object) -> Contender:
+    return Contender(functools.partial(AmpPrecision, precision, **options), clip=clip)
 
 
+SMALLEST = dict(state_bits=8, stochastic_rounding=True)
 CONTENDERS = {
     "float32": Contender(Precision),
-    "Lightning 16-mixed": Contender(functools.partial(MixedPrecision, "16-mixed", DEVICE)),
     "Lightning 16-mixed, fused": Contender(functools.partial(MixedPrecision, "16-mixed", DEVICE), fused=True),
     "ours 16-mixed": ours("16-mixed"),
     "ours 16-true": ours("16-true"),
@@ -71,7 +84,10 @@ CONTENDERS = {
     "ours bf16-mixed": ours("bf16-mixed"),
     "Lightning bf16-true, fused": Contender(functools.partial(HalfPrecision, "bf16-true"), fused=True),
     "ours bf16-true": ours("bf16-true"),
-    "ours bf16-true, 8 bits, stochastic": ours("bf16-true", state_bits=8, stochastic_rounding=True),
+    "ours bf16-true, 8 bits, stochastic": ours("bf16-true", **SMALLEST),
+    "the same, step in backward": ours("bf16-true", **SMALLEST, step_in_backward=True),
+    "clipped": ours("bf16-true", 1.0, **SMALLEST),
+    "clipped, step in backward": ours("bf16-true", 1.0, **SMALLEST, step_in_backward=True),
 }
 
 
@@ -101,7 +117,7 @@ def fit(workload: Callable[[], Workload], contender: Contender, batches: int) ->
     with torch.device(DEVICE):
         model, batch = workload()
     module, clock = Module(model, contender.fused), measuring.BatchClock()
-    trainer = measuring.trainer(contender.plugin(), max_epochs=1, callbacks=[clock])
+    trainer = measuring.trainer(contender.plugin(), max_epochs=1, callbacks=[clock], gradient_clip_val=contender.clip)
     trainer.fit(module, (batch for _ in range(WARM_UP + batches + 1)))
     return clock.times(WARM_UP), module.peak - base
 
@@ -115,13 +131,24 @@ def main() -> None:
         parser.error(f"unknown model {unknown.pop()!r}; choose from {', '.join(MODELS)}")
     transformers.logging.set_verbosity_error()
     print(measuring.hardware(), end="\n\n")
-    for model in arguments.models or [model for model in MODELS if GPU or model not in LARGE]:
+    for model in arguments.models or [model for model in MODELS if model not in (["host"] if GPU else LARGE)]:
         times, peaks = defaultdict(list), {}
         for name in list(CONTENDERS) * arguments.rounds:
-            found, peaks[name] = fit(MODELS[model], CONTENDERS[name], 5 if model in LARGE else 15)
+            with measuring.torchs_half_products() if model == "host" else contextlib.nullcontext():
+                found, peaks[name] = fit(
+                    MODELS[model], CONTENDERS[name], 15 if model in ("readme", "tiny", "host") else 5 if GPU else 2
+                )
             times[name] += found
-        rows = [[name, f"{1e3 * median(times[name]):.1f}", f"{peak / 1e6:,.0f}"] for name, peak in peaks.items()]
-        measuring.print_table([model, "ms", "peak MB"], rows)
+        rows = [
+            [
+                name,
+                f"{1e3 * median(own):.1f}",
+                f"{median(own) / median(times['float32']):.2f}",
+                f"{peaks[name] / 1e6:,.0f}",
+            ]
+            for name, own in times.items()
+        ]
+        measuring.print_table([model, "ms", "times float32", "peak MB"], rows)
 
 
 if __name__ == "__main__":

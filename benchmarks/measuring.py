@@ -63,6 +63,10 @@ def fast_half_products() -> Iterator[None]:
     autocast_rules.let_go(holder)
 
 
+def torchs_half_products() -> contextlib.AbstractContextManager[object]:
+    return unittest.mock.patch.object(autocast_rules, "cpu_multiplies", return_value=True)
+
+
 class Moment:
     """Now; on a GPU, when the device has done what is queued now. Taking one does not wait."""
 

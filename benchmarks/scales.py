@@ -1,14 +1,10 @@
-"""The adaptive scale beside the usual rule, and what diagnosis costs a healthy run.
+"""The adaptive scale beside the usual rule.
 
-python benchmarks/scales.py [rules] [diagnosis]
+OMP_NUM_THREADS=1 python benchmarks/scales.py
 """
-
-import sys
-from statistics import median
 
 import measuring  # first: it puts the examples on the path
 import pytorch_lightning as pl
-import turns
 from dcgan import Dcgan
 from digits import Classifier
 from gan_base import frechet_distance
@@ -38,14 +34,6 @@ def rules() -> None:
     measuring.print_table(["16-mixed", *RULES], rows)
 
 
-def diagnosis() -> None:
-    on, off = turns.take([AmpPrecision(diagnose=flag) for flag in (True, False)], Classifier, epochs=100)
-    row = [*(f"{1e3 * median(times):.3f} ms" for times in (on, off)), turns.ratio(on, off)]
-    measuring.print_table(["digits batch, diagnosis on", "off", "ratio"], [row])
-
-
 if __name__ == "__main__":
     print(measuring.hardware(), end="\n\n")
-    for part in (rules, diagnosis):
-        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            part()
+    rules()

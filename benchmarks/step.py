@@ -1,6 +1,6 @@
 """Times unscale, clip, update and scale update inside a real `Trainer.fit`, beside torch's best.
 
-    python benchmarks/step.py [case ...] [--no-compile] [--rounds 5] [--plot step.png]
+    python benchmarks/step.py [case ...] [--no-compile] [--rounds 5]
 
 The clock runs from the end of backward to the end of the plugin's step. Contenders take turns,
 one short fit each per round. The floor is the bytes that two passes must move, over the
@@ -13,7 +13,6 @@ import contextlib
 import functools
 import gc
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import median
@@ -24,7 +23,6 @@ import peers
 import pytorch_lightning as pl
 import shapes
 import torch
-from matplotlib import pyplot
 from measuring import DEVICE, GPU, Moment
 from torch import Tensor, nn
 from torch.autograd import Variable
@@ -45,6 +43,7 @@ class Case(NamedTuple):
     only: tuple[str, ...] | None = None
     repeats: int = 1  # of the rounds
     ours: Callable[..., torch.optim.Optimizer] | None = None  # for a rule that torch lacks
+    options: dict[str, Any] = {}  # noqa: RUF012  # the plugin's
 
 
 # A shared machine's bandwidth drifts, so the closest contenders run next to each other.
@@ -52,12 +51,14 @@ ON_TORCH = "ours, torch back end"
 EVERYONE = ("ours, with a hook", "ours", "torch fused", ON_TORCH, "torch.compile", "torch foreach", "lightning")
 PAIR = ["ours", "torch fused"]
 RULE = ("torch fused", "ours", "torch.compile", "torch foreach")
+SMALLEST = dict(state_bits=8, stochastic_rounding=True)
 CASES = {
     "gpt2": Case(shapes.gpt2()),
     "small": Case([(1024,)] * 1000, repeats=3),
     "resnet50-sgd": Case(shapes.resnet50(), functools.partial(SGD, momentum=0.9), 24),
     "bert-lamb": Case(shapes.bert_base(), peers.LAMB, 44, ours=functools.partial(FusedLAMB, max_grad_norm=None)),
     "gpt2-bf16": Case(shapes.gpt2(), traffic=28, precision="bf16-true"),
+    "gpt2-8-bits": Case(shapes.gpt2(), traffic=12, precision="bf16-true", only=("ours",), options=SMALLEST),
     "gpt2-lion": Case(shapes.gpt2(), peers.LION, 24, only=RULE, ours=FusedLion),
     "gpt2-adagrad": Case(shapes.gpt2(), Adagrad, 24, only=RULE),
     "gpt2-novograd": Case(shapes.gpt2(), peers.NOVOGRAD, 24, only=RULE, ours=FusedNovoGrad),
@@ -73,7 +74,6 @@ CASES = {
     "bert": Case(shapes.bert_base(), only=(*PAIR, ON_TORCH)),
     "gpt2-1.5b": Case(shapes.gpt2(1600, 48), only=(*PAIR, "lightning")),
 }
-KNOWN = [*CASES, "scaling"]
 
 
 class Gradients(torch.autograd.Function):
@@ -142,7 +142,8 @@ def set_up(case: Case, name: str) -> tuple[Module, Any]:
     half = case.precision == "bf16-true"
     if name.startswith("ours"):
         make = case.ours or case.optimizer
-        return (Watching if "hook" in name else Module)(case, make, torch.float32), timed(AmpPrecision(case.precision))
+        module = (Watching if "hook" in name else Module)(case, make, torch.float32)
+        return module, timed(AmpPrecision(case.precision, **case.options))
     if name == "lightning":
         plugin = pl.plugins.MixedPrecision(case.precision.replace("true", "mixed"), DEVICE)
         return Module(case, case.optimizer, torch.float32), timed(plugin)
@@ -209,61 +210,21 @@ def print_result(title: str, result: Result) -> None:
     measuring.print_table([f"{title}, floor {1e3 * result.floor:.2f} ms", *header, "state MB", "peak on top MB"], rows)
 
 
-def scaling(rounds: int) -> None:
-    """Ten times the work, right after the smaller case in each round."""
-    rows = []
-    for title, sizes in (
-        ("parameters", ((100, 250_000), (100, 2_500_000))),
-        ("tensors", ((1000, 25_000), (10_000, 25_000))),
-    ):
-        runs = [[run(Case([(size,)] * count), PAIR, 1) for count, size in sizes] for _ in range(rounds)]
-        for name in PAIR:
-            small, large = zip(*([result.times[name] for result in pair] for pair in runs), strict=True)
-            growth = median(map(operator.truediv, large, small))
-            memory = " to ".join(f"{sum(result.memory[name]) / 1e6:.0f}" for result in runs[-1])
-            rows.append(
-                [title, name, f"{1e3 * median(small):.1f} to {1e3 * median(large):.1f}", f"{growth:.1f}", memory]
-            )
-    measuring.print_table(["ten times the", "who", "ms", "times as long", "state and peak on top, MB"], rows)
-
-
-def plot(results: dict[str, dict[str, float]], path: str) -> None:
-    figure, axes = pyplot.subplots(len(results), figsize=(7, 1.9 * len(results)), squeeze=False, layout="constrained")
-    for (axis,), (title, times) in zip(axes, results.items(), strict=True):
-        colours = ["#1f5fa8" if name.startswith("ours") else "#444" if name == "floor" else "#aab" for name in times]
-        axis.bar_label(axis.barh(list(times), [1e3 * t for t in times.values()], color=colours), fmt=" %.1f")
-        axis.set_title(f"{title} (ms per step)", loc="left", fontsize=10)
-        axis.invert_yaxis()
-        axis.margins(x=0.12)
-        axis.set_xticks([])
-        axis.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(measuring.hardware(), fontsize=9)
-    figure.savefig(path, dpi=90)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=", ".join(KNOWN))
+    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--plot", default="step.png")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(KNOWN):
-        parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(KNOWN)}")
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
     print(measuring.hardware(), end="\n\n")
-    results = {}
-    for title in arguments.cases or [title for title in KNOWN if title != "gpt2-1.5b" or GPU]:
-        if title == "scaling":
-            scaling(2 * arguments.rounds + 1)
-            continue
+    for title in arguments.cases or [title for title in CASES if title != "gpt2-1.5b" or GPU]:
         case = CASES[title]
         names = case.only or EVERYONE
         left_out = ["torch.compile"] * arguments.no_compile + ["torch fused"] * (case.ours is not None)
         result = run(case, [name for name in names if name not in left_out], case.repeats * arguments.rounds)
         print_result(title, result)
-        results[title] = {"floor": result.floor, **result.times}
-    if results:
-        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -64,11 +64,11 @@ class Packed:
     """Flat tensors as one, so that an operation on all of them is one launch."""
 
     def __init__(self, parts: list[Tensor]) -> None:
-        self._parts, self._sizes = parts, [len(part) for part in parts]
+        self._parts, self._sizes = parts, [part.numel() for part in parts]
         self.whole = parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def cut(self, like_whole: Tensor) -> list[Tensor]:
-        return list(like_whole.split(self._sizes))
+        return [like_whole] if len(self._sizes) == 1 else list(like_whole.split(self._sizes))
 
     def write_back(self) -> None:
         if len(self._parts) > 1:

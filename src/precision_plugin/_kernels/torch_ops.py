@@ -41,8 +41,12 @@ def _norms(grads: list[Tensor], order: float) -> list[Tensor]:
         return list(foreach.norm(grads, order))
     if not grads[0].is_cpu:
         return list(foreach.norm(grads, order, dtype=torch.float32))
-    size = bucket_size(grads[0].device)  # a CPU makes a float32 copy for this, which should fit its cache
-    pieces = [foreach.norm(grad.flatten().split(size), order, dtype=torch.float32) for grad in grads]
+    size = bucket_size(grads[0].device)  # a CPU needs a float32 copy for this, which should fit its cache
+    room = torch.empty(min(size, max([grad.numel() for grad in grads])), dtype=torch.float32, device="cpu")
+    pieces = [
+        [torch.linalg.vector_norm(room[: piece.numel()].copy_(piece), order) for piece in grad.flatten().split(size)]
+        for grad in grads
+    ]
     return [own[0] if len(own) == 1 else torch.linalg.vector_norm(torch.stack(own), order) for own in pieces]
 
 

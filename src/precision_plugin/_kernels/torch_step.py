@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts, torch_rounding
 from precision_plugin._kernels.backend import Control
-from precision_plugin._kernels.formats import join, master_of, split
+from precision_plugin._kernels.formats import join, join_into, master_of, split
 from precision_plugin._kernels.rules import SGD, Group, Operands, Rule, State
 from precision_plugin._kernels.torch_lists import Lists, bucket_size
 from precision_plugin._shims.tensors import foreach, local, settled_shard
@@ -37,6 +37,7 @@ class _Treatment:
         self.skip = None if (skip := control.skips()) is None else skip.to(device)
         factor = control.unscaling() * control.clipping()
         self.factor = self._unless_skipped(factor, 1.0) if isinstance(factor, Tensor) or factor != 1.0 else None
+        self.divisor = None if self.factor is None else self.factor.reciprocal().float()  # for the fused optimizers
         self.limit = self._unless_skipped(control.max_value, math.inf) if control.max_value else None
 
     def _unless_skipped(self, value: Tensor | float, otherwise: float) -> Tensor:
@@ -144,27 +145,35 @@ class TorchPlan:
     @torch.no_grad()
     def update(self, control: Control) -> None:
         treatment, size = _Treatment(control, self._device), bucket_size(self._device)
+        whole = self._rule.needs_whole_tensors
         increment_version(self._params)
         for group in self._singly:
             update_each(self._rule, [group], self._state, control)
         for group, lists in self._lists:
             treatment.count(lists)
             if lists.weights[0].dtype in HALF:
-                for bucket in lists.pieces(None if self._rule.needs_whole_tensors else size).buckets(size):
-                    self._update_halves(group, bucket, treatment, control.write_grads)
+                buckets = list(lists.pieces(None if whole else size).buckets(size))
+                most = max([sum(map(len, bucket.weights)) for bucket in buckets])
+                room = torch.empty(2, most, dtype=torch.float32, device=self._device)  # one for all, so it stays cached
+                for bucket in buckets:
+                    self._update_halves(group, bucket, treatment, control.write_grads, room)
             else:
-                for bucket in [lists] if self._in_place(treatment, control.write_grads) else lists.buckets(size):
+                needs_no_copy = self._in_place(group, treatment, control.write_grads) and not whole
+                for bucket in [lists] if needs_no_copy else lists.buckets(size):
                     self._update(group, bucket, treatment, control.write_grads)
 
-    def _in_place(self, treatment: _Treatment, write_grads: bool) -> bool:
+    def _fused_rule(self, group: Group) -> Callable[[Any, Operands, Tensor | None], None] | None:
+        return self._rule.fused if self._fused and self._rule.can_fuse(group.settings) else None
+
+    def _in_place(self, group: Group, treatment: _Treatment, write_grads: bool) -> bool:
         """Whether one fused call does all, with no copy of a gradient."""
-        fuses = self._fused and self._rule.fused is not None
+        fuses = self._fused_rule(group) is not None
         return fuses and treatment.limit is None and (write_grads or treatment.factor is None)
 
     def _update(self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool) -> None:
-        fused, o = self._rule.fused if self._fused else None, treatment.operands(group, lists)
-        if fused is not None and self._in_place(treatment, write_grads):
-            fused(group.settings, o, None if treatment.factor is None else treatment.factor.reciprocal().float())
+        fused, o = self._fused_rule(group), treatment.operands(group, lists)
+        if fused is not None and self._in_place(group, treatment, write_grads):
+            fused(group.settings, o, treatment.divisor)
             return
         grads = treatment.applied(o.grads)
         if write_grads and grads is not o.grads:
@@ -174,13 +183,17 @@ class TorchPlan:
         else:
             self._rule.formula(group.settings, _zeros_if_skipped(o._replace(grads=grads), self._fused))
 
-    def _update_halves(self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool) -> None:
+    def _update_halves(
+        self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool, room: Tensor
+    ) -> None:
         weights, grads = layouts.Packed(lists.weights), layouts.Packed(lists.grads)
         masters = layouts.Packed(lists.masters) if lists.masters else None
         master = None if masters is None else masters.whole
-        values, wide = join(weights.whole, master), grads.whole.to(torch.float32, copy=True)
+        values, wide = room[:, : len(weights.whole)]
+        join_into(values, weights.whole, master, spare=wide)
+        wide.copy_(grads.whole)
         self._update(group, lists._replace(weights=weights.cut(values), grads=grads.cut(wide)), treatment, True)
-        split(values, weights.whole, master)
+        split(values, weights.whole, master, spare=values)
         if write_grads:
             grads.whole.copy_(wide)
         for packed in (weights, masters, grads if write_grads else None):

@@ -279,7 +279,8 @@ class Steps:
         """They write the true gradients back only where that is free, or where no mark could put it off."""
         gradients, params, clip = self._gradients, call.params, call.clip
         backend = backend_for(stats.measured.device, next(iter(call.rules.values())))
-        pays = backend.unscales_in_place or not all(map(owns_its_memory, [p.grad for p in with_grads(params[:1])]))
+        is_free = backend.unscales_in_place and not self._policy.half_weights  # half gradients it widens first
+        pays = is_free or not all(map(owns_its_memory, [p.grad for p in with_grads(params[:1])]))
         writes = pays and self._policy.precision != "16-true" and call.kernels_can_write_grads()  # none fits float16
         call.control = Control(stats.measured, stats.unscale, *clip, write_grads=writes)
         if writes:

@@ -74,7 +74,7 @@ def _formula(s: Settings, o: Operands) -> None:
     o.move_weights(updates)
 
 
-def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
+def fused_step(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
     first, second, *peak = o.moments
     steps = o.steps if s.bias_correction else [torch.full_like(o.steps[0], 1e30)] * len(o.steps)  # corrections of 1
     fused("adamw" if s.decoupled else "adam")(
@@ -90,6 +90,6 @@ ADAM = Rule(
     _state,
     _formula,
     example=dict(lr=0.1, betas=(0.9, 0.5), eps=1e-3, weight_decay=0.1, decoupled_weight_decay=True),
-    fused=_fused,
+    fused=fused_step,
     coded_moments=2,
 )

@@ -7,6 +7,7 @@ p = p - lr * u * norm(p) / norm(u)
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from precision_plugin._kernels.rules import adam
 from precision_plugin._kernels.rules.rule import Operands, Options, Rule
@@ -34,11 +35,25 @@ def _formula(s: Settings, o: Operands) -> None:
     updates = adam.direction(s, o, 1 - s.beta1 if s.grad_averaging else 1.0)
     if s.weight_decay and s.decoupled:
         foreach.add_(updates, o.weights, alpha=s.weight_decay)
-    if s.adapts:
-        weight_norms, update_norms = torch.stack(foreach.norm(o.weights)), torch.stack(foreach.norm(updates))
-        ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
-        foreach.mul_(updates, ratios.unbind())
-    o.move_weights(updates)
+    _move(s, o, updates)
+
+
+def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
+    """A step of Adam at a rate of -1 adds its direction."""
+    updates = list(foreach.mul(o.weights, s.weight_decay))
+    plain = adam.Settings(s.beta1, s.beta2, s.eps, 0.0, True, s.maximize, s.bias_correction)
+    adam.fused_step(plain, o._replace(weights=updates, lr=-1.0), grad_scale)
+    _move(s, o, updates)
+
+
+def _move(s: Settings, o: Operands, updates: list[Tensor]) -> None:
+    if not s.adapts:
+        o.move_weights(updates)
+        return
+    weight_norms, update_norms = torch.stack(foreach.norm(o.weights)), torch.stack(foreach.norm(updates))
+    ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1.0)
+    foreach.mul_(updates, (ratios * o.unless_skipped(o.lr, 0.0)).unbind())
+    foreach.sub_(o.weights, updates)
 
 
 LAMB = Rule(
@@ -47,6 +62,8 @@ LAMB = Rule(
     lambda group: ("step", "exp_avg", "exp_avg_sq"),
     _formula,
     example={**adam.ADAM.example, "grad_averaging": True},
+    fused=_fused,
+    can_fuse=lambda s: s.grad_averaging and (s.decoupled or not s.weight_decay),
     max_norm=lambda group: group["max_grad_norm"] or 0.0,
     needs_whole_tensors=True,
     coded_moments=2,

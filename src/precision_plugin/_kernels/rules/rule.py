@@ -83,6 +83,7 @@ class Rule:
     example: Options  # for the self-check
     # The same in torch's fused optimizer, which divides the gradients in place by the scale that it is given.
     fused: Callable[[Any, Operands, Tensor | None], None] | None = None
+    can_fuse: Callable[[Any], bool] = lambda settings: True
     first_step: Callable[[Any], Any] | None = None  # the settings for new state, which is zero, if they differ
     max_norm: Callable[[Options], float] | None = None  # if the rule clips all groups together by itself
     needs_whole_tensors: bool = False
