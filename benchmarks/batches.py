@@ -11,8 +11,9 @@ import argparse
 import contextlib
 import functools
 import gc
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -27,7 +28,7 @@ from torch import Tensor, nn
 
 from precision_plugin import AmpPrecision
 
-WARM_UP = 6 if GPU else 2
+WARM_UP = 6 if GPU else 1
 Workload = tuple[nn.Module, dict[str, Tensor]]  # a model that returns its loss as Hugging Face's do, and its batch
 
 
@@ -109,16 +110,23 @@ class Module(pl.LightningModule):
         return self  # the Trainer's teardown need not copy it
 
 
-def fit(workload: Callable[[], Workload], contender: Contender, batches: int) -> tuple[list[float], int]:
-    """The batches' times, and the peak in bytes."""
+def fit(workload: Callable[[], Workload], contender: Contender) -> tuple[list[float], int]:
+    """The times of two seconds' worth of batches, and the peak in bytes."""
     gc.collect()
     base = measuring.reset_peak()
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model, batch = workload()
     module, clock = Module(model, contender.fused), measuring.BatchClock()
+
+    def batches() -> Iterator[dict[str, Tensor]]:
+        yield from [batch] * (WARM_UP + 1)
+        end = time.perf_counter() + 2
+        while time.perf_counter() < end or len(clock.starts) < WARM_UP + 2:
+            yield batch
+
     trainer = measuring.trainer(contender.plugin(), max_epochs=1, callbacks=[clock], gradient_clip_val=contender.clip)
-    trainer.fit(module, (batch for _ in range(WARM_UP + batches + 1)))
+    trainer.fit(module, batches())
     return clock.times(WARM_UP), module.peak - base
 
 
@@ -135,9 +143,7 @@ def main() -> None:
         times, peaks = defaultdict(list), {}
         for name in list(CONTENDERS) * arguments.rounds:
             with measuring.torchs_half_products() if model == "host" else contextlib.nullcontext():
-                found, peaks[name] = fit(
-                    MODELS[model], CONTENDERS[name], 15 if model in ("readme", "tiny", "host") else 5 if GPU else 2
-                )
+                found, peaks[name] = fit(MODELS[model], CONTENDERS[name])
             times[name] += found
         rows = [
             [

@@ -45,8 +45,10 @@ class Module(pl.LightningModule):
 
     def configure_optimizers(self) -> object:
         optimizer = torch.optim.AdamW(self.parameters(), self.lr)
+        if not self.decays:
+            return optimizer
         schedule = transformers.get_cosine_schedule_with_warmup(optimizer, self.steps // 20, self.steps)
-        return ([optimizer], [{"scheduler": schedule, "interval": "step"}]) if self.decays else optimizer
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 def from_scratch(steps: int) -> tuple[Module, Tensor, int]:
@@ -95,7 +97,7 @@ def main() -> None:
         measuring.print_row(row)
     for accumulation, steps in ((1, 2000), (8, 400), (64, 80)) if part == "scratch" else ():
         compare(f"{steps:,} steps of {accumulation}", functools.partial(from_scratch, steps), accumulation, settings)
-    for lr, steps in ((1e-4, 40), (1e-5, 40), (1e-4, 120)) if part == "distilgpt2" else ():
+    for lr, steps in ((1e-4, 40), (1e-4, 120)) if part == "distilgpt2" else ():
         compare(f"{steps} steps at {lr:g}", functools.partial(fine_tune, steps, lr), 1, settings)
 
 

@@ -56,7 +56,7 @@ def _sanitizer_obstacle() -> str | None:
     return f"compute-sanitizer refuses torch alone: {' '.join(lines[:2])}" if result.returncode or lines[1:] else None
 
 
-def stages(folder: Path, simulated: bool = False) -> dict[str, Stage]:
+def stages(simulated: bool = False) -> dict[str, Stage]:
     """The most useful first: the first three take five minutes at most."""
 
     def tests(*names: str) -> Command:
@@ -113,7 +113,7 @@ def stages(folder: Path, simulated: bool = False) -> dict[str, Stage]:
         "benchmark": Stage(
             "whole steps in a Trainer on both back ends, beside torch's",
             440,
-            [*ON_DEVICE, *benchmark, "--rounds", "2", "--plot", str(folder / "step.png")],
+            [*ON_DEVICE, *benchmark, "--rounds", "2"],
         ),
     }
 
@@ -177,7 +177,7 @@ def check(name: str, stage: Stage, environment: Environment, folder: Path, secon
 
 
 def main() -> int:
-    listing = "\n".join(f"  {name:<10} {stage.about}" for name, stage in stages(Path()).items())
+    listing = "\n".join(f"  {name:<10} {stage.about}" for name, stage in stages().items())
     parser = argparse.ArgumentParser(
         "scripts/gpu-check", description=__doc__, epilog=f"stages:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -188,10 +188,10 @@ def main() -> int:
     parser.add_argument("--installed", action="store_true", help="check the installed package, and build none")
     parser.add_argument("--seconds", type=float, help="the limit of each stage, in place of its own")
     arguments = parser.parse_intermixed_args()
-    if arguments.folder in stages(Path()):
+    if arguments.folder in stages():
         arguments.folder, arguments.stages = parser.get_default("folder"), [arguments.folder, *arguments.stages]
     folder = Path(arguments.folder).resolve()
-    known = stages(folder, arguments.simulated)
+    known = stages(arguments.simulated)
     if unknown := [name for name in arguments.stages if name not in known]:
         parser.error(f"there is no stage {unknown[0]!r}; choose from {', '.join(known)}")
     probe = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda')"]

@@ -14,7 +14,7 @@ from precision_plugin._trees import HALF
 
 def bucket_size(device: torch.device) -> int:
     """How many values are copied at a time: what a CPU's cache holds, or what keeps a GPU busy."""
-    return 2**19 if device.type == "cpu" else 2**25
+    return 2**18 if device.type == "cpu" else 2**25
 
 
 class Lists(NamedTuple):
