@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support import TESTS
 from support.devices import DEVICE
 from support.harness import HALF_PRECISIONS, adamw, assert_identical, mse, sgd, weights, wide_mlp
 from support.loops import data, made
@@ -72,6 +73,16 @@ def test_it_resumes_in_any_precision_as_a_portable_one_does(one_host, precision)
     fit(one_host, BOTH, save="portable.ckpt")
     found, expected = (fit(one_host, precision, 2, ckpt_path=f"{name}.ckpt") for name in ("compact", "portable"))
     assert_identical(found.weights, expected.weights)
+
+
+def test_a_stored_file_of_version_2_goes_on(one_host):
+    """tests/fixtures/version-2.ckpt is `fit(host, COMPACT, save=...)`."""
+    path = TESTS / "fixtures/version-2.ckpt"
+    loaded, fresh = fit(one_host, BOTH, ckpt_path=path), fit(one_host, BOTH)
+    loaded.assert_like(fresh, 0.1)
+    for name in ("exp_avg", "exp_avg_sq"):
+        found, expected = (run.optimizer_state[0][2][name].cpu() for run in (loaded, fresh))
+        assert (found - expected).norm() < 0.1 * expected.norm()
 
 
 def test_it_resumes_into_another_memory_format(one_host):

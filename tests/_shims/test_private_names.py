@@ -47,7 +47,7 @@ ATTRIBUTES = {
     "lightning_fabric.wrappers": "_in_fabric_backward",
 }
 IN_NEWER_TORCH = {"_fsdp_param_groups"}
-PYTHONS = {"_replace", "_getframe"}
+PYTHONS = {"_replace", "_asdict", "_getframe"}
 
 SOURCE = ROOT / "src/precision_plugin"
 NODES = [(path, node) for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]

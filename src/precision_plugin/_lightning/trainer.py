@@ -57,7 +57,7 @@ class CheckedLoading:
         saved: dict[str, Any] = super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
         if (key := checkpoint.find(saved)) is not None:
             checkpoint.parse(saved[key], key)
-        for optimizer_state in saved.get("optimizer_states", ()):
+        for optimizer_state in saved.get("optimizer_states") or ():
             _compact.readable(optimizer_state)
         return saved
 

@@ -82,12 +82,14 @@ class InBackward:
                 "step_in_backward has updated a weight, and then a custom autograd Function added to its gradient. "
                 "Pass gradient_clip_val, whose first backward finds such weights, or drop step_in_backward."
             )
-        if stats is not None and not math.isclose(seen.total[SQUARES], stats.measured[SQUARES], rel_tol=_AGREEMENT):
+        if stats is None or seen.total[LARGEST] == math.inf:
+            return GradStats(seen.total, unscale)
+        if not math.isclose(seen.total[SQUARES], stats.measured[SQUARES], rel_tol=_AGREEMENT):
             raise RuntimeError(
                 "step_in_backward got other gradients from the second backward than from the first, so this step was "
                 "wrong. A hook or custom autograd Function does not bear running twice. Drop step_in_backward."
             )
-        return stats or GradStats(seen.total, unscale)
+        return stats
 
     def _check(self, call: StepCall) -> None:
         if not call.only_kernels_see_grads():

@@ -138,7 +138,7 @@ def _verdict(saved: Mapping[str, Any], state: checkpoint.Saved, damaged: bool) -
 def _inspect(path: str) -> None:
     saved = _load(path)
     key = checkpoint.find(saved) or ("amp" if saved.get("amp") else None)
-    for part in [*saved.values(), *saved.get("optimizer_states", ())]:
+    for part in [*saved.values(), *(saved.get("optimizer_states") or ())]:
         _compact.readable(part)
     state = checkpoint.Saved(None, {}, 0) if key is None else checkpoint.parse(saved[key], key)
     # Callbacks keep infinities of their own, such as ModelCheckpoint's best score so far.

@@ -59,7 +59,7 @@ class CodedState(dict[str, Any]):
         The codes of a shard would fit no other number of ranks.
         """
         if _as_codes.get() and codes.KEY in self and self._as_sharded is None:
-            return {**dict(super().items()), FORM: {name: getattr(self.form, name) for name in Form._fields}}
+            return {**dict(super().items()), FORM: self.form._asdict()}
         return self.decoded(torch.device("cpu"))
 
     def decoded(self, device: torch.device | None = None) -> dict[str, Any]:
