@@ -22,6 +22,10 @@ function(add_cpu_driver name)
     # Without contraction, every instruction set rounds alike.
     target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN})
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND ARGN)
+    # Moves the tests of a tensor's settings out of the long loops, which gains a tenth with 8-bit moments.
+    target_compile_options(${name} PRIVATE --param=max-unswitch-insns=400)
+  endif()
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
   endif()

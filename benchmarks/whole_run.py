@@ -12,7 +12,6 @@ import contextlib
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import median
 
 import measuring
 import pytorch_lightning as pl
@@ -36,20 +35,20 @@ class FineTune(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-4)
 
 
-def run(name: str, folder: Path, resume: bool) -> tuple[int, list[float]]:
+def run(name: str, folder: Path, resume: bool) -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)(" ".join(topics.values())[:30_000]).input_ids
-    rows, clock = torch.tensor(tokens[: 256 * (4 if resume else 8)]).view(-1, 256), measuring.BatchClock()
+    rows = torch.tensor(tokens[: 256 * (4 if resume else 8)]).view(-1, 256)
     saver = pl.callbacks.ModelCheckpoint(folder, "last", enable_version_counter=False)
     options = dict(gradient_clip_val=1.0, accumulate_grad_batches=1 if "backward" in name else 2)
-    options |= dict(max_epochs=1 + resume, callbacks=[clock, saver], enable_checkpointing=True)
+    options |= dict(max_epochs=1 + resume, callbacks=[saver], enable_checkpointing=True)
     with measuring.fast_half_products() if "Lightning" in name else contextlib.nullcontext():
         trainer = measuring.trainer(SETTINGS[name](), **options)
         trainer.fit(
             FineTune(), torch.utils.data.DataLoader(rows, 2), ckpt_path=folder / "last.ckpt" if resume else None
         )
-    return measuring.peak(), clock.times(1)
+    return measuring.peak()
 
 
 def main() -> None:
@@ -60,10 +59,10 @@ def main() -> None:
     rows = []
     for name in [name for name in SETTINGS if any(word in name for word in words)]:
         with tempfile.TemporaryDirectory() as folder:
-            (first, times), (later, _) = (measuring.apart(run, name, Path(folder), resume) for resume in (False, True))
-            sizes = first, later, Path(folder, "last.ckpt").stat().st_size
-        rows.append([name, *(f"{size / 2**20:,.0f}" for size in sizes), f"{median(times):.1f}"])
-    measuring.print_table(["distilgpt2", "peak, MiB", "resumed", "file", "s a batch"], rows)
+            sizes = [measuring.apart(run, name, Path(folder), resume) for resume in (False, True)]
+            sizes.append(Path(folder, "last.ckpt").stat().st_size)
+        rows.append([name, *(f"{size / 2**20:,.0f}" for size in sizes)])
+    measuring.print_table(["distilgpt2", "peak, MiB", "resumed", "file"], rows)
 
 
 if __name__ == "__main__":

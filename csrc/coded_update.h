@@ -1,7 +1,7 @@
 // One stage of a rule whose moments are in 8 bits, a block per chunk.
 //
 // It goes through the chunk in tiles that stay in the cache, or in shared memory. The rule gets decoded moments, and
-// its new ones go into the tile, until each record's scales are known. `team.phase(f)` calls f(worker) on each worker,
+// its results go into the tile, until each record's scales are known. `team.phase(f)` calls f(worker) on each worker,
 // and waits for all of them.
 #pragma once
 
@@ -11,21 +11,18 @@
 namespace pp {
 namespace {
 
-// What a rule sees. The weight and the moments share one draw of random bits.
+// What a rule sees.
 template <class L, class Format, int Moments>
 struct CodedValues : Values<L, Format> {
   using F = typename L::F;
 
   F moments[2];
-  float* updated[2];
-  typename L::U bits;
+  float *new_moments[2], *new_weight;
 
   PP_INLINE bool has_state(int slot) const { return slot < Moments; }
   PP_INLINE F state(int slot) const { return moments[slot & 1]; }
-  PP_INLINE void set_state(int slot, F x) const { L::store(updated[slot & 1], x); }
-  PP_INLINE void set_weight(F x) const {
-    Values<L, Format>::set_weight(x, [&]() PP_INLINE_LAMBDA { return bits; });
-  }
+  PP_INLINE void set_state(int slot, F x) const { L::store(new_moments[slot & 1], x); }
+  PP_INLINE void set_weight(F x) const { L::store(new_weight, x); }
 };
 
 template <class Rule, int Stage, class Format>
@@ -38,24 +35,31 @@ struct CodedUpdate {
   template <int Size>
   struct alignas(64) Tile {
     float first[Size], second[both ? Size : 1];
-    uint32_t bits[Size];
+    float spare[Size];  // the new weights, and once they are stored, the random bits that the moments share with them
   };
 
-  // The update of one tile. Indices count from the chunk's start.
-  template <int Size>
-  struct OnTile {
+  // The two sweeps over a tile, which are faster apart. Indices count from the chunk's start.
+  template <int Size, bool Rounds>
+  struct Sweep {
     const Inner& op;
     const Record* records;
     Tile<Size>& tile;
 
     template <class L>
     PP_INLINE void at(uint32_t i, Running<L>& running) const {
+      const Values<L, Format> stored{op.e, op.prepared.treatment, i, running};
       const uint32_t place = i % Size;
-      CodedValues<L, Format, Rule::coded_moments> values{
-          {op.e, op.prepared.treatment, i, running}, {}, {tile.first + place, tile.second + both * place},
-          L::cached(tile.bits + place)};
-      records[i / kBlock].template decode<L>(values.moments[0], values.moments[1], i % kBlock);
-      Rule::template apply<Stage>(op.prepared.coefficients, values);
+      if constexpr (Rounds) {
+        const auto bits = noise<L>(op.e.seed + i);
+        if constexpr (Stage + 1 == Rule::stages)
+          stored.set_weight(L::cached(tile.spare + place), [&]() PP_INLINE_LAMBDA { return bits; });
+        L::store(tile.spare + place, bit_cast<typename L::F>(bits));
+      } else {
+        CodedValues<L, Format, Rule::coded_moments> values{
+            stored, {}, {tile.first + place, tile.second + both * place}, tile.spare + place};
+        records[i / kBlock].template decode<L>(values.moments[0], values.moments[1], i % kBlock);
+        Rule::template apply<Stage>(op.prepared.coefficients, values);
+      }
     }
   };
 
@@ -67,22 +71,18 @@ struct CodedUpdate {
     if (op.prepared.treatment.skip) return;
     Record* records = reinterpret_cast<Record*>(op.e.codes) + begin_of(op.e, chunk) / kBlock;
     op.e = part_of<Format>(op.e, begin_of(op.e, chunk), kChunk);
-    const OnTile<Size> on_tile{op, records, tile};
     const int32_t size = int32_t(op.e.size);
     PP_ROLLED
     for (int32_t begin = 0; begin < size; begin += Size) {
       const int32_t count = size - begin < Size ? size - begin : Size, blocks = (count + kBlock - 1) / kBlock;
       team.phase([&](Worker worker) PP_INLINE_LAMBDA {
-        PP_ROLLED
-        for (int32_t i = worker.index * L::width; i < blocks * kBlock; i += worker.count * L::width)
-          L::store(tile.bits + i, noise<L>(op.e.seed + begin + i));
-        PP_ROLLED
-        for (int32_t i = count + worker.index; i < blocks * kBlock; i += worker.count)  // the last block's spare places
-          tile.first[i] = (both ? tile.second : tile.first)[i] = 0;
-      });
-      team.phase([&](Worker worker) PP_INLINE_LAMBDA {
-        [[maybe_unused]] const Sums found = sweep_chunk<L>(on_tile, begin, begin + count, op.e.aligned, worker);
+        [[maybe_unused]] const Sums found =
+            sweep_chunk<L>(Sweep<Size, false>{op, records, tile}, begin, begin + count, op.e.aligned, worker);
         if constexpr (sums) own[worker.index] = merge(own[worker.index], found);
+        sweep_chunk<L>(Sweep<Size, true>{op, records, tile}, begin, begin + count, op.e.aligned, worker);
+        PP_ROLLED
+        for (int32_t i = count + worker.index; i < blocks * kBlock; i += worker.count)  // the rest of the last block
+          tile.first[i] = (both ? tile.second : tile.first)[i] = tile.spare[i] = 0;
       });
       if constexpr (Stage == 0) encode<L>(records + begin / kBlock, blocks, team, tile);  // later ones only read
     }
@@ -103,7 +103,7 @@ struct CodedUpdate {
         PP_UNROLLED_ON_HOST
         for (int i = worker.index % sharers * L::width; i < kBlock; i += sharers * L::width)
           records[b].template encode<L>(tile.first + b * kBlock, tile.second + both * b * kBlock, i,
-                                        L::cached(tile.bits + b * kBlock + i));
+                                        bit_cast<typename L::U>(L::cached(tile.spare + b * kBlock + i)));
       }
     });
   }

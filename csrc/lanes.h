@@ -91,12 +91,10 @@ struct Plain {
     *reinterpret_cast<Memory<T>*>(to) = memory;
   }
   static PP_INLINE F cached(const float* from) { return read<F>(from); }
-  static PP_INLINE U cached(const uint32_t* from) { return read<U>(from); }
   static PP_INLINE F load(const float* from) { return read<F>(from); }
   static PP_INLINE U load(const uint16_t* from) { return read<U>(from); }
   static PP_INLINE U load(const uint8_t* from) { return read<U>(from); }
   static PP_INLINE void store(uint8_t* to, U x) { write(to, x); }
-  static PP_INLINE void store(uint32_t* to, U x) { write(to, x); }
   static PP_INLINE void store(float* to, F x) { write(to, x); }
   static PP_INLINE void store(uint16_t* to, U x) { write(to, x); }
   static PP_INLINE F load_half(const uint16_t* from) {

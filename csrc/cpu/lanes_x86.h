@@ -61,12 +61,10 @@ struct Wide {
   }
   // For what has just been written, and needs no foresight.
   static PP_INLINE F cached(const float* from) { return copy<F>(from); }
-  static PP_INLINE U cached(const uint32_t* from) { return copy<U>(from); }
   template <class V>
   static PP_INLINE void write(void* to, V x) { memcpy(to, &x, sizeof x); }
   static PP_INLINE F load(const float* from) { return read<F>(from); }
   static PP_INLINE U load(const uint16_t* from) { return widen(read<Words>(from)); }
-  static PP_INLINE void store(uint32_t* to, U x) { write(to, x); }
   static PP_INLINE void store(float* to, F x) { write(to, x); }
   static PP_INLINE void store(uint16_t* to, U x) { write(to, narrow(x)); }
   static PP_INLINE F load_half(const uint16_t* from) { return from_half(read<Words>(from)); }
