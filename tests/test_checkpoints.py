@@ -189,7 +189,7 @@ def test_a_runaway_scale_is_reset(host, scale, key):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(version=2), r"AmpPrecision\['version'\] is 2.*Upgrade"),
+        (lambda state: state.update(version=3), r"AmpPrecision\['version'\] is 3.*Upgrade"),
         (lambda state: state.pop("version"), r"\['version'\] is missing"),
         (lambda state: state.update(scales=None), r"\['scales'\] should be of type list"),
         (lambda state: state["scales"].append(3), r"\['scales'\]\[1\] should be a dict"),
