@@ -34,8 +34,8 @@ struct CodedUpdate {
 
   template <int Size>
   struct alignas(64) Tile {
-    float first[Size], second[both ? Size : 1];
     float spare[Size];  // the new weights, and once they are stored, the random bits that the moments share with them
+    float first[Size], second[both ? Size : 1];  // the short one comes last, so that all are aligned
   };
 
   // The two sweeps over a tile, which are faster apart. Indices count from the chunk's start.
