@@ -17,16 +17,16 @@ from precision_plugin import _kernels
 from precision_plugin._gradients.tensors import rescale, with_grads
 from precision_plugin._kernels.backend import LARGEST, Control
 from precision_plugin._kernels.rules import SGD, Group
+from precision_plugin._kernels.rules.sgd import ADDING
 from precision_plugin._shims.tensors import as_stored, is_sharded, on_stored
 from precision_plugin._trees import HALF
 from precision_plugin._weights.store import widen_grad
 
 _SMALLEST = 4096  # a gradient with fewer values is summed in float32 in any case
-_PLAIN_SUM = SGD.settings(dict(momentum=0, dampening=0, weight_decay=0, nesterov=False))
 
 
 class RandomSums:
-    """For one backward. A step of SGD at a rate of -1 is an addition, so the kernels do it."""
+    """For one backward. An addition is a step of SGD, so the kernels do it."""
 
     def __init__(self, steps: int, backwards: int) -> None:
         """The random bits follow from the run's count of steps, and that of the backwards since the last."""
@@ -45,7 +45,7 @@ class RandomSums:
         (holder := total.detach()).grad = new
         if total.device not in self._counts:
             self._counts[total.device] = torch.zeros((), dtype=torch.float32, device=total.device)
-        group = Group(-1.0, _PLAIN_SUM, [holder], ("step",), seeds={id(holder): self._seed}, stochastic=True)
+        group = Group(1.0, ADDING, [holder], ("step",), seeds={id(holder): self._seed}, stochastic=True)
         _kernels.Step(SGD, [group], {holder: {"step": self._counts[total.device]}}).update(Control())
 
     @on_stored

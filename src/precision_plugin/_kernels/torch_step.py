@@ -13,12 +13,10 @@ from precision_plugin._kernels import layouts, torch_rounding
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.formats import join, join_into, master_of, split
 from precision_plugin._kernels.rules import SGD, Group, Operands, Rule, State
+from precision_plugin._kernels.rules.sgd import ADDING
 from precision_plugin._kernels.torch_lists import Lists, bucket_size
 from precision_plugin._shims.tensors import foreach, local, settled_shard
 from precision_plugin._trees import HALF
-
-# With these settings, SGD adds the gradients to the weights.
-_ADDING = SGD.settings(dict(momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=True))
 
 
 def _on_values(grad: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -76,7 +74,7 @@ def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
     # No foreach operation takes a condition, but the fused optimizers do.
     zeros = list(foreach.mul(o.weights, 0.0))
     assert SGD.fused is not None
-    SGD.fused(_ADDING, Operands(zeros, o.grads, [], [], 1.0, skip), None)
+    SGD.fused(ADDING, Operands(zeros, o.grads, [], [], 1.0, skip), None)
     return o._replace(grads=zeros)
 
 

@@ -60,3 +60,5 @@ SGD = Rule(
     takes_sparse=True,
     coded_moments=1,
 )
+# With these settings, a step at a rate of 1 adds the gradients to the weights.
+ADDING = _settings(dict(momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=True))
