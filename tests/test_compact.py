@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 from support import TESTS
@@ -197,6 +198,28 @@ def test_nothing_stays_behind_after_a_save(one_host, plugin):
 
     before, after = one_host.fit(plugin, one_host.module(large, adamw, on_train_end=on_train_end), 2).module.seen
     assert after <= before
+
+
+def python_bytes_at_peak(save):
+    """They count a file that is built in memory, and no tensor."""
+    tracemalloc.start()
+    try:
+        save()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_file_is_not_built_in_memory(host):
+    ours, lightnings = (fit(host, plugin, net=large).trainer for plugin in ("bf16-true", None))
+    peaks = [python_bytes_at_peak(lambda one=one: one.save_checkpoint("a.ckpt")) for one in (ours, lightnings)]
+    assert 4 * peaks[0] < os.path.getsize("a.ckpt") < peaks[1]
+
+
+def test_nor_is_it_under_fabric():
+    host = Fabric(accelerator=DEVICE, devices=1, plugins=fabric.AmpPrecision("bf16-true"))
+    state = dict(model=host.setup(made(large)))
+    assert 4 * python_bytes_at_peak(lambda: host.save("a.ckpt", state)) < os.path.getsize("a.ckpt")
 
 
 def test_a_save_that_fails_leaves_the_last_good_file_and_no_other(one_host):
