@@ -25,6 +25,7 @@ from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.running import Running
 from precision_plugin._gradients.scales import MAX_LOSS_IDS, OWN_ID, LossId, Scales
 from precision_plugin._gradients.stats import Clip, GradStats
+from precision_plugin._gradients.tensors import union
 from precision_plugin._policy import Policy
 from precision_plugin._shims import methods
 from precision_plugin._shims.backwards import Call, carry
@@ -183,10 +184,7 @@ class Engine:
         self._diagnosis.review(self._history.end_batch(), self._ranks.first_text)
 
     def _parameters(self, *more: Tensor) -> list[Tensor]:
-        found = [*(self._model_parameters or self._models.parameters()), *more]
-        for optimizer in self.optimizers:
-            found += parameters(optimizer)
-        return list({id(p): p for p in found}.values())
+        return union(self._model_parameters or self._models.parameters(), more, *map(parameters, self.optimizers))
 
     # For user code within a batch.
 

@@ -28,7 +28,7 @@ from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.running import Running, Visit
 from precision_plugin._gradients.scales import LossId, Scales
 from precision_plugin._gradients.stats import Clip, Flag, GradStats, unless
-from precision_plugin._gradients.tensors import fill, rescale, true_afterwards, values, with_grads
+from precision_plugin._gradients.tensors import fill, rescale, true_afterwards, union, values, with_grads
 from precision_plugin._kernels.backend import LARGEST, Control
 from precision_plugin._policy import Policy
 from precision_plugin._shims.backwards import carried
@@ -46,10 +46,6 @@ class Owed(NamedTuple):
 
 def _stamps(params: list[Any]) -> dict[int, tuple[int, int]]:
     return {id(p): (id(p.grad), version(p.grad)) for p in params}
-
-
-def _union(some: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-    return list({id(p): p for p in (*some, *others)}.values())
 
 
 @on_stored
@@ -142,7 +138,7 @@ class Gradients:
     def leave(self, params: list[Tensor], owed: Owed | None = None) -> None:
         """User code may run from here on. It may see these parameters, and all that carry a scale."""
         with self._lock:
-            held, self._owed = with_grads(_union(self._carriers, params)), owed
+            held, self._owed = with_grads(union(self._carriers, params)), owed
             if not self._marks.put(held):
                 self._finish([(p, p) for p in held])
 
@@ -159,7 +155,7 @@ class Gradients:
         with self._lock:
             if self._marks:
                 found = self._marks.take_off()
-                count = len(with_grads(_union(self._carriers, for_step or []))) if found else 0
+                count = len(with_grads(union(self._carriers, for_step or []))) if found else 0
                 if self._owed or not found or count > len(found) or any([p is not holder for p, holder in found]):
                     self._finish(_widened_in_place(found))
 
@@ -214,7 +210,7 @@ class Gradients:
     def unscale(self, params: list[Tensor]) -> None:
         """Make all gradients true, for user code to see, and note their overflows first. It may also see `params`."""
         self.reclaim(params)
-        self.history.batch.note_unscaled(self._unscale_and_note(_union(self._carriers, params)))
+        self.history.batch.note_unscaled(self._unscale_and_note(union(self._carriers, params)))
 
     def unscale_all_but(self, params: list[Tensor]) -> None:
         """For a caller that unscales `params` itself."""

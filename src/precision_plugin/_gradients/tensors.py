@@ -1,6 +1,6 @@
 """Operations on the `.grad` of parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,10 @@ from torch import Tensor
 from precision_plugin import _kernels
 from precision_plugin._shims.tensors import local, on_stored
 from precision_plugin._weights.store import widen_grad
+
+
+def union(*lists: Iterable[Tensor]) -> list[Tensor]:
+    return list({id(p): p for some in lists for p in some}.values())
 
 
 @on_stored

@@ -39,22 +39,9 @@ def join(weight: Tensor, master: Tensor | None) -> Tensor:
         return value
     if weight.dtype is torch.float16:
         return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, value)
-    value.view(torch.int32).add_(_remainder(weight, master))
+    # A zero takes no remainder. On a CPU, arithmetic says that several times faster than a mask.
+    value.view(torch.int32).add_((weight.view(torch.int16) & 0x7FFF).clamp_(max=1).mul_(master))
     return value
-
-
-def _remainder(weight: Tensor, master: Tensor, out: Tensor | None = None) -> Tensor:
-    """A zero takes none. On a CPU, arithmetic says that several times faster than a mask."""
-    return torch.bitwise_and(weight.view(torch.int16), 0x7FFF, out=out).clamp_(max=1).mul_(master)
-
-
-def join_into(value: Tensor, weight: Tensor, master: Tensor | None, spare: Tensor) -> None:
-    """`join` for flat tensors, with no new memory for bfloat16. `spare` is like `value`, and is overwritten."""
-    if master is None or weight.dtype is torch.float16:
-        value.copy_(weight if master is None else join(weight, master))
-        return
-    remainder = spare.view(torch.int32).copy_(_remainder(weight, master, value.view(torch.int16)[: len(value)]))
-    value.copy_(weight).view(torch.int32).add_(remainder)
 
 
 def unrounded(weight: Tensor, device: torch.device | None = None) -> Tensor:
@@ -64,11 +51,11 @@ def unrounded(weight: Tensor, device: torch.device | None = None) -> Tensor:
     return join(weight.detach().to(device), master)
 
 
-def split(value: Tensor, weight: Tensor, master: Tensor | None, spare: Tensor | None = None) -> None:
-    """Write a float32 value into a weight and its master. `spare`, which may be `value`, saves new memory."""
+def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
+    """Write a float32 value into a weight and its master."""
     weight = weight.detach()
     if master is not None and weight.dtype is torch.bfloat16:
-        bits = torch.nan_to_num(value, math.nan, math.inf, -math.inf, out=spare).view(torch.int32)  # a plain NaN stays
+        bits = value.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)  # the plain NaN rounds to NaN
         master.copy_(bits)  # keeps the low 16 bits
         weight.view(torch.int16).copy_(bits.add_(0x8000).bitwise_right_shift_(16))
         return

@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts, torch_rounding
 from precision_plugin._kernels.backend import Control
-from precision_plugin._kernels.formats import join, join_into, master_of, split
+from precision_plugin._kernels.formats import join, master_of, split
 from precision_plugin._kernels.rules import SGD, Group, Operands, Rule, State
 from precision_plugin._kernels.rules.sgd import ADDING
 from precision_plugin._kernels.torch_lists import Lists, bucket_size
@@ -150,11 +150,8 @@ class TorchPlan:
         for group, lists in self._lists:
             treatment.count(lists)
             if lists.weights[0].dtype in HALF:
-                buckets = list(lists.pieces(None if whole else size).buckets(size))
-                most = max([sum(map(len, bucket.weights)) for bucket in buckets])
-                room = torch.empty(2, most, dtype=torch.float32, device=self._device)  # one for all, so it stays cached
-                for bucket in buckets:
-                    self._update_halves(group, bucket, treatment, control.write_grads, room)
+                for bucket in lists.pieces(None if whole else size).buckets(size):
+                    self._update_halves(group, bucket, treatment, control.write_grads)
             else:
                 needs_no_copy = self._in_place(group, treatment, control.write_grads) and not whole
                 for bucket in [lists] if needs_no_copy else lists.buckets(size):
@@ -181,17 +178,13 @@ class TorchPlan:
         else:
             self._rule.formula(group.settings, _zeros_if_skipped(o._replace(grads=grads), self._fused))
 
-    def _update_halves(
-        self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool, room: Tensor
-    ) -> None:
+    def _update_halves(self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool) -> None:
         weights, grads = layouts.Packed(lists.weights), layouts.Packed(lists.grads)
         masters = layouts.Packed(lists.masters) if lists.masters else None
         master = None if masters is None else masters.whole
-        values, wide = room[:, : len(weights.whole)]
-        join_into(values, weights.whole, master, spare=wide)
-        wide.copy_(grads.whole)
+        values, wide = join(weights.whole, master), grads.whole.to(torch.float32, copy=True)
         self._update(group, lists._replace(weights=weights.cut(values), grads=grads.cut(wide)), treatment, True)
-        split(values, weights.whole, master, spare=values)
+        split(values, weights.whole, master)
         if write_grads:
             grads.whole.copy_(wide)
         for packed in (weights, masters, grads if write_grads else None):

@@ -1,5 +1,6 @@
 """Has autograd sum a half weight's gradient in float32 where one batch adds to it many times."""
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -34,6 +35,7 @@ class Alias(torch.autograd.Function):
         return grad, None
 
 
+vars(Alias.forward)["__signature__"] = inspect.signature(Alias.forward)  # which each `apply` would work out anew
 NODE = f"{Alias.__name__}Backward"
 
 
