@@ -18,6 +18,8 @@ sys.meta_path.insert(0, _released_names.Finder())
 
 def __getattr__(name: str) -> Any:
     # On demand, so that `amp`, `optim` and `audit` can be used without importing Lightning.
+    if name == "huggingface":
+        return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
         home = "_tools.audit" if name == "audit" else "_pytorch_lightning"
         return getattr(importlib.import_module(f"{__name__}.{home}"), name)

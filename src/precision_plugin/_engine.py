@@ -214,6 +214,17 @@ class Engine:
         elif clip.max_value:
             nn.utils.clip_grad_value_(params, clip.max_value)
 
+    def clip_later(self, params: list[Tensor], max_norm: float) -> Tensor:
+        """`clip_grad_norm_` for a host that calls it apart from the step. The step's kernels still do the clip."""
+        return self._gradients.clip_later(params, max_norm).norm_on_device
+
+    def one_step_takes_all(self) -> bool:
+        """Whether all that trains is in one optimizer. Where steps end batches, only then may gradients stay scaled."""
+        if len(optimizers := self.optimizers) != 1:
+            return False
+        own = set(map(id, parameters(optimizers[0])))
+        return not any([p.requires_grad for p in self._models.parameters() if id(p) not in own])
+
     def grad(self, outputs: Any, inputs: Any, loss_id: LossId, training: bool, **kwargs: Any) -> Any:
         """`torch.autograd.grad` under a named scale. After an overflow all values are NaN, which no clamp hides."""
         if self.policy.passthrough:

@@ -46,10 +46,10 @@ class _Link:
                 show(output)
 
 
-def adopt(engine: Engine, model: nn.Module) -> bool:
+def adopt(engine: Engine, model: nn.Module, training: bool = True) -> bool:
     """Fit the model, and say whether it is new to the engine."""
     new = model not in engine.models
-    engine.add_model(model)
+    engine.add_model(model, training)
     if new and not engine.policy.passthrough:  # plain float32 needs no hooks, which torch.compile would feel
         link = _Link(engine)
         before = model.register_forward_pre_hook(link.before, prepend=True)

@@ -64,6 +64,7 @@ class Policy:
     compact_checkpoints: bool = False
     step_in_backward: bool = False
     is_auto: bool = False  # the precision was chosen by the hardware
+    widens: bool = False  # under "32-true", weights that came in 16 bits are float32 for the run
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -141,6 +142,7 @@ def make_policy(
     step_in_backward: object = False,
     float32_norms: bool = True,
     shows_half: bool = False,
+    widens: bool = False,
 ) -> Policy:
     """Check each argument, as people and YAML files spell it, and fill in what the precision implies.
 
@@ -190,6 +192,7 @@ def make_policy(
         compact_checkpoints=parse_flag("compact_checkpoints", compact_checkpoints),
         step_in_backward=in_backward,
         is_auto=wanted == AUTO,
+        widens=name == "32-true" and (widens or wanted == AUTO),
     )
     if needs_kernels and not policy.fuse_optimizers:
         raise ValueError(

@@ -45,6 +45,7 @@ ATTRIBUTES = {
     "lightning_fabric.strategies:ModelParallelStrategy": "_parallelize_fn",
     "lightning_fabric.utilities.optimizer": "_optimizer_to_device",
     "lightning_fabric.wrappers": "_in_fabric_backward",
+    "accelerate:Accelerator": "_models _optimizers",
 }
 IN_NEWER_TORCH = {"_fsdp_param_groups"}
 PYTHONS = {"_replace", "_asdict", "_getframe"}

@@ -7,8 +7,9 @@ from support import ROOT, TESTS
 
 SOURCE = ROOT / "src/precision_plugin"
 LAYERS = [
-    "__init__ __main__ _pytorch_lightning lightning fabric amp fp16_utils _released_names _released_pickles",
-    "_lightning _tools _loops",
+    "__init__ __main__ _pytorch_lightning lightning fabric huggingface amp fp16_utils "
+    "_released_names _released_pickles",
+    "_lightning _huggingface _tools _loops _scaler",
     "_engine _backwards _watch",
     "_step _diagnosis _checkpoint _compact",
     "_gradients _forward",
@@ -55,7 +56,7 @@ def test_imports_point_down():
 
 
 def test_only_the_first_two_layers_import_a_host():
-    hosts = ("lightning", "pytorch_lightning", "transformers")
+    hosts = ("lightning", "pytorch_lightning", "transformers", "accelerate")
     assert [path for path in IMPORTS if depth(path) > 1 and any(n.startswith(hosts) for n in imported(path))] == []
 
 

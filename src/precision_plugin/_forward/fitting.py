@@ -88,6 +88,8 @@ class Models:
                 if earlier is not self._weights and isinstance(earlier, Weights):
                     earlier.give_back([root])
             self._shapes[root] = 0
+            if self._policy.widens:
+                self._weights.convert(root, Exemptions(root, self._policy))
         self.refresh()
 
     def refresh(self) -> tuple[list[nn.Module], list[Tensor]]:

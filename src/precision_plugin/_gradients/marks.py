@@ -86,6 +86,11 @@ class Marks:
         return True
 
     @on_stored
+    def are_in_place(self) -> bool:
+        """Whether each parameter still has the gradient that was marked."""
+        return all([p.grad is ref() and p.grad is not None for p, ref in zip(self._params, self._grads, strict=True)])
+
+    @on_stored
     def take_off(self) -> list[tuple[Tensor, Tensor]]:
         """For each gradient that still exists: its parameter, and a tensor whose `.grad` it now is.
 

@@ -38,10 +38,11 @@ from precision_plugin.optim._stepping import parameters
 
 
 class Owed(NamedTuple):
-    """What a step has yet to do to `.grad`, should anyone look."""
+    """What a step or a clip has yet to do to `.grad`, should anyone look."""
 
     params: list[Tensor]
     finish: Callable[[list[Tensor]], object]  # for those of them that still have their gradient
+    for_step: tuple[Clip, GradStats] | None = None  # a clip that the next step may take over, and its pass one
 
 
 def _stamps(params: list[Any]) -> dict[int, tuple[int, int]]:
@@ -141,6 +142,31 @@ class Gradients:
             held, self._owed = with_grads(union(self._carriers, params)), owed
             if not self._marks.put(held):
                 self._finish([(p, p) for p in held])
+
+    def clip_later(self, params: list[Tensor], max_norm: float) -> GradStats:
+        """Measure now. The next step clips, unless user code touches a gradient first."""
+        stats = self.measure(params, same_on_all_ranks=True)
+        clip = Clip(max_norm) if max_norm < math.inf else Clip()
+
+        def finish(some: list[Tensor]) -> None:
+            self.unscale(some)
+            if clip.max_norm:
+                clipping = Control(stats.measured, stats.unscale, max_norm).clipping()
+                rescale(some, unless(stats.found_inf_flag, clipping, 1.0))
+
+        self.leave(params, Owed(with_grads(params), finish, (clip, stats)))
+        return stats
+
+    def take_clip(self, params: list[Tensor]) -> tuple[Clip, Tensor | None] | None:
+        """For a step over just the gradients of `clip_later`: that clip, and pass one's total if it still holds."""
+        with self._lock:
+            if (owed := self._owed) is None or owed.for_step is None or not self._marks.are_in_place():
+                return None
+            if set(map(id, owed.params)) != set(map(id, with_grads(params))):
+                return None
+            self._owed, (clip, stats) = None, owed.for_step
+            self.reclaim(params)
+            return clip, stats.measured if stats.unscale == 1.0 / self.carried else None
 
     def reveal(self) -> None:
         """Make the marked gradients true. Each stays the same object, since user code has it in hand."""

@@ -79,5 +79,11 @@ class GradStats:
         return self._sums()[LARGEST] * self.unscale
 
     @property
+    def norm_on_device(self) -> Tensor:
+        """`norm` in float32, with no wait."""
+        norm = (self.measured[SQUARES].sqrt() * self.unscale).float()
+        return norm.masked_fill(torch.as_tensor(self.found_inf_flag, device=norm.device), math.inf)
+
+    @property
     def norm(self) -> float:
         return math.inf if self.found_inf else math.sqrt(self._sums()[SQUARES]) * self.unscale

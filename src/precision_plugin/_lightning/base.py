@@ -18,6 +18,7 @@ from precision_plugin._hardware import fastest_precision
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._lightning.mailbox import Mailbox
 from precision_plugin._policy import AUTO, INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
+from precision_plugin._scaler import Scaler
 from precision_plugin._shims import lightning as shim
 
 _REFUSED = {
@@ -62,47 +63,6 @@ def unwrap(optimizer: Any) -> Optimizer:
     """The user's optimizer inside Lightning's or Fabric's wrapper."""
     wrapped = type(optimizer).__bases__[0].__name__ in ("LightningOptimizer", "_FabricOptimizer")
     return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
-
-
-def _refuse_backward(*_: object, **__: object) -> None:
-    raise RuntimeError(
-        "scaler.scale(loss).backward() would leave gradients that the plugin takes for unscaled. "
-        "Call self.manual_backward(loss) or fabric.backward(loss), which scale the loss themselves."
-    )
-
-
-class Scaler:
-    """`trainer.scaler`: the part of `torch.amp.GradScaler` that code written for it reads."""
-
-    def __init__(self, plugin: "PluginBase") -> None:
-        self._plugin = plugin
-
-    def get_scale(self) -> float:
-        return self._plugin.get_scale()
-
-    def scale(self, outputs: Any) -> Any:
-        """A loss, or each of several, times the scale, in float32: for `torch.autograd.grad`, as torch's recipes do."""
-        if not isinstance(outputs, Tensor):
-            scaled = [self.scale(output) for output in outputs]
-            return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
-        if not self.is_enabled():
-            return outputs
-        loss = outputs.to(torch.promote_types(outputs.dtype, torch.float32)) * self.get_scale()
-        loss.backward = _refuse_backward  # type: ignore[method-assign]
-        return loss
-
-    def is_enabled(self) -> bool:
-        return self._plugin._engine.policy.loss_scale is not None
-
-    def unscale_(self, optimizer: Optimizer) -> None:
-        """Gradients that user code can see are true already; this makes sure of it anywhere."""
-        self._plugin._engine.unscale()
-
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoint.as_grad_scaler(self._plugin._engine.scales())
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._plugin.load_state_dict(state_dict)
 
 
 class PluginBase(shim.Guest):
@@ -228,7 +188,7 @@ class PluginBase(shim.Guest):
 
     @property
     def scaler(self) -> Scaler:
-        return Scaler(self)
+        return Scaler(lambda: self._engine)
 
     @property
     def skipped_steps(self) -> int:

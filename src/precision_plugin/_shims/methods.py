@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -39,8 +40,27 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
         vars(owner)[name] = Wrapped(owner, name, around)
 
 
+def wrap_for_good(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Like a bound method, this keeps its object alive: `build().train()` holds no other reference to it."""
+    method = getattr(owner, name)
+    setattr(owner, name, functools.update_wrapper(functools.partial(around, owner, method), method))
+
+
+def _unwrap(owner: object, name: str) -> None:
+    if (earlier := vars(owner).pop(name).earlier) is not None:
+        vars(owner)[name] = earlier
+
+
+@contextmanager
+def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    vars(owner)[name] = Wrapped(owner, name, around)
+    try:
+        yield
+    finally:
+        _unwrap(owner, name)
+
+
 def unwrap_all(owner: object) -> None:
     for name in list(vars(owner)):
-        while isinstance(method := vars(owner).get(name), Wrapped):
-            del vars(owner)[name]
-            vars(owner).update({} if method.earlier is None else {name: method.earlier})
+        while isinstance(vars(owner).get(name), Wrapped):
+            _unwrap(owner, name)

@@ -243,9 +243,9 @@ class Steps:
     def _closed(self, params: list[Tensor]) -> AbstractContextManager[None]:
         return store.closed(params) if self._policy.half_weights else nullcontext()
 
-    def _measure(self, call: StepCall, update: Update | None = None) -> GradStats:
+    def _measure(self, call: StepCall, planned: Callable[[], Tensor | None] | None = None) -> GradStats:
         same, skip = call.options.same_grads or call.record.is_stranger, self._gradients.must_skip(call.optimizer)
-        stats = self._gradients.measure(call.params, skip, same, update.total if update else None)
+        stats = self._gradients.measure(call.params, skip, same, planned)
         call.stats = stats if call.record.is_stranger else self._spikes.checked(call.optimizer, stats, same)
         return call.stats
 
@@ -255,13 +255,14 @@ class Steps:
         Where only the kernels see the gradients, they unscale, clip and skip by themselves, and the host need not wait.
         """
         gradients, own_rule = self._gradients, call.rules.get(call.optimizer)
+        call.clip, total = gradients.take_clip(call.params) or (call.clip, None)
         gradients.reclaim(call.params)
         to_round = self._weights.settle_masters(call.params)
         only_kernels = call.only_kernels_see_grads()
         can_clip = not call.has_rule_that_clips() or (own_rule and not call.clip.max_value)  # one norm serves both
         fuses = only_kernels and can_clip
         update = call.plan(call.optimizer, own_rule, self._weights) if fuses and own_rule and not to_round else None
-        stats = self._measure(call, update)
+        stats = self._measure(call, total.clone if total is not None else update.total if update else None)
         if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)
         if (stats.on_host or not only_kernels) and stats.found_inf:

@@ -93,7 +93,7 @@ class Weights(store.Store):
                 fresh = [p for p in own if _is_ordinary(p) and p not in self._decided]
                 dtypes = [p.dtype for p in fresh]
                 for p in fresh:
-                    rests = p.dtype in HALF and not (p.requires_grad and self.training)
+                    rests = p.dtype in HALF and not (self._policy.widens or (p.requires_grad and self.training))
                     if rests and not (may_change and id(p) in exemptions.needs_float32):
                         frozen.append((name, p))
                     elif id(p) not in exemptions.shared:
@@ -219,6 +219,20 @@ def _show_as(p: Tensor, kind: type[Tensor], has_store: bool) -> None:
     p.__class__ = kind
     if not has_store:
         del vars(p)[STORE]
+
+
+@contextmanager
+def left_runnable(model: nn.Module) -> Iterator[None]:
+    """Surround a run. If it leaves some half weights float32, the other half ones go on bearing float32 inputs."""
+    half = WeakIdKeyDictionary({p: type(p) is LoadedWeight for p in model.parameters() if p.dtype in HALF})
+    del model  # which must stay collectable
+    try:
+        yield
+    finally:
+        is_mixed = any([bore_them or p.dtype not in HALF for p, bore_them in half.items()])
+        for p in half if is_mixed else ():
+            if p.dtype in HALF and type(p) is nn.Parameter:
+                p.__class__ = LoadedWeight
 
 
 @on_stored

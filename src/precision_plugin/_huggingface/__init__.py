@@ -1,0 +1,1 @@
+"""The methods of Accelerate and of transformers' Trainer, as calls of the engine."""

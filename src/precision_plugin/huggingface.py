@@ -1,0 +1,152 @@
+"""The plugin for Hugging Face's Trainer, and for Accelerate."""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from precision_plugin._arguments import refuse_unknown
+from precision_plugin._engine import Engine
+from precision_plugin._gradients.scales import LossId
+from precision_plugin._hardware import fastest_precision
+from precision_plugin._kernels.choice import backend_for
+from precision_plugin._policy import AUTO, Policy, make_policy
+from precision_plugin._shims.accelerate import has_prepared
+from precision_plugin._shims.tensors import is_sharded
+
+try:
+    from accelerate import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+except ModuleNotFoundError as error:
+    raise ImportError(
+        'precision_plugin.huggingface needs accelerate: pip install "precision-plugin[huggingface]"'
+    ) from error
+
+from precision_plugin._huggingface.accelerator import Link
+
+__all__ = ["Attachment", "attach"]
+
+_HOST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_SHARDING = "Launch with plain DDP. For FSDP2, use AmpPrecision under Lightning's Trainer or Fabric"
+_REFUSED = {
+    "DEEPSPEED": "DeepSpeed scales and steps by itself. Drop attach, or launch with plain DDP",
+    "MEGATRON_LM": "Megatron-LM scales and steps by itself. Drop attach, or launch with plain DDP",
+    "XLA": "XLA steps by itself. Drop attach, and use bf16=True",
+    "FSDP": f"Accelerate's FSDP1 and FSDP2 cast the weights by themselves. {_SHARDING}",
+}
+_NEED_LIGHTNING = {
+    "step_in_backward": "needs to know the clip before the backward",
+    "skip_together": "needs to know which steps make one batch",
+}
+_attached: weakref.WeakSet[Accelerator] = weakref.WeakSet()
+
+
+class Attachment:
+    """What `attach` returns. The target keeps working if you drop it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @property
+    def precision(self) -> str:
+        """Also what "auto" has come to."""
+        return self._link.engine.policy.precision
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many optimizer steps have been skipped, those before a resume included."""
+        return self._link.engine.skipped_steps()
+
+    @property
+    def backend(self) -> str:
+        """What runs the step: "native-cuda", "native-avx512", "native-avx2", "native-portable" or "torch"."""
+        return "torch" if self._link.engine.policy.passthrough else backend_for(self._link.device).name
+
+    def get_scale(self, loss_id: LossId = 0) -> float:
+        """The scale that this loss's next backward will use."""
+        return self._link.engine.scales().get(loss_id)
+
+
+def attach(target: Any, precision: str | int | None = None, **plugin_arguments: Any) -> Attachment:
+    """Give a `transformers.Trainer` or an `accelerate.Accelerator` the plugin's mixed precision.
+
+        trainer = transformers.Trainer(model, args, train_dataset=data)
+        attach(trainer, "bf16-true", state_bits=8)
+
+    Args:
+        target: A Trainer before its `train`, or an Accelerator before its `prepare`. Subclasses will do.
+        precision: As for AmpPrecision. None takes the target's `bf16` or `fp16`, else "16-mixed".
+        plugin_arguments: Further keywords of AmpPrecision, except `step_in_backward` and `skip_together`.
+    """
+    refuse_unknown("attach", list(plugin_arguments), make_policy)
+    is_trainer = isinstance(target, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+    accelerator = target.accelerator if is_trainer else target
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(
+            f"attach takes a transformers.Trainer or an accelerate.Accelerator, not {type(target).__name__}."
+        )
+    if accelerator in _attached:
+        raise ValueError(
+            "This is attached already. Call attach once; for other arguments, build a new Trainer or Accelerator."
+        )
+    if reason := _REFUSED.get(accelerator.distributed_type.name):
+        raise ValueError(f"attach does not work here: {reason}.")
+    if accelerator.parallelism_config is not None and accelerator.parallelism_config.non_data_parallel_size > 1:
+        raise ValueError(f"attach does not work with tensor, context or sequence parallelism. {_SHARDING}.")
+    policy = _policy(accelerator, precision, plugin_arguments)
+    if is_trainer:
+        _check_trainer(target, policy)
+    elif has_prepared(accelerator):
+        raise ValueError(
+            "attach comes too late: this Accelerator has prepared a model or an optimizer. Call attach before prepare."
+        )
+    link = Link(accelerator, policy)
+    _attached.add(accelerator)
+    if is_trainer:
+        from precision_plugin._huggingface.trainer import Runs  # Accelerate's users need no transformers
+
+        Runs(target, link)
+    return Attachment(link)
+
+
+def _check_trainer(trainer: Any, policy: Policy) -> None:
+    if trainer.is_in_train or isinstance(trainer.optimizer, AcceleratedOptimizer):
+        raise ValueError(
+            "attach comes too late: this Trainer has begun to train. Call attach before train, on a new Trainer."
+        )
+    for name in ("bf16_full_eval", "fp16_full_eval"):
+        if getattr(trainer.args, name):
+            raise ValueError(
+                f"{name}=True would round the trained weights for good. Drop it: attach evaluates in its precision."
+            )
+    if any(map(is_sharded, trainer.model.parameters())):
+        raise ValueError(f"attach does not work with a model that is loaded in shards. {_SHARDING}.")
+    Engine.check(policy, [trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)], [])
+
+
+def _policy(accelerator: Accelerator, precision: object, arguments: dict[str, Any]) -> Policy:
+    host = accelerator.mixed_precision
+    if precision is None and arguments.get("opt_level") is None and host in _HOST_DTYPES:
+        precision = host
+    build = functools.partial(make_policy, precision, widens=True, **arguments)
+    policy = build(chosen="32-true")
+    if host != "no" and (policy.is_auto or policy.compute_dtype is not _HOST_DTYPES.get(host)):
+        raise ValueError(
+            f"The precisions disagree: attach got {AUTO if policy.is_auto else policy.precision!r}, but {host}=True "
+            f"or mixed_precision={host!r} is set, in the arguments or by `accelerate launch`. "
+            f'Make them the same, or give a Trainer {host}=False and Accelerate mixed_precision="no".'
+        )
+    for name, need in _NEED_LIGHTNING.items():
+        if getattr(policy, name):
+            raise ValueError(f"{name} {need}, which Accelerate does not tell. Drop {name}, or use Lightning's Trainer.")
+    if not policy.is_auto:
+        return policy
+
+    def on_all_ranks(flag: bool) -> bool:
+        return bool(accelerator.gather(torch.tensor([int(flag)], device=accelerator.device)).all())
+
+    chosen, reason = fastest_precision(accelerator.device, on_all_ranks)
+    accelerator.print(f'precision "auto" uses {chosen}, since {reason}.')
+    return build(chosen=chosen)
