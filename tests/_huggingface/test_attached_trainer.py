@@ -6,7 +6,7 @@ import warnings
 
 from support.devices import DEVICE
 from support.harness import EXACT, HALF_PRECISIONS, assert_identical, stored_dtypes, tolerance, weights
-from support.huggingface import SMALLEST, arguments, llama, rows, run, t5
+from support.huggingface import SMALLEST, arguments, calling, llama, rows, run, t5
 
 import peft
 import pytest
@@ -16,12 +16,6 @@ from torch import nn
 
 BF16 = torch.bfloat16
 ADAM = dict(optim="adamw_torch_fused", learning_rate=1e-3)
-
-
-def calling(**hooks):
-    """A callback whose hooks get the model."""
-    methods = {name: lambda *_, hook=hook, model, **__: hook(model) and None for name, hook in hooks.items()}
-    return [type("Callback", (transformers.TrainerCallback,), methods)()]
 
 
 @pytest.mark.both

@@ -55,6 +55,12 @@ def arguments(kind=transformers.TrainingArguments, **changes):
     return kind(**quiet | steps | dict(use_cpu=DEVICE == "cpu") | changes)
 
 
+def calling(**hooks):
+    """A callback whose hooks get the model."""
+    methods = {name: lambda *_, hook=hook, model, **__: hook(model) and None for name, hook in hooks.items()}
+    return [type("Callback", (transformers.TrainerCallback,), methods)()]
+
+
 class Overflowing(transformers.Trainer):
     overflows = ()  # steps
 
