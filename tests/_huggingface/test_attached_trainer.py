@@ -190,8 +190,8 @@ def test_seq2seq_evaluates_and_generates_before_during_and_after_training(precis
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("adapters", [False, True])
-def test_trls_supervised_trainer(adapters):
+@pytest.mark.parametrize(("precision", "adapters"), [("bf16-true", False), ("bf16-true", True), ("16-mixed", False)])
+def test_trls_supervised_trainer(precision, adapters):
     import datasets
     import tokenizers
     import trl
@@ -201,13 +201,13 @@ def test_trls_supervised_trainer(adapters):
     data = datasets.Dataset.from_list([dict(input_ids=row["input_ids"].tolist()) for row in rows()])
 
     def built(dtype, plugin):
-        args = arguments(trl.SFTConfig, bf16=plugin is not None, learning_rate=0.01)
+        args = arguments(trl.SFTConfig, bf16=plugin == "bf16-true", learning_rate=0.01)
         options = dict(train_dataset=data, eval_dataset=None, processing_class=tokenizer)
         return run(
             llama(dtype), plugin, args, trl.SFTTrainer, peft_config=peft.LoraConfig() if adapters else None, **options
         )
 
-    oracle, ours = built(torch.float32, None).train(), built(BF16, "bf16-true")
+    oracle, ours = built(torch.float32, None).train(), built(BF16, precision)
     ours.trainer.model.load_state_dict(oracle.start)
     ours.train()
     ours.assert_like(oracle, 0.1)

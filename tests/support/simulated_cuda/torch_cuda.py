@@ -161,15 +161,21 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
     return candidate + keep * (hidden - candidate), keep
 
 
-# Without cuDNN, a recurrent layer on a GPU calls these two, which have no CPU kernel. Their last result is scratch.
-_cells = torch.library.Library("aten", "IMPL")
+def _widening_addmm(bias, left, right, out_dtype, *, out, **factors):
+    return torch.addmm(bias.to(out_dtype), left.to(out_dtype), right.to(out_dtype), out=out, **factors)
+
+
+# Operators that have no CPU kernel. Without cuDNN, a recurrent layer calls the two cells, whose last result is scratch.
+_only_on_cuda = torch.library.Library("aten", "IMPL")
 
 
 def install(driver, operators):
     generator = torch.Generator()
     operators.register_operators(ctypes.c_void_p(generator._cdata))
     for key in ("AutogradCUDA", "CUDA"):
-        _cells.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
-        _cells.impl("_thnn_fused_gru_cell", _gru_cell, key)
+        _only_on_cuda.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+        _only_on_cuda.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    _only_on_cuda.impl("addmm.dtype_out", _widening_addmm, "CUDA")
     _storages(operators)
+    vars(torch.cuda.random).update(_random(generator))
     vars(torch.cuda).update(_identity() | _streams(operators) | _memory(driver) | _graphs(driver) | _random(generator))
