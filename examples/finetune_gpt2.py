@@ -6,6 +6,7 @@ python examples/finetune_gpt2.py --config configs/gpt2.yaml --model.text my-text
 from pathlib import Path
 
 import command_line
+import text_file
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
@@ -13,15 +14,6 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from precision_plugin.optim import Combined
-
-
-def read(path: str) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SystemExit(f"Cannot read {path}: {error.strerror}. Name a text file with --model.text.") from None
-    except UnicodeDecodeError:
-        raise SystemExit(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 class LanguageModel(LightningModule):
@@ -48,12 +40,9 @@ class LanguageModel(LightningModule):
         """
         super().__init__()
         self.save_hyperparameters()
-        content = read(text)
+        content = text_file.read(text)
         self.tokenizer = AutoTokenizer.from_pretrained(name)
-        tokens = torch.tensor(self.tokenizer(content, verbose=False).input_ids)
-        if len(tokens) < length:
-            raise SystemExit(f"{text} has {len(tokens)} tokens, fewer than {length}. Lower --model.length.")
-        self.sequences = tokens.unfold(0, length, length)
+        self.sequences = text_file.sequences(content, self.tokenizer, length)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=self.loaded_in).train()
         self.losses: list[float] = []
 

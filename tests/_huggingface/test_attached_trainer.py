@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import warnings
 
 from support.devices import DEVICE
 from support.harness import EXACT, HALF_PRECISIONS, assert_identical, stored_dtypes, tolerance, weights
@@ -101,10 +100,11 @@ def test_an_overflow_skips_the_step_and_the_scheduler_waits(precision, hides):
     assert ours.logged("amp/loss_scale")[2] == ours.logged("amp/loss_scale")[1] / (2 if precision == "16-mixed" else 1)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_run_that_keeps_overflowing_says_where_and_gives_the_model_back():
     model = llama()
     model.model.layers[0].mlp.up_proj.weight.data *= 1e6
-    with pytest.raises(FloatingPointError, match=r"model\.layers\.0\.mlp"), warnings.catch_warnings(action="ignore"):
+    with pytest.raises(FloatingPointError, match=r"model\.layers\.0\.mlp"):
         run(model, dict(precision="16-true", max_consecutive_skips=5)).train()
     assert {type(p) for p in model.parameters()} == {nn.Parameter} and "forward" not in vars(model)
 

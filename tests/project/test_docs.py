@@ -31,6 +31,16 @@ def test_the_readmes_snippets_run():
     assert names["loss"] < 0.1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_snippets_for_hugging_face_run():
+    from support.huggingface import forget_accelerate
+
+    forget_accelerate()
+    Path("page.py").write_text("\n".join(snippets(ROOT / "docs/huggingface.md")))
+    names = runpy.run_path("page.py")
+    assert names["trainer"].evaluate(names["data"])["eval_loss"] < 1 and names["loss"] < 0.1
+
+
 class Host(pl.LightningModule):
     """What the manual's fragments call `self` and `module`."""
 
