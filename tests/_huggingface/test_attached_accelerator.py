@@ -21,7 +21,7 @@ from support.harness import (
     weights,
     wide_mlp,
 )
-from support.huggingface import SMALLEST, forget_accelerate, rounded
+from support.huggingface import SMALLEST, forget_accelerate, llama, rounded, rows
 
 import pytest
 import torch
@@ -184,6 +184,17 @@ def test_gradscaler_reads_our_file_and_we_read_its(precision):
     torch.save(torch.amp.GradScaler("cpu", init_scale=512.0).state_dict(), "plain/scaler.pt")
     (loop := Loop("16-true")).accelerator.load_state("plain")
     assert loop.attached.get_scale() == 512.0
+
+
+def test_save_pretrained_in_the_middle_of_a_run_keeps_every_digit():
+    forget_accelerate()
+    accelerator, model, row = Accelerator(cpu=DEVICE == "cpu"), llama(torch.bfloat16), rows()[0]["labels"][None]
+    attach(accelerator, "bf16-true")
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-5))
+    accelerator.backward(model(row.to(DEVICE), labels=row.to(DEVICE)).loss), optimizer.step()
+    accelerator.unwrap_model(model).save_pretrained("saved")
+    accelerator.end_training()
+    assert_identical(weights(type(model).from_pretrained("saved")), weights(model))
 
 
 def test_a_pickle_opens_without_us():

@@ -73,6 +73,14 @@ def test_any_mix_of_attached_and_not_resumes(first, second):
     built(second).train(resume_from_checkpoint=MIDDLE).assert_like(oracle, 2 * tolerance("bf16-true"))
 
 
+@pytest.mark.parametrize(("first", "second"), [(None, "bf16-true"), ("bf16-true", None)])
+def test_a_plain_bfloat16_run_and_ours_resume_each_other(first, second):
+    whole = run(llama(BF16), first, saving(bf16=True, learning_rate=1e-2)).train()
+    resumed = run(llama(BF16), second, saving(bf16=True, learning_rate=1e-2)).train(resume_from_checkpoint=MIDDLE)
+    assert resumed.logged("loss") == pytest.approx(whole.logged("loss"), rel=0.01)
+    assert resumed.optimizer_state[0]["step"] == 6
+
+
 def test_the_scale_of_a_plain_float16_run_is_taken_over():
     run(llama(), None, saving(max_steps=3)).train()
     torch.save(torch.amp.GradScaler("cpu", init_scale=512.0).state_dict(), f"{MIDDLE}/scaler.pt")

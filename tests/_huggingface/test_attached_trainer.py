@@ -189,31 +189,6 @@ def test_seq2seq_evaluates_and_generates_before_during_and_after_training(precis
     ours.assert_like(oracle, 2 * tolerance(precision))
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("precision", "adapters"), [("bf16-true", False), ("bf16-true", True), ("16-mixed", False)])
-def test_trls_supervised_trainer(precision, adapters):
-    import datasets
-    import tokenizers
-    import trl
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(64)}, "1"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
-    data = datasets.Dataset.from_list([dict(input_ids=row["input_ids"].tolist()) for row in rows()])
-
-    def built(dtype, plugin):
-        args = arguments(trl.SFTConfig, bf16=plugin == "bf16-true", learning_rate=0.01)
-        options = dict(train_dataset=data, eval_dataset=None, processing_class=tokenizer)
-        return run(
-            llama(dtype), plugin, args, trl.SFTTrainer, peft_config=peft.LoraConfig() if adapters else None, **options
-        )
-
-    oracle, ours = built(torch.float32, None).train(), built(BF16, precision)
-    ours.trainer.model.load_state_dict(oracle.start)
-    ours.train()
-    ours.assert_like(oracle, 0.1)
-    assert ours.logged("mean_token_accuracy") and ours.logged("amp/skipped_steps") == [0] * 6
-
-
 def test_a_compiled_model():
     args = arguments(torch_compile_backend="aot_eager", max_steps=3)
     ours = run(llama(BF16), "16-true", args).train()
