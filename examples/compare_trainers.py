@@ -5,6 +5,7 @@ python examples/compare_trainers.py my-text.txt
 
 import math
 import multiprocessing
+import random
 import resource
 import sys
 import tempfile
@@ -18,7 +19,7 @@ import transformers
 
 from precision_plugin.huggingface import attach
 
-HELD_OUT = 4  # sequences
+HELD_OUT = 16  # sequences
 # For each run: the dtype in which the model is loaded, and the arguments of attach.
 RUNS: dict[str, tuple[torch.dtype, dict[str, Any] | None]] = {
     "plain, float32": (torch.float32, None),
@@ -33,6 +34,15 @@ def peak_bytes() -> int:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@torch.no_grad()
+def loss_in_float32(model: transformers.PreTrainedModel, rows: list[list[int]]) -> float:
+    """What the weights have learnt. A forward in 16 bits sees an update only once it reaches their last digit."""
+    model.float().eval()
+    return sum(model(row, labels=row).loss.item() for row in torch.tensor(rows, device=model.device).split(1)) / len(
+        rows
+    )
 
 
 def fine_tune(run: str, name: str, rows: list[list[int]], settings: dict[str, Any]) -> str:
@@ -56,7 +66,9 @@ def fine_tune(run: str, name: str, rows: list[list[int]], settings: dict[str, An
         before = trainer.evaluate()["eval_loss"]
         seconds = trainer.train().metrics["train_runtime"]
         after = trainer.evaluate()["eval_loss"]
-    return f"| {run} | {before:.3f} | {after:.3f} | {seconds:.0f} | {peak_bytes() / 2**20:,.0f} |"
+    peak = peak_bytes() / 2**20
+    exact = loss_in_float32(trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False), rows[:HELD_OUT])
+    return f"| {run} | {before:.3f} | {after:.3f} | {exact:.3f} | {seconds:.0f} | {peak:,.0f} |"
 
 
 def compare(
@@ -81,9 +93,10 @@ def compare(
         raise SystemExit("--steps, --batch_size and --lr must be positive, and --length at least 2.")
     content = text_file.read(text)
     rows = text_file.sequences(content, transformers.AutoTokenizer.from_pretrained(name), length, HELD_OUT + 1).tolist()
+    random.Random(0).shuffle(rows)
     settings = dict(max_steps=steps, learning_rate=lr, lr_scheduler_type="constant")
     settings |= dict(per_device_train_batch_size=batch_size, per_device_eval_batch_size=batch_size)
-    print("| | loss before | loss after | seconds | peak, MiB |\n|---|---|---|---|---|", flush=True)
+    print("| | loss before | after | after, in float32 | seconds | peak, MiB |\n|---|---|---|---|---|---|", flush=True)
     for run in RUNS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # which has a peak of its own
             print(process.submit(fine_tune, run, name, rows, settings).result(), flush=True)

@@ -172,11 +172,11 @@ def test_the_comparison_of_trainers_shows_what_a_half_checkpoint_loses(monkeypat
     config = transformers.GPT2Config.from_pretrained(name, n_embd=12, n_layer=1, initializer_range=0.5)
     transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained("narrow")
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained("narrow")
-    Path("text.txt").write_text(" purple monkey dish water" * 5)
-    with pytest.raises(SystemExit, match="has 20 tokens, fewer than 320"):
+    Path("text.txt").write_text(" purple monkey dish water" * 25)
+    with pytest.raises(SystemExit, match="has 100 tokens, fewer than 1088"):
         compare_trainers.compare("text.txt", "narrow")
     monkeypatch.setattr(compare_trainers, "RUNS", dict(list(compare_trainers.RUNS.items())[:3]))
     compare_trainers.compare("text.txt", "narrow", length=4, lr=2e-4)
-    losses = re.findall(r"\| (\d+\.\d+) \| (\d+\.\d+) \| \d+ \| [\d,]+ \|", capsys.readouterr().out)
+    losses = re.findall(r"\| (\d+\.\d+) \| [\d.]+ \| (\d+\.\d+) \| \d+ \| [\d,]+ \|", capsys.readouterr().out)
     full, plain, ours = (float(before) - float(after) for before, after in losses)
     assert ours == pytest.approx(full, rel=0.1) and plain < full / 2
