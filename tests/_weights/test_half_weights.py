@@ -145,7 +145,6 @@ def test_a_busy_model(one_host, precision, recurrent, mixed):
 
 
 @pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.Adagrad(params, lr=0.1, eps=0.1)])
-@pytest.mark.filterwarnings("ignore:Sparse invariant")
 @needs_torchscript
 def test_scripted_layers_and_sparse_gradients(host, precision, make):
     def net():
