@@ -4,6 +4,10 @@ Heavy products run in 16 bits by torch's own rules. What is cheap and delicate r
 An operator that is not named here runs as its inputs are, or as its parts do. A name stands for all its overloads.
 """
 
+import inspect
+
+import torch
+
 FLOAT32 = {
     "sums and scans": """
         sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean std_mean trace cov corrcoef
@@ -15,8 +19,8 @@ FLOAT32 = {
         igamma igammac angle
     """,
     "norms": """
-        norm linalg_norm linalg_vector_norm linalg_matrix_norm frobenius_norm nuclear_norm renorm dist pdist cdist
-        pairwise_distance cosine_similarity layer_norm native_layer_norm group_norm rms_norm
+        norm frobenius_norm nuclear_norm renorm dist pdist cdist pairwise_distance cosine_similarity layer_norm
+        native_layer_norm group_norm rms_norm
     """,
     "losses": """
         cross_entropy_loss nll_loss nll_loss2d binary_cross_entropy binary_cross_entropy_with_logits ctc_loss kl_div
@@ -24,15 +28,10 @@ FLOAT32 = {
         multi_margin_loss multilabel_margin_loss triplet_margin_loss hinge_embedding_loss cosine_embedding_loss
         torch_nn::_linear_cross_entropy_batch_chunked torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
     """,
-    "products with a vector": "dot vdot mv addmv addr linalg_vecdot cross linalg_cross",
+    "products with a vector": "dot vdot mv addmv addr cross",
     "linear algebra": """
         cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu_solve lu_unpack matrix_exp ormqr pinverse
         qr slogdet svd triangular_solve _lu_with_info sparse_sampled_addmm _sparse_mm
-        linalg_cholesky linalg_cholesky_ex linalg_cond linalg_det linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh
-        linalg_householder_product linalg_inv linalg_inv_ex linalg_ldl_factor linalg_ldl_factor_ex linalg_ldl_solve
-        linalg_lstsq linalg_lu linalg_lu_factor linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
-        linalg_matrix_power linalg_matrix_rank linalg_pinv linalg_qr linalg_slogdet linalg_solve linalg_solve_ex
-        linalg_solve_triangular linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve linalg_vander
     """,
     "spectra and complex numbers": """
         stft complex polar view_as_complex
@@ -65,6 +64,12 @@ FLOAT32 = {
         avg_pool3d rrelu _native_multi_head_attention _transformer_encoder_layer_fwd
     """,
 }
+# So does all that this torch has in `torch.linalg`, but for a view and two heavy products.
+LINALG = [
+    f"linalg_{name}"
+    for name, _ in inspect.getmembers(torch.linalg, inspect.isbuiltin)
+    if not name.startswith("_") and name not in ("diagonal", "matmul", "multi_dot")
+]
 # Common ones of those, which are left to torch where it has a rule, since that takes no Python.
 COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
 
