@@ -456,3 +456,16 @@ def test_through_a_frozen_model_in_a_plain_loop(front_end):
         return [x.grad, slope(model, x.detach(), y, 1e-9, "grad")]
 
     assert_near(found(front_end), found(None))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="torch has no such option")
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+def test_an_option_of_the_backward_reaches_torch(one_host, precision):
+    def training_step(self, batch, index):
+        x = batch[1].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self(x).float().mean(), x, disallow_implicit_grad_accumulation=True)
+        with pytest.raises(RuntimeError, match="disallow_implicit_grad_accumulation"):
+            torch.autograd.grad(self(x).float().mean() + x.mean(), x, disallow_implicit_grad_accumulation=True)
+        return self.loss((batch[0], batch[1] + slope, *batch[2:]))
+
+    one_host.compare(one_host.AmpPrecision(precision), training_step=training_step)

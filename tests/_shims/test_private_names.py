@@ -48,7 +48,7 @@ ATTRIBUTES = {
     "accelerate:Accelerator": "_models _optimizers",
 }
 IN_NEWER_TORCH = {"_fsdp_param_groups"}
-PYTHONS = {"_replace", "_asdict", "_getframe"}
+PYTHONS = {"_replace", "_asdict", "_fields", "_getframe"}
 
 SOURCE = ROOT / "src/precision_plugin"
 NODES = [(path, node) for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]

@@ -23,6 +23,12 @@ class Call(NamedTuple):
     inputs: tuple[Any, ...]
     allow_unreachable: bool
     accumulate_grad: bool
+    options: tuple[tuple[str, Any], ...] = ()  # keywords that only torch needs to know
+
+    @staticmethod
+    def taken(*args: Any, **kwargs: Any) -> "Call":
+        options = tuple([(name, kwargs.pop(name)) for name in [*kwargs] if name not in Call._fields])
+        return Call(*args, **kwargs)._replace(options=options)
 
     @staticmethod
     def of(loss: Tensor, inputs: list[Any]) -> "Call":
@@ -33,8 +39,9 @@ class Call(NamedTuple):
         with torch.enable_grad():
             given = self.seeds or [one.new_ones(()).view(one.shape) for one in self.outputs]
             seeds = [seed if seed is None or scale == 1.0 else widened(seed) * scale for seed in given]
+        run_backward = private("torch.autograd.graph:_engine_run_backward")
         with _passed_on(self.outputs) as outputs:
-            return private("torch.autograd.graph:_engine_run_backward")(outputs, tuple(seeds), *self[2:])
+            return run_backward(outputs, tuple(seeds), *self[2:-1], **dict(self.options))
 
 
 class _Thread(threading.local):

@@ -29,7 +29,7 @@ def _replace(undo: ExitStack, owner: Any, name: str, new: Any) -> None:
 def route_backwards(undo: ExitStack, run: Callable[[Call], Any]) -> None:
     @torch.compiler.disable
     def entry(*args: Any, **kwargs: Any) -> Any:
-        return run(Call(*args, **kwargs))
+        return run(Call.taken(*args, **kwargs))
 
     _replace(undo, torch.autograd, "_engine_run_backward", entry)
 
