@@ -109,6 +109,8 @@ GAPS = {
     "antialias": lambda y, x: functional.interpolate(y[None, None], (16, 4), mode="bilinear", antialias=True)[0, 0],
     "adain": adain,
 }
+if torch.__version__ >= "2.13":
+    GAPS["lanczos"] = lambda y, x: functional.interpolate(y[None, None], (16, 4), mode="lanczos", antialias=True)[0, 0]
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])

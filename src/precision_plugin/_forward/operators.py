@@ -4,10 +4,6 @@ Heavy products run in 16 bits by torch's own rules. What is cheap and delicate r
 An operator that is not named here runs as its inputs are, or as its parts do. A name stands for all its overloads.
 """
 
-import inspect
-
-import torch
-
 FLOAT32 = {
     "sums and scans": """
         sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean std_mean trace cov corrcoef
@@ -39,10 +35,7 @@ FLOAT32 = {
         fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn
     """,
     "resampling, whose coordinates need digits and whose backward sums": """
-        grid_sampler grid_sampler_2d grid_sampler_3d affine_grid_generator upsample_linear1d upsample_bilinear2d
-        upsample_bicubic2d upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa upsample_nearest1d
-        upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-        _upsample_nearest_exact3d
+        grid_sampler grid_sampler_2d grid_sampler_3d affine_grid_generator
     """,
     "statistics and quantisation": """
         histc histogram histogramdd quantile nanquantile fake_quantize_per_tensor_affine
@@ -64,12 +57,11 @@ FLOAT32 = {
         avg_pool3d rrelu _native_multi_head_attention _transformer_encoder_layer_fwd
     """,
 }
-# So does all that this torch has in `torch.linalg`, but for a view and two heavy products.
-LINALG = [
-    f"linalg_{name}"
-    for name, _ in inspect.getmembers(torch.linalg, inspect.isbuiltin)
-    if not name.startswith("_") and name not in ("diagonal", "matmul", "multi_dot")
-]
+# So do these families, whatever a release of torch adds to them. Each is a pattern for the whole name.
+FLOAT32_FAMILIES = {
+    "linear algebra, but for a view and two heavy products": r"linalg_(?!_|diagonal$|matmul$|multi_dot$).+",
+    "interpolation": r"_?upsample_.+(?<!_backward)",
+}
 # Common ones of those, which are left to torch where it has a rule, since that takes no Python.
 COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
 

@@ -206,8 +206,9 @@ def by_name() -> Iterator[tuple[str, Rule]]:
     def in_place(names: list[str]) -> list[str]:
         return [f"{name}_" for name in names]
 
+    families = autograd.operators_matching("|".join(table.FLOAT32_FAMILIES.values()))
     rows: list[tuple[list[str], Rule]] = [
-        (" ".join(table.FLOAT32.values()).split() + table.LINALG + table.SCATTER_SUMS, in_float32),
+        (" ".join(table.FLOAT32.values()).split() + families + table.SCATTER_SUMS, in_float32),
         (in_place(table.SCATTER_SUMS) + table.ROUNDED_ONCE, rounded_once),
         (table.SCATTER_SUMS_IF_ASKED, functools.partial(_if_it_sums, in_float32, in_float32_if_needed)),
         (in_place(table.SCATTER_SUMS_IF_ASKED), functools.partial(_if_it_sums, rounded_once, in_written_dtype)),

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -88,6 +89,14 @@ def outside_checkpoint() -> AbstractContextManager[Any]:
     if packing and packing[0].__module__ == "torch.utils.checkpoint":
         return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     return nullcontext()
+
+
+@functools.cache
+def operators_matching(pattern: str) -> list[str]:
+    """The names of torch's own, without namespace and overload."""
+    names = private("torch._C:_dispatch_get_all_op_names")()
+    own = {name.removeprefix("aten::").partition(".")[0] for name in names if name.startswith("aten::")}
+    return sorted(filter(re.compile(pattern).fullmatch, own))
 
 
 @functools.cache
