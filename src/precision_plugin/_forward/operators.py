@@ -29,11 +29,7 @@ FLOAT32 = {
         cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu_solve lu_unpack matrix_exp ormqr pinverse
         qr slogdet svd triangular_solve _lu_with_info sparse_sampled_addmm _sparse_mm
     """,
-    "spectra and complex numbers": """
-        stft complex polar view_as_complex
-        fft_fft fft_fft2 fft_fftn fft_hfft fft_hfft2 fft_hfftn fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_ihfft2
-        fft_ihfftn fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn
-    """,
+    "spectra and complex numbers": "stft complex polar view_as_complex",
     "resampling, whose coordinates need digits and whose backward sums": """
         grid_sampler grid_sampler_2d grid_sampler_3d affine_grid_generator
     """,
@@ -60,6 +56,7 @@ FLOAT32 = {
 # So do these families, whatever a release of torch adds to them. Each is a pattern for the whole name.
 FLOAT32_FAMILIES = {
     "linear algebra, but for a view and two heavy products": r"linalg_(?!_|diagonal$|matmul$|multi_dot$).+",
+    "Fourier transforms, without their helpers": r"fft_.+(?<!freq)(?<!shift)",
     "interpolation": r"_?upsample_.+(?<!_backward)",
 }
 # Common ones of those, which are left to torch where it has a rule, since that takes no Python.
