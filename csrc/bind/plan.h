@@ -121,7 +121,8 @@ class Plan {
     Group& group = groups_.emplace_back();
     const auto settings = nb::cast<nb::tuple>(fields[kSettingsTuple]);
     if (settings.size() != count) throw nb::value_error("the rule's settings differ between Python and C++");
-    for (size_t i = 0; i < count; ++i) group.settings[i] = double(nb::float_(settings[i]));
+    // Flags are among them, so each must be converted. Read as a float object, False is not zero from Python 3.12 on.
+    for (size_t i = 0; i < count; ++i) group.settings[i] = nb::cast<double>(settings[i]);
     const nb::object lr = fields[kLr];
     if (nb::isinstance<nb::float_>(lr)) {
       group.lr = nb::cast<double>(lr);

@@ -272,6 +272,16 @@ def test_a_weight_written_from_outside_beats_its_master(device, dtype):
     assert_identical(result[60:], values[60:])
 
 
+def test_a_setting_that_is_no_float_object_is_read_by_its_value(device):
+    """Flags are such settings. Before Python 3.12 their memory happens to read right as a float, unlike an int's."""
+    p = torch.full((8,), 4.0, device=device)
+    p.grad = torch.zeros_like(p)
+    group = SGD.group(dict(SGD.example, momentum=0, lr=0.25, params=[p]))
+    group = group._replace(settings=group.settings._replace(weight_decay=1))
+    choice.backend_for(device, SGD).plan(SGD, [group], {}).update(Control())
+    assert p.tolist() == [3.0] * 8
+
+
 def test_the_self_check_passes(device):
     backend = choice.backend_for(device)
     for rule in (None, *RULES):
