@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from precision_plugin import _checkpoint
 from precision_plugin._kernels import codes, layouts
+from precision_plugin._shims.modules import own_metadata
 from precision_plugin._trees import widened
 from precision_plugin.optim._coded_state import FORM, SMALLEST, CodedState, Form, saved_as_codes
 
 # In the place of "state", which any optimizer that cannot read the codes then misses.
 STATE = "compact_state"
+_AS_LOADED = "loaded_in_16_bits"  # a key in the metadata of a `state_dict`
 
 
-def _changed_once(weights: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def _changed_once(weights: Any, change: Callable[[Tensor], Tensor], except_for: Collection[str] = ()) -> Any:
     """A copy of a `state_dict`, in which tied weights stay tied."""
     weights, done = copy.copy(weights), dict[Any, tuple[Tensor, Tensor]]()
     for name, value in weights.items():
-        if type(value) is Tensor and value.layout is torch.strided and not value.is_meta:
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_meta and name not in except_for:
             key = value.data_ptr(), value.dtype, value.shape, value.stride()
             done[key] = done.get(key) or (value, change(value))
             weights[name] = done[key][1]
@@ -36,6 +38,13 @@ def narrowed(weights: Any, dtype: torch.dtype) -> Any:
         return half if is_large and torch.equal(half := value.to(dtype), value) else value
 
     return _changed_once(weights, narrow)
+
+
+def note_loaded_in_16_bits(weights: Any, entries: list[Tensor]) -> None:
+    """Name these entries of a `state_dict` in its metadata. A portable checkpoint would have them in 16 bits too."""
+    known = set(map(id, entries))
+    if names := [name for name, value in weights.items() if id(value) in known]:
+        own_metadata(weights)[_AS_LOADED] = names
 
 
 def optimizer_state(collect: Callable[[], Any]) -> Any:
@@ -79,19 +88,35 @@ def load_any(optimizer: Any, load: Callable[..., Any], state_dict: Any, *args: A
     return load(readable(state_dict), *args, **kwargs)
 
 
-def portable(saved: Any) -> Any:
-    """A whole checkpoint, the Trainer's or Fabric's, as it would have been saved without `compact_checkpoints`."""
+def _is_plugin_state(saved: Any) -> bool:
+    return isinstance(saved, Mapping) and saved.keys() >= {"version", "scales", "skipped_steps"}
+
+
+def _has_compact_part(saved: Any) -> bool:
+    if _is_plugin_state(saved):
+        return _checkpoint.parse(saved, _checkpoint.KEY).version == _checkpoint.COMPACT
+    parts = saved.values() if isinstance(saved, Mapping) else saved if type(saved) is list else ()
+    return is_compact(saved) or any([_has_compact_part(part) for part in parts])
+
+
+def _expanded(saved: Any) -> Any:
     if is_compact(saved):
         saved = readable(saved)
         state = {key: own.decoded() if isinstance(own, CodedState) else own for key, own in saved["state"].items()}
-        return {**saved, "state": state}
+        return {key: _expanded(part) if _is_plugin_state(part) else part for key, part in saved.items()} | {
+            "state": state
+        }
     if type(saved) is list:
-        return [portable(part) for part in saved]
+        return [_expanded(part) for part in saved]
     if not isinstance(saved, MutableMapping):
         return saved
-    if saved.keys() >= {"version", "scales", "skipped_steps"}:
-        _checkpoint.parse(saved, _checkpoint.KEY)
+    if _is_plugin_state(saved):
         return {**saved, "version": _checkpoint.PORTABLE}
-    saved = _changed_once(saved, widened)
-    saved.update({key: portable(part) for key, part in saved.items()})
+    saved = _changed_once(saved, widened, except_for=set(own_metadata(saved).pop(_AS_LOADED, ())))
+    saved.update({key: _expanded(part) for key, part in saved.items()})
     return saved
+
+
+def portable(saved: Any) -> Any:
+    """A whole checkpoint, the Trainer's or Fabric's, as it would have been saved without `compact_checkpoints`."""
+    return _expanded(saved) if _has_compact_part(saved) else saved

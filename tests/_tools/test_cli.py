@@ -1,7 +1,10 @@
+import argparse
 import importlib.metadata
 import math
 import os
 import re
+import sys
+import types
 from pathlib import Path
 
 from support import FIXTURES
@@ -106,3 +109,63 @@ def test_a_file_that_is_no_checkpoint_gets_one_line(capsys, make):
         and output.err.count("\n") == 1
     )
     assert not Path("ran").exists()
+
+
+COMMANDS = pytest.mark.parametrize(
+    "command", [["inspect", "file"], ["convert", "file", "target"]], ids=["inspect", "convert"]
+)
+
+
+def with_a_changed_weight(data):
+    weight = torch.load(FIXTURE, weights_only=True)["state_dict"]["net.0.weight"].numpy().tobytes()
+    return data.replace(weight, bytes(len(weight)))
+
+
+@COMMANDS
+@pytest.mark.parametrize("trust", [[], ["--trust"]], ids=str)
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:3],
+        lambda data: data[: len(data) // 2],
+        lambda data: data[:-1],
+        with_a_changed_weight,
+    ],
+    ids=["empty", "three bytes", "half", "last byte", "a weight"],
+)
+def test_a_damaged_file_is_named_as_such(capsys, command, trust, damage):
+    Path("file").write_bytes(damage(FIXTURE.read_bytes()))
+    assert main([*command, *trust]) == 1
+    assert "it is damaged" in capsys.readouterr().err and os.listdir() == ["file"]
+
+
+@COMMANDS
+def test_a_file_with_other_objects_needs_trust(capsys, command):
+    saved = torch.load(FIXTURES / "version-2.ckpt", weights_only=True)
+    torch.save({**saved, "hyper_parameters": {"args": argparse.Namespace(lr=1)}}, "file")
+    assert main(command) == 1
+    assert re.search(r"such as 'argparse.Namespace'.*--trust", capsys.readouterr().err)
+    assert main([*command, "--trust"]) == 0
+    if "convert" in command:
+        converted = torch.load("target", weights_only=False)
+        assert converted["hyper_parameters"]["args"].lr == 1 and "state" in converted["optimizer_states"][0]
+
+
+def test_a_trusted_file_whose_code_is_missing_says_so(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "settings", module := types.ModuleType("settings"))
+    module.Settings = type("Settings", (), {"__module__": "settings"})
+    torch.save({"w": torch.ones(1), "settings": module.Settings()}, "file")
+    del sys.modules["settings"]
+    assert main(["inspect", "file", "--trust"]) == 1 and "No module named 'settings'" in capsys.readouterr().err
+    sys.modules["settings"] = module
+
+
+@pytest.mark.parametrize("how", ["old format", "no checksums"])
+def test_files_that_torch_writes_in_other_ways_open(capsys, how):
+    torch.serialization.set_crc32_options(how != "no checksums")
+    try:
+        torch.save({"w": torch.ones(1)}, "file", _use_new_zipfile_serialization=how != "old format")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert main(["inspect", "file"]) == 0 and capsys.readouterr().out.startswith("It holds weights.")

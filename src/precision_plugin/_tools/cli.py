@@ -17,7 +17,7 @@ from precision_plugin import __version__, _compact, _files
 from precision_plugin import _checkpoint as checkpoint
 from precision_plugin._kernels.choice import choice_for
 from precision_plugin._kernels.rules import ADAM
-from precision_plugin._tools import memory
+from precision_plugin._tools import memory, reading
 
 _WORTHWHILE = 1.1  # how much faster than float32 a half format must be to be recommended
 
@@ -103,15 +103,8 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _load(path: str) -> Mapping[str, Any]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except IsADirectoryError:
-        raise ValueError("it is a folder; for a sharded checkpoint, name the meta.pt in it") from None
-    except OSError as error:
-        raise ValueError(error.strerror or "it is cut short or no checkpoint") from None
-    except Exception:  # unpickling a stranger's bytes can raise anything
-        raise ValueError("it is no checkpoint, or it holds objects that weights_only=True refuses") from None
+def _load(path: str, trust: bool) -> Mapping[str, Any]:
+    saved = reading.load(path, trust)
     if not isinstance(saved, Mapping) or not (checkpoint.find(saved) or next(_tensors(saved), None)):
         raise ValueError("it is no checkpoint: it holds neither a dict of tensors nor a loss scale")
     return saved
@@ -135,8 +128,8 @@ def _verdict(saved: Mapping[str, Any], state: checkpoint.Saved, damaged: bool) -
     return f"{holds}\nA resume would go on from there, in any precision. In float16 it would {scale}."
 
 
-def _inspect(path: str) -> None:
-    saved = _load(path)
+def _inspect(path: str, trust: bool) -> None:
+    saved = _load(path, trust)
     key = checkpoint.find(saved) or ("amp" if saved.get("amp") else None)
     for part in [*saved.values(), *(saved.get("optimizer_states") or ())]:
         _compact.readable(part)
@@ -164,12 +157,12 @@ def _inspect(path: str) -> None:
         print(f"  {_printable(name)}: {count} of {size} values")
 
 
-def _convert(source: str, target: str) -> None:
-    saved = _compact.portable(_load(source))
+def _convert(source: str, target: str, trust: bool) -> None:
+    saved = _compact.portable(_load(source, trust))
     try:
         _files.save(saved, target)
     except OSError as error:
-        raise ValueError(f"{target!r} cannot be written: {error.strerror}") from None
+        raise ValueError(f"{target!r} cannot be written: {error.strerror or error}") from None
     print(f"Wrote {target!r}, which resumes with or without the plugin.")
 
 
@@ -185,12 +178,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     convert = commands.add_parser("convert", help="turn a compact checkpoint into a portable one")
     convert.add_argument("file")
     convert.add_argument("target", help="the file to write")
+    for command in (inspect, convert):
+        command.add_argument(
+            "--trust",
+            action="store_true",
+            help="open a file that weights_only=True refuses. That can run any code that the file holds",
+        )
     parsed = parser.parse_args(arguments)
     try:
         if parsed.command == "doctor":
             _doctor(parsed.parameters)
+        elif parsed.command == "inspect":
+            _inspect(parsed.file, parsed.trust)
         else:
-            _inspect(parsed.file) if parsed.command == "inspect" else _convert(parsed.file, parsed.target)
+            _convert(parsed.file, parsed.target, parsed.trust)
     except ValueError as error:
         subject = "" if parsed.command == "doctor" else f"cannot {parsed.command} {parsed.file!r}: "
         print(f"precision-plugin: {subject}{error}", file=sys.stderr)
