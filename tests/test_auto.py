@@ -49,6 +49,7 @@ def test_it_is_that_precision_and_says_so_once(host, hardware, dtypes, name, cap
     hardware(*dtypes)
     monkeypatch.setattr("lightning_utilities.core.rank_zero.log", logging.getLogger("here"))
     with caplog.at_level(logging.INFO, "here"):
+        torch.empty(0, device=DEVICE)  # which initialises it
         assert host.trainer("auto").precision == name
         run = host.fit("auto")
         host.fit(run.plugin)
@@ -57,14 +58,14 @@ def test_it_is_that_precision_and_says_so_once(host, hardware, dtypes, name, cap
     assert len(lines) == 2 and re.fullmatch(rf'AmpPrecision\("auto"\) uses {name}, since this .* has .*', lines[0])
 
 
-def test_its_checkpoint_and_its_pickle_go_on_on_other_hardware(one_host, hardware):
+def test_its_checkpoint_and_its_pickle_go_on_on_other_hardware(host, hardware):
     hardware(F16)
-    (first := one_host.fit("auto")).trainer.save_checkpoint("a.ckpt")
+    (first := host.fit("auto")).trainer.save_checkpoint("a.ckpt")
     for dtypes, name in (((BF16,), "bf16-mixed"), ((), "32-true")):
         hardware(*dtypes)
-        run = one_host.fit(pickle.loads(pickle.dumps(first.plugin)), ckpt_path="a.ckpt", max_epochs=2)
+        run = host.fit(pickle.loads(pickle.dumps(first.plugin)), ckpt_path="a.ckpt", max_epochs=2)
         assert run.plugin.precision == name
-        run.assert_like(one_host.fit(None, max_epochs=2), 0.05)
+        run.assert_like(host.fit(None, max_epochs=2), 0.05)
 
 
 def test_under_fabric(hardware):
@@ -78,10 +79,22 @@ def test_under_fabric(hardware):
     assert plugin.precision == "16-mixed" and plugin.get_scale() > 1
 
 
-def test_what_contradicts_it_is_refused(one_host):
+def test_what_contradicts_it_is_refused(host):
     with pytest.raises(ValueError, match="disagree"):
-        one_host.trainer("auto", precision=16)
+        host.trainer("auto", precision=16)
     with pytest.raises(ValueError, match="the precision is 'auto'"):
-        one_host.AmpPrecision("auto", stochastic_rounding=True)
+        host.AmpPrecision("auto", stochastic_rounding=True)
     with pytest.raises(ValueError, match="Name a precision"):
         precision_plugin.audit(loops.made(), [lambda: None], "auto")
+
+
+@pytest.mark.cuda
+def test_reading_it_before_a_run_does_not_initialise_cuda(host, monkeypatch):
+    """Lightning could then fork no workers, as it does in a notebook."""
+    plugin = host.AmpPrecision("auto")
+    trainer = host.trainer(plugin)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: False)
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: pytest.fail("this initialises CUDA"))
+        assert trainer.precision == host.AmpPrecision("auto").precision == "auto"
+    assert host.fit(plugin).trainer.precision in ("bf16-mixed", "16-mixed")

@@ -1,4 +1,4 @@
-"""Which half dtypes a device multiplies in hardware. Nothing is timed, so runs repeat."""
+"""Questions to the devices, such as which half dtypes they multiply in hardware. Nothing is timed, so runs repeat."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,16 @@ import torch
 # Values of ONEDNN_MAX_CPU_ISA.
 _WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 _WITH_FLOAT16 = ("DEFAULT", "ALL", "AVX512_CORE_AMX_FP16", "AVX10_1_512_AMX_FP16", "AVX10_2_512_AMX_2")
+
+
+def is_initialized(device: torch.device) -> bool:
+    """Asking a GPU anything would initialise it, after which the process cannot fork workers."""
+    return bool(getattr(torch.get_device_module(device), "is_initialized", lambda: True)())
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording this thread's work. That work does not run, and the host cannot wait for it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:

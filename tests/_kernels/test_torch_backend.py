@@ -2,7 +2,7 @@
 
 import collections
 
-from support.harness import HALF_PRECISIONS, adamw, assert_identical, normed_mlp, sgd
+from support.harness import HALF_PRECISIONS, Wide, adamw, assert_identical, normed_mlp, sgd
 from support.storage import with_master
 
 import pytest
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from precision_plugin import _kernels
 from precision_plugin._kernels import choice
 from precision_plugin._kernels.formats import unrounded
 from precision_plugin.optim import FusedAdamW, FusedLAMB, FusedSGD
@@ -52,7 +53,7 @@ def operations_of_a_step(host, precision, layers, make, **options):
         return make([{"params": [first]}, {"params": others}])
 
     def net():
-        return nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)), nn.Linear(8, 4))
+        return nn.Sequential(*(Wide(8, 8) for _ in range(layers)), nn.Linear(8, 4))
 
     run = host.fit(Counting(precision, init_scale=1024), host.module(net, two_groups), 3, **options)
     assert (run.plugin.backend, run.plugin.skipped_steps) == ("torch", 0)
@@ -62,11 +63,11 @@ def operations_of_a_step(host, precision, layers, make, **options):
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("clip", [None, "norm", "value"])
-def test_operations_do_not_grow_with_the_tensors(one_host, precision, name, clip):
+def test_operations_do_not_grow_with_the_tensors(host, precision, name, clip):
     if (name, clip) == ("lamb", "value"):
         pytest.skip("that clip is a step of its own")
     options = dict(gradient_clip_val=clip and 0.1, gradient_clip_algorithm=clip)
-    few, many = (operations_of_a_step(one_host, precision, layers, OPTIMIZERS[name], **options) for layers in (2, 12))
+    few, many = (operations_of_a_step(host, precision, layers, OPTIMIZERS[name], **options) for layers in (2, 12))
     assert few == many and few["_foreach_norm"] > 0 and not few["_local_scalar_dense"]
     assert name == "lamb" or few[f"_fused_{name}_"] == 2
 
@@ -90,14 +91,12 @@ def test_a_step_needs_no_value_on_the_host(make, dtype):
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("make", [sgd, adamw])
-def test_it_trains_leaves_true_gradients_and_resumes_bit_for_bit(one_host, precision, make):
+def test_it_trains_leaves_true_gradients_and_resumes_bit_for_bit(host, precision, make):
     def fit(path=None, **options):
-        module = one_host.module(
-            normed_mlp, make, [1], on_train_end=lambda self: self.trainer.save_checkpoint("a.ckpt")
-        )
-        return one_host.fit(precision, module, 3, path, gradient_clip_val=0.1, **options)
+        module = host.module(normed_mlp, make, [1], on_train_end=lambda self: self.trainer.save_checkpoint("a.ckpt"))
+        return host.fit(precision, module, 3, path, gradient_clip_val=0.1, **options)
 
-    run, oracle = one_host.compare(precision, 4, [1], net=normed_mlp, optimizer=make)
+    run, oracle = host.compare(precision, 4, [1], net=normed_mlp, optimizer=make)
     for p, twin in zip(run.module.parameters(), oracle.module.parameters(), strict=True):
         assert (p.grad - twin.grad).norm() < 0.1 * twin.grad.norm()
     uninterrupted = fit(max_epochs=2)
@@ -142,3 +141,22 @@ def test_rocm_gets_torch_operations_and_no_advice_about_nvidias_tools(monkeypatc
     monkeypatch.delenv(choice.VARIABLE)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert choice.Choice(torch.device("cuda:0")).reason == "there are no kernels for ROCm"
+
+
+class RoundsScalars(TorchDispatchMode):
+    """As on a GPU, where a factor without dimensions takes the dtype of the other operand."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._foreach_mul_.Tensor and args[1].is_cuda:
+            return function(args[0], args[1].to(args[0][0].dtype))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.cuda
+def test_a_clip_of_bfloat16_gradients_does_not_round_its_factor():
+    grads = [torch.randn(shape, device="cuda").bfloat16() for shape in [(64, 64), (100,), ()]]
+    factor = torch.tensor(0.5019, device="cuda")  # bfloat16 has 0.5 and 0.5039
+    expected = [(grad.float() * factor).bfloat16() for grad in grads]
+    with RoundsScalars():
+        _kernels.measure(grads, factor)
+    assert_identical(grads, expected)

@@ -17,6 +17,8 @@ from precision_plugin._kernels.torch_ops import TorchOps
 
 VARIABLE = "PRECISION_PLUGIN_BACKEND"
 _NAMES = ("avx512", "avx2", "portable", "torch")
+# These say nothing about a back end. They reach the caller, who may lower the batch size, and its next use tries again.
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
 class _Misconfigured(ValueError):
@@ -79,7 +81,7 @@ class Choice:
         else:
             try:
                 self._candidates.insert(0, NATIVE[kind](device, wanted))
-            except _Misconfigured:
+            except (_Misconfigured, *_OUT_OF_MEMORY):
                 raise
             except Exception as error:
                 self.reason, self._failed = str(error), True
@@ -91,6 +93,8 @@ class Choice:
             try:
                 check(backend, rule)
                 self._checked.add(rule)
+            except _OUT_OF_MEMORY:
+                raise
             except Exception as error:
                 self._checked.clear()
                 self._candidates = [other for other in self._candidates if other is not backend]  # in any thread

@@ -17,6 +17,8 @@ from precision_plugin._shims.tensors import current_stream
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     status, *results = function(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # in torch's words, which batch size finders look for
+        raise torch.OutOfMemoryError(f"CUDA out of memory. precision-plugin's {function.__name__} found no room.")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
@@ -94,7 +96,11 @@ class Cuda(Compiled):
             for name in names:
                 self._kernels[name] = _call(driver.cuModuleGetFunction, module, nvrtc.symbol(name).encode())
 
-        self._in_context(load)
+        try:
+            self._in_context(load)
+        except torch.OutOfMemoryError:  # the driver cannot use the free blocks that torch's allocator keeps
+            torch.cuda.empty_cache()
+            self._in_context(load)
 
     def _in_context(self, work: Callable[[], None]) -> None:
         """This thread may have another GPU's context, or none yet."""

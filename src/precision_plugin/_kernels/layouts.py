@@ -28,16 +28,17 @@ def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
     if all([t.is_contiguous() for tensors in (first, *others) for t in tensors]):  # which no sparse tensor is
         return True
     strides = [t.stride() for t in first]
-    return all([_span(t) == t.numel() for t in first]) and all(
+    return all([span(t) == t.numel() for t in first]) and all(
         [t.layout is torch.strided and t.stride() for t in other] == strides for other in others
     )
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and (tensor.is_contiguous() or _span(tensor) == tensor.numel())
+    return tensor.layout is torch.strided and (tensor.is_contiguous() or span(tensor) == tensor.numel())
 
 
-def _span(tensor: Tensor) -> int:
+def span(tensor: Tensor) -> int:
+    """How many elements of memory lie from its first element to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -50,7 +51,7 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
             if begin < reach:
                 found |= {index, reacher}
             t = tensors[index]
-            if (end := begin + (t.nbytes if t.is_contiguous() else _span(t) * t.itemsize)) > reach:
+            if (end := begin + (t.nbytes if t.is_contiguous() else span(t) * t.itemsize)) > reach:
                 reach, reacher = end, index
     return found
 

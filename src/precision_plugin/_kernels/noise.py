@@ -29,7 +29,7 @@ def rounded_at_random(values: Tensor, bits: Tensor) -> Tensor:
     return plain.add_(bits & 0xFFFF).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
-def written_at_random(values: Tensor, steps: int) -> Tensor:
-    """For what user code has written after so many steps. A value's own bits set two writes apart."""
-    bits = noise(-1, values.new_full((), steps), 0, values.numel()).view(values.shape)
+def written_at_random(values: Tensor, steps: int, backwards: int) -> Tensor:
+    """For what user code has written so many backwards after so many steps. A value's own bits set two writes apart."""
+    bits = noise(-1 - backwards, values.new_full((), steps), 0, values.numel()).view(values.shape)
     return rounded_at_random(values, _scramble(bits.bitwise_xor_(values.view(torch.int32))))

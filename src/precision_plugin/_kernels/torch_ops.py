@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,9 +30,16 @@ def _multiply(grads: Sequence[Tensor], factor: Tensor | float) -> None:
     odd = layouts.overlapping(grads) | {index for index, grad in enumerate(grads) if grad.is_neg() or grad.is_conj()}
     if isinstance(factor, Tensor):
         factor = factor.to(grads[0].device, torch.promote_types(grads[0].dtype.to_real(), torch.float32))
-    if apart := [grad for index, grad in enumerate(grads) if index not in odd]:
-        foreach.mul_(apart, factor)
-    for index, product in [(index, grads[index] * factor) for index in odd]:
+    # A GPU rounds a factor without dimensions to the other operand's dtype. One with dimensions sets the dtype itself.
+    is_rounded = isinstance(factor, Tensor) and not factor.is_cpu and grads[0].dtype in HALF
+
+    def factor_for(grad: Tensor) -> Any:
+        return factor.reshape([1] * grad.ndim) if is_rounded else factor  # type: ignore[union-attr]
+
+    apart = [grad for index, grad in enumerate(grads) if index not in odd]
+    if apart:
+        foreach.mul_(apart, list(map(factor_for, apart)) if is_rounded else factor)
+    for index, product in [(index, grads[index] * factor_for(grads[index])) for index in odd]:
         grads[index].copy_(product)
 
 
