@@ -138,7 +138,8 @@ class Backwards:
         if search.largest(call.outputs) < math.inf:
             # Out of memory, or a graph that refuses. If the real backward fails too, it says why.
             with suppress(RuntimeError), self._trials(call, graph, harmless) as trial:
-                return trial and search.fitting_scale(trial, start, scales.policy.min_scale, scales.policy.max_scale)
+                limits = scales.policy.min_scale, scales.policy.max_scale
+                return trial and search.fitting_scale(trial, start, *limits, call.create_graph)
         return None
 
     @contextmanager
@@ -165,6 +166,8 @@ class Backwards:
             scaled, largest, _ = self._run(call, scale, [])
             results = mapped(scaled, lambda grad: made_true(grad, scale if largest < math.inf else math.nan))
         self._history.batch.note_largest(loss_id, largest / scale)
+        if call.create_graph:
+            self._history.batch.with_graph.add(loss_id)
         self._diagnosis.blame(tensors_in(results), found)
         return results
 
@@ -196,7 +199,7 @@ class Backwards:
                 scales.found(site, scale := better)
                 results, largest, _ = self._run(call, scale, leaves)
         if largest < math.inf or is_at_fault:
-            scales.update(site, largest == math.inf, largest / scale)
+            scales.update(site, largest == math.inf, largest / scale, call.create_graph)
         is_lost = largest == math.inf and is_at_fault
         self._history.batch.has_lost_gradient |= is_lost and is_training
         return mapped(results, lambda grad: made_true(grad, math.nan if is_lost else scale))

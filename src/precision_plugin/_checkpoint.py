@@ -21,11 +21,8 @@ OLDER_KEYS = (
     "native_amp_scaling_state",
     "amp_scaling_state",
 )
-OPTIONAL = {
-    "log_norms": [],
-    "rounded_steps": 0,
-    "own_scales": [],
-}  # keys that are left out while they have these values
+# These keys are left out while they have these values.
+OPTIONAL = {"log_norms": [], "rounded_steps": 0, "own_scales": [], "zeroed_grads": []}
 # The keys of a saved scale, with the attribute that each fills and its type. They stay, whatever is renamed.
 _SCALE_KEYS = {
     "scale": ("scale", float),
@@ -45,6 +42,7 @@ class Saved(NamedTuple):
     norms: Sequence[dict[str, Any]] = ()  # what `skip_spikes` knows of each optimizer
     rounded_steps: int = 0  # those taken with `stochastic_rounding`
     own_scales: Mapping[LossId, ScaleState] = {}  # of the user's own backwards
+    zeroed_grads: Sequence[int] = ()  # the places of the parameters that `zero_grad` has left a gradient
     version: int = PORTABLE
 
 
@@ -55,7 +53,12 @@ def _entry(loss_id: LossId, state: ScaleState) -> dict[str, Any]:
 
 def dump(saved: Saved) -> dict[str, Any]:
     own_scales = [_entry(place, state) for place, state in saved.own_scales.items()]
-    optional = {"log_norms": list(saved.norms), "rounded_steps": saved.rounded_steps, "own_scales": own_scales}
+    optional = {
+        "log_norms": list(saved.norms),
+        "rounded_steps": saved.rounded_steps,
+        "own_scales": own_scales,
+        "zeroed_grads": list(saved.zeroed_grads),
+    }
     return {
         "version": saved.version,
         "precision": saved.precision,
@@ -139,13 +142,16 @@ def _norms(entry: Any, path: str) -> dict[str, Any]:
     return {**lists, "calm": _field({"calm": 0, **entry}, path, "calm", int)}
 
 
-def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[LossId, ScaleState]]:
+def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[LossId, ScaleState], list[int]]:
     state = OPTIONAL | dict(state)
     lists = enumerate(_field(state, path, "log_norms", list))
     norms = [_norms(entry, f"{path}['log_norms'][{index}]") for index, entry in lists]
     entries = enumerate(_field(state, path, "own_scales", list))
     own_scales = dict(_own(entry, f"{path}['own_scales'][{index}]") for index, entry in entries)
-    return norms, _field(state, path, "rounded_steps", int), own_scales
+    zeroed = _field(state, path, "zeroed_grads", list)
+    if not all(type(place) is int for place in zeroed):
+        raise _damaged(f"{path}['zeroed_grads']", "should hold integers")
+    return norms, _field(state, path, "rounded_steps", int), own_scales, zeroed
 
 
 def parse(state: Any, path: str) -> Saved:

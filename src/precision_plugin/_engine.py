@@ -26,11 +26,14 @@ from precision_plugin._gradients.running import Running
 from precision_plugin._gradients.scales import MAX_LOSS_IDS, OWN_ID, LossId, Scales
 from precision_plugin._gradients.stats import Clip, GradStats
 from precision_plugin._gradients.tensors import union
+from precision_plugin._gradients.zeroed import ZeroedGrads
+from precision_plugin._hardware import is_capturing
 from precision_plugin._policy import Policy
 from precision_plugin._shims import methods
 from precision_plugin._shims.backwards import Call, carry
 from precision_plugin._step import set_up
 from precision_plugin._step.calls import Closure, StepOptions
+from precision_plugin._step.lineage import Lineage
 from precision_plugin._step.owner import Steps
 from precision_plugin._step.spikes import Norms, Spikes
 from precision_plugin._trees import widened
@@ -61,6 +64,8 @@ class Engine:
         self._backwards = Backwards(policy, *parts, self._parameters, knows_all=not steps_end_batches)
         self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext  # for a host that refuses one
         self._batch, self._buffers = Undo(), Buffers()  # what a skipped batch puts back
+        self._batch_is_captured = False  # a CUDA graph has recorded its forward
+        self._lineage, self._zeroed = Lineage(), ZeroedGrads()
         self._wrapped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._model_parameters: list[Tensor] | None = None  # a list while a batch is under way
 
@@ -89,6 +94,7 @@ class Engine:
             if model is None:  # a whole training step, in which a bare `optimizer.step()` may raise
                 stack.callback(self._steps.reset)
                 stack.enter_context(self.training(OWN_ID))
+                stack.enter_context(self._steps.watching_forward())
             else:
                 stack.enter_context(autocast_rules.applied())
             yield functools.partial(self._after_forward, stack.enter_context(self._diagnosis.forward(model, inputs)))
@@ -102,6 +108,7 @@ class Engine:
             self.end_batch()
         if self._model_parameters is None:
             modules, params = self._models.refresh()
+            self._weights.has_begun, self._batch_is_captured = True, is_capturing()
             self._buffers.keep(self._batch, modules, lambda: self._history.batch.found_inf)
             # Where a batch may never end, the model must stay collectable.
             self._model_parameters = [] if self.steps_end_batches else params
@@ -129,6 +136,11 @@ class Engine:
             return
         with self._backwards.shared(Call.of(loss, _listed(inputs)), loss_id, unscale, guarded) as scale:
             yield widened(loss) * scale if scale != 1.0 else widened(loss)
+            self._restore_zeroed()
+
+    def _restore_zeroed(self) -> None:
+        if self._zeroed.missing and not self.policy.step_in_backward:
+            self._zeroed.restore(self._parameters())
 
     def training(self, loss_id: LossId) -> AbstractContextManager[None]:
         """In here the user's own backwards are part of the batch, and those into its parameters have this loss id."""
@@ -149,7 +161,9 @@ class Engine:
                 return self._backwards.alone(call, graph, is_training=loss_id is not None)
             self._steps.reset()
             with self._backwards.shared(call, loss_id, unscale=True, graph=graph) as scale:
-                return call.run(scale)
+                results = call.run(scale)
+                self._restore_zeroed()
+                return results
 
     def reaches(self, tensors: Iterable[Any], known: bool = False) -> bool:
         """Whether one of these is a parameter of the run or, unless it must be `known`, has got a gradient from it."""
@@ -158,7 +172,8 @@ class Engine:
 
     def note_zeroed(self, params: Iterable[Tensor]) -> None:
         """By `zero_grad`, which ends their overflows. Other zeros may be infinities that user code has replaced."""
-        self._gradients.note_zeroed(params)
+        self._gradients.note_zeroed(params := list(params))
+        self._zeroed.are_kept = self._zeroed.are_kept or self.reaches(params, known=True)
 
     def guard(self, optimizer: Optimizer) -> None:
         """For any optimizer that is about to step."""
@@ -179,8 +194,10 @@ class Engine:
 
     def end_batch(self) -> None:
         """Move the scales, and raise if too many steps have been skipped."""
+        if is_capturing() and not self._batch_is_captured:  # each replay would put back the buffers of this one batch
+            self._batch.pop_all()
         self._batch.close()
-        self._model_parameters = None
+        self._model_parameters, self._lineage.has_trained = None, True
         self._diagnosis.review(self._history.end_batch(), self._ranks.first_text)
 
     def _parameters(self, *more: Tensor) -> list[Tensor]:
@@ -298,6 +315,11 @@ class Engine:
         self._models.add(model)
         self._weights.settle()
 
+    def add_copy(self, model: nn.Module) -> None:
+        """A copy of a model that the run does not train, but whose weights it may average into."""
+        if self.policy.compute_dtype is not torch.float32 or self.policy.widens:
+            self._weights.watch_writes(model)
+
     def remove_model(self, model: nn.Module) -> None:
         self._models.release([model])
 
@@ -307,12 +329,26 @@ class Engine:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """From now on its own `step` is guarded too, and it loads compact state."""
+        if optimizer not in self._wrapped:
+            self._forget_what_is_not_for(optimizer)
         if not self.policy.passthrough:
             _watch.hold(self, [])
             self._steps.watch(optimizer)
         if optimizer not in self._wrapped:
             self._wrapped.add(optimizer)
             methods.wrap(optimizer, "load_state_dict", _compact.load_any)
+
+    def _forget_what_is_not_for(self, optimizer: Optimizer) -> None:
+        """A new model starts with new state, and a run with a new optimizer has no history of norms.
+
+        Where the host has no runs, any optimizer may be a new model's. Else the first of a run decides.
+        """
+        is_first = not self._wrapped
+        if (is_first or self.steps_end_batches) and self._lineage.is_new_model(optimizer):
+            self.start_afresh()
+        elif is_first and self._lineage.is_new_optimizer(optimizer):
+            self._spikes.norms, self._zeroed = [], ZeroedGrads()
+        self._lineage.add(optimizer, self._models)
 
     def allow_loss_ids(self, count: int) -> None:
         self._history.scales.limit = max(MAX_LOSS_IDS, count)
@@ -321,6 +357,10 @@ class Engine:
         """Agree with its other ranks, which have just sent each other the weights."""
         if not self.policy.passthrough and self._ranks.follow(ddp):
             self._weights.settle()
+
+    def add_data_parallel(self, parallel: "nn.DataParallel[Any]") -> None:
+        """For one that surrounds a model of the run."""
+        self._models.follow_into_threads(parallel.module)
 
     def join_ranks(self, device: torch.device, sharded: bool) -> None:
         """Agree with all other ranks, where there is no DDP."""
@@ -332,6 +372,8 @@ class Engine:
         """Give models and optimizers back, with true gradients, unrounded weights and no hooks."""
         self._history.read()
         _watch.let_go(self)
+        for optimizer in self._wrapped:  # which may have been given more parameters
+            self._lineage.add(optimizer, self._models)
         with self._gradients.true_at_the_end(self._parameters()):
             self._steps.release()
             self._models.release()
@@ -347,8 +389,10 @@ class Engine:
     def weights_to_save(self, collect: Callable[[], Any]) -> Any:
         """`collect` gives a model's `state_dict`. Its float32 copies take none of a GPU's memory."""
         policy = self.policy
-        with being_saved(policy.compact_checkpoints):
+        with being_saved(policy.compact_checkpoints) as saving:
             weights = collect()
+        if policy.compact_checkpoints:
+            _compact.note_loaded_in_16_bits(weights, saving.as_loaded)
         is_narrow = policy.compact_checkpoints and policy.half_weights and not policy.master_weights
         return _compact.narrowed(weights, policy.compute_dtype) if is_narrow else weights
 
@@ -359,21 +403,30 @@ class Engine:
         norms = [dataclasses.asdict(one) for one in self._spikes.norms]
         scales, skips = self.scales().states, self.skipped_steps()
         version = _checkpoint.COMPACT if self.policy.compact_checkpoints else _checkpoint.PORTABLE
-        optional = norms, self._weights.steps, self._history.own_scales.states, version
+        zeroed = self._zeroed.places(self._parameters())
+        optional = norms, self._weights.steps, self._history.own_scales.states, zeroed, version
         return _checkpoint.dump(_checkpoint.Saved(self.policy.precision, scales, skips, *optional))
 
     def load_state_dict(self, state: Any, path: str) -> None:
-        saved = _checkpoint.parse(state, path)
+        self._start_from(_checkpoint.parse(state, path))
+
+    def start_afresh(self) -> None:
+        """With the scales and counts of a new plugin."""
+        self._start_from(_checkpoint.Saved(None, {}, 0))
+        self._spikes.forget_optimizers()
+
+    def _start_from(self, saved: _checkpoint.Saved) -> None:
         scales, own = (_checkpoint.usable(some, self.policy.init_scale) for some in (saved.scales, saved.own_scales))
         self._history.start_from(scales, own, saved.skipped_steps)
         self._spikes.norms = [Norms(**one) for one in saved.norms if self.policy.skip_spikes]
         self._weights.steps, self._model_parameters = saved.rounded_steps, None
+        self._lineage.has_trained, self._zeroed = False, ZeroedGrads(saved.zeroed_grads)
         self._batch.pop_all()
 
     def successor(self, policy: Policy) -> "Engine":
         """One with no model and no run under way, which goes on from this one's state and last steps."""
         engine = self.unpickled(dataclasses.asdict(policy), self.steps_end_batches, self.state_dict())
-        engine._steps.last = self._steps.last
+        engine._steps.last, engine._lineage = self._steps.last, self._lineage
         return engine
 
     def pickled(self) -> tuple[dict[str, Any], bool, dict[str, Any]]:

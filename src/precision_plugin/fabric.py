@@ -61,10 +61,10 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             wrap_strategy(strategy, ["setup_module_and_optimizers"], self._checked_first)
             wrap_strategy(strategy, ["setup_optimizer"], self._with_optimizer)
             wrap_strategy(strategy, ["clip_gradients_norm", "clip_gradients_value"], self._unless_overflowed)
+            wrap_strategy(strategy, ["setup_module"], self._with_module)
             self._wrap_saving(strategy)
             if self._engine.policy.half_weights:
                 wrap_strategy(strategy, ["save_checkpoint"], self._save)
-                wrap_strategy(strategy, ["setup_module"], self._with_module)
                 if shards_later(strategy):
                     return module
         _loops.adopt(self._engine, module)
@@ -73,7 +73,9 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def _with_module(self, strategy: Any, set_up: Callable[[Any], nn.Module], module: nn.Module) -> nn.Module:
         if isinstance(module := set_up(module), nn.parallel.DistributedDataParallel):
             self._engine.add_ddp(module)
-        elif shards_later(strategy):
+        elif isinstance(module, nn.DataParallel):
+            self._engine.add_data_parallel(module)
+        elif shards_later(strategy) and self._engine.policy.half_weights:
             _loops.adopt(self._engine, module)
         return module
 

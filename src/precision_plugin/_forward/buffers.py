@@ -4,31 +4,22 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from precision_plugin import _kernels
+from precision_plugin._forward.constants import Constant, is_finite
 from precision_plugin._gradients.stats import Flag, either
+from precision_plugin._hardware import is_capturing
 from precision_plugin._kernels import layouts
 from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._shims.modules import buffer_table, own_buffers
-from precision_plugin._shims.tensors import packed, version
+from precision_plugin._shims.tensors import packed
 from precision_plugin._undo import Undo, is_whole, put_back
 
 _SMALL = 2**16  # values. A buffer of this size is copied before every batch, written or not
-_WATCHED = 2  # batches in which a large buffer is copied, to learn whether it is written
-
-
-class _Large(NamedTuple):
-    buffer: "weakref.ref[Tensor]"
-    stamp: tuple[int, int]
-    quiet_batches: float  # in which it has not changed; minus infinity once it has
-
-
-def _stamp(buffer: Any) -> tuple[int, int]:
-    return version(buffer), buffer.data_ptr()
 
 
 def _is_copyable(buffer: Any) -> bool:
@@ -39,14 +30,15 @@ class Buffers:
     """Running statistics go back after any overflow. The others do if an overflow has made one of them non-finite."""
 
     def __init__(self) -> None:
-        self._large: weakref.WeakKeyDictionary[nn.Module, dict[str, _Large]] = weakref.WeakKeyDictionary()
+        self._large: weakref.WeakKeyDictionary[nn.Module, dict[str, Constant]] = weakref.WeakKeyDictionary()
 
     def keep(self, undo: Undo, modules: list[nn.Module], found_inf: Callable[[], Flag]) -> None:
         """Before a batch."""
         statistics, places = list[Tensor](), list[tuple[nn.Module, str]]()
         for module in [module for module in modules if buffer_table(module)]:
             if not vars(module).get("track_running_stats"):
-                places += [(module, name) for name in buffer_table(module) if self._may_change(undo, module, name)]
+                names = buffer_table(module)
+                places += [(module, name) for name in names if self._is_copied(undo, module, name, found_inf)]
             elif module.training:
                 statistics += filter(is_whole, own_buffers(module))
         if statistics:
@@ -54,24 +46,19 @@ class Buffers:
         if any([buffer_table(module)[name].is_floating_point() for module, name in places]):
             _keep(undo, places, found_inf)
 
-    def _may_change(self, undo: Undo, module: nn.Module, name: str) -> bool:
-        """Most large ones are constants, such as masks, of which a copy would be a waste."""
+    def _is_copied(self, undo: Undo, module: nn.Module, name: str, found_inf: Callable[[], Flag]) -> bool:
+        """Most large ones are constants, such as masks, of which a copy before each batch would be a waste."""
         if not _is_copyable(buffer := buffer_table(module)[name]):
             return False
-        if buffer.numel() <= _SMALL or not buffer.is_floating_point():
+        if buffer.numel() <= _SMALL or not buffer.is_floating_point() or is_capturing():
             return bool(buffer.numel() <= _SMALL)
         known = self._large.setdefault(module, {})
-        seen = known.get(name) or _Large(weakref.ref(buffer), _stamp(buffer), 0)
-        is_same = seen.buffer() is buffer and seen.stamp == _stamp(buffer)
-        known[name] = seen = seen._replace(quiet_batches=seen.quiet_batches + 1 if is_same else -math.inf)
-        if 0 < seen.quiet_batches <= _WATCHED:  # a write through `.data` shows only in the values
-            undo.callback(_compare, known, name, buffer.detach().to("cpu", copy=True))
-        return seen.quiet_batches <= _WATCHED
-
-
-def _compare(known: dict[str, _Large], name: str, before: Tensor) -> None:
-    if (buffer := known[name].buffer()) is None or not torch.equal(buffer.cpu(), before):
-        known[name] = known[name]._replace(quiet_batches=-math.inf)
+        constant = known.get(name) or known.setdefault(name, Constant(buffer))
+        is_copied = constant.begin_batch(buffer)
+        if not constant.has_changed:
+            owner = weakref.ref(module)  # in a plain loop, a batch may never end
+            undo.callback(lambda: constant.end_batch(_buffer_of(owner, name), found_inf()))
+        return is_copied
 
 
 def _is_not_finite(buffers: list[Tensor]) -> Tensor:
@@ -92,15 +79,20 @@ def _keep(undo: Undo, places: list[tuple[nn.Module, str]], found_inf: Callable[[
         if (overflowed := found_inf()) is False:
             return
         copies = [([_successor(before, *place[:3]) for place in group], before) for group, before in saved]
-        lost = [(old.isfinite() & ~packed(now).isfinite()).any() for now, old in copies if old.is_floating_point()]
+        lost = [(is_finite(old) & ~is_finite(packed(now))).any() for now, old in copies if old.is_floating_point()]
         is_lost = torch.stack([flag.to(lost[0].device) for flag in lost]).any()
         put_back(copies, is_lost & (overflowed.to(is_lost.device) if isinstance(overflowed, Tensor) else overflowed))
 
     undo.callback(restore)
 
 
+def _buffer_of(module: "weakref.ref[nn.Module]", name: str) -> Tensor | None:
+    buffer: Tensor | None = None if (owner := module()) is None else buffer_table(owner).get(name)
+    return buffer if _is_copyable(buffer) else None
+
+
 def _successor(like: Tensor, module: "weakref.ref[nn.Module]", name: str, shape: torch.Size) -> Any:
     """The buffer of that name, or else a tensor that takes its place in the packed copy."""
-    new: Any = None if (owner := module()) is None else buffer_table(owner).get(name)
-    fits = _is_copyable(new) and (new.shape, new.dtype, new.device) == (shape, like.dtype, like.device)
+    new = _buffer_of(module, name)
+    fits = new is not None and (new.shape, new.dtype, new.device) == (shape, like.dtype, like.device)
     return new if fits else like.new_zeros(shape)

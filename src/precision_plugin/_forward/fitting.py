@@ -1,5 +1,6 @@
 """Fits models to a policy, follows them as they grow, and gives them back as they were."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,12 +16,16 @@ from precision_plugin._forward.regions import (
     drop_stale_casts,
     follow_autocast,
     follow_weight,
+    in_dtype_of_run,
     in_float32,
     with_float32_output,
 )
 from precision_plugin._policy import Policy
-from precision_plugin._shims.modules import contents, own_parameters
+from precision_plugin._shims.modules import APPLY, contents, own_parameters
+from precision_plugin._shims.tensors import on_stored
 from precision_plugin._trees import HALF
+from precision_plugin._weights import pretrained
+from precision_plugin._weights.casts import CastGuard
 from precision_plugin._weights.exemptions import UNCAST, Exemptions, check_names, is_norm
 from precision_plugin._weights.owner import Weights
 from precision_plugin._weights.store import stores_of
@@ -55,8 +60,9 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
     return added
 
 
+@on_stored
 def _shape(modules: list[nn.Module], params: list[Tensor]) -> int:
-    return hash((*map(id, modules), *map(id, params), *map(type, params)))
+    return hash((*map(id, modules), *map(id, params), *map(type, params), *[p.dtype for p in params]))
 
 
 def add_hooks(root: nn.Module, handles: list[RemovableHandle]) -> None:
@@ -70,7 +76,7 @@ class Models:
     """The models of one engine, held weakly."""
 
     def __init__(self, policy: Policy, weights: Weights) -> None:
-        self._policy, self._weights = policy, weights
+        self._policy, self._weights, self._cast_guard = policy, weights, CastGuard(weights)
         self._shapes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # when last fitted
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -110,17 +116,33 @@ class Models:
         self._weights.convert(root, exemptions)
         for module in modules:
             if module not in self._hooked and module not in exemptions.scripted:
-                added = _casts(module, self._policy, exemptions)
-                if added or any(isinstance(p, TrueWeight) for p in own_parameters(module)):
-                    hooks.add(module, added)
-                    self._hooked.add(module)
+                self._hook(module, exemptions)
         for layer in exemptions.thin | exemptions.image_heads:
             hooks.wrap_forward(layer, as_thin_layer if layer in exemptions.thin else with_float32_output)
             self._hooked.add(layer)
         for metric in exemptions.metrics:
             hooks.wrap(metric, "update", in_float32)
             self._hooked.add(metric)
+        for model in pretrained.models_in(root):
+            hooks.wrap(model, pretrained.SAVE, pretrained.save_unrounded)
+        for parallel in [module for module in modules if isinstance(module, nn.DataParallel)]:
+            self.follow_into_threads(parallel.module)
         hooks.conceal(root)
+
+    def follow_into_threads(self, module: nn.Module) -> None:
+        """For the module inside a DataParallel."""
+        if self._policy.compute_dtype is torch.bfloat16 and not isinstance(module, torch.jit.ScriptModule):
+            hooks.wrap_forward(module, functools.partial(in_dtype_of_run, torch.bfloat16))
+            hooks.conceal(module)
+            self._hooked.add(module)
+
+    def _hook(self, module: nn.Module, exemptions: Exemptions) -> None:
+        added, has_weights = _casts(module, self._policy, exemptions), bool(own_parameters(module))
+        if has_weights:
+            hooks.wrap(module, APPLY, self._cast_guard.cast_without_rounding)
+        if added or has_weights:
+            hooks.add(module, added)
+            self._hooked.add(module)
 
     def _unhook(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
@@ -134,5 +156,7 @@ class Models:
         self._weights.give_back(roots, strays=some is None)
         for root in roots:
             self._shapes.pop(root, None)
+            for model in pretrained.models_in(root) if self._weights.has_begun else ():
+                pretrained.keep_safe_after_the_run(model)
         if not self._shapes:
             autocast_rules.let_go(self)

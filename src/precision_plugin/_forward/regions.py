@@ -153,6 +153,15 @@ def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
 
 
+def in_dtype_of_run(dtype: torch.dtype, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Surrounds a forward that DataParallel runs. Its threads enter autocast anew, with the default of float16."""
+    device = _device_type(module, (args, kwargs))
+    if not torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) is dtype:
+        return forward(*args, **kwargs)
+    with torch.autocast(device, dtype, cache_enabled=False):
+        return forward(*args, **kwargs)
+
+
 def with_float32_output(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     return widened(forward(*args, **kwargs))
 

@@ -80,6 +80,8 @@ def summed(
                         p.grad_dtype = p.dtype
                     continue
                 is_rounded = at_random is not None and at_random.suit(earlier)
+                if not p.requires_grad:  # it was frozen with its gradient, to which nothing is added now
+                    continue
                 if at_random is not None and is_rounded and not is_sharded(p):
                     _keep_half(p, earlier)
                     node = get_gradient_edge(p).node  # which lasts only while somebody holds it

@@ -20,6 +20,7 @@ class Batch:
     losses: dict[LossId, list[Tensor]] = field(default_factory=dict)  # kept only for a scale that moves
     # The largest true gradient, or infinity, of each loss that this rank measured after its backward.
     largest: dict[LossId, float] = field(default_factory=dict)
+    with_graph: set[LossId] = field(default_factory=set)  # those of `plugin.grad` with `create_graph`
     left_scaled: LossId | None = None  # the loss whose gradients only the step measures
     backward_found_inf: Flag = False
     hooks_found_inf: Flag = False  # in gradients that were left scaled, before user code could erase it
@@ -80,6 +81,6 @@ class Batch:
                 continue
             says_nothing = len(usual) < len(self.steps) if value < math.inf else bad_loss
             if not says_nothing:
-                scales.update(loss_id, value == math.inf, value)
+                scales.update(loss_id, value == math.inf, value, loss_id in self.with_graph)
             del self.losses[loss_id]
             self.largest.pop(loss_id, None)

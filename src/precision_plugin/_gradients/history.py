@@ -14,6 +14,7 @@ from precision_plugin._gradients.batch import Batch
 from precision_plugin._gradients.ranks import Ranks
 from precision_plugin._gradients.scales import LossId, Scales, ScaleState
 from precision_plugin._gradients.stats import GradStats
+from precision_plugin._hardware import is_capturing
 from precision_plugin._policy import make_policy
 
 # How many batches the host may run ahead of the last one that it has read, while no scale depends on it.
@@ -75,6 +76,10 @@ class History:
 
     def end_batch(self) -> int:
         """Return the streak of skips that all ranks know of."""
+        if is_capturing():  # the batch has not run, and its replays will pass the host by
+            self._counts["steps"] -= len(self.batch.steps)
+            self.batch = Batch()
+            return 0
         self.read(wait=self.scales.policy.moving_scale)
         self._unread.append(self.batch)
         self._recent.append(self.batch)
@@ -96,7 +101,7 @@ class History:
 
     def read(self, wait: bool = True) -> None:
         """Take in the batches that have ended; without `wait`, only those that are old or on the host."""
-        while self._unread and (wait or len(self._unread) > LAG or self._unread[0].on_host):
+        while self._unread and (wait or len(self._unread) > LAG or self._unread[0].on_host) and not is_capturing():
             batch = self._unread.popleft()
             batch.update(self.scales, self._ranks)
             if (skips := batch.skips) and not self._counts["skips"]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin._gradients.tensors import rescale, with_grads
+from precision_plugin._hardware import is_capturing
 from precision_plugin._kernels import on_device
 from precision_plugin._kernels.backend import LARGEST
 
@@ -24,12 +25,13 @@ class Overflows:
         self._stepped_on: set[int] = set()
 
     def __bool__(self) -> bool:
-        return self._flags is not None
+        """A step in a CUDA graph goes by the gradients alone, since the flags would be those of one batch for good."""
+        return self._flags is not None and not is_capturing()
 
     @property
     def certain(self) -> bool:
         """Whether the host knows of an overflow."""
-        return self._flags is not None and self._flags.is_cpu
+        return self._flags is not None and self._flags.is_cpu and not is_capturing()
 
     def suspects(self) -> list[Tensor]:
         return [p for ref in self._suspects if (p := ref()) is not None]
@@ -46,6 +48,8 @@ class Overflows:
         """Flag those that pass one found not finite, and say whether any of them is new."""
         if not params or (sums.is_cpu and not self and sums[0, LARGEST].item() < math.inf):
             return False
+        if is_capturing():
+            return sums[0, LARGEST] == math.inf
         before, now = self.of(params, sums.device), sums[1:, LARGEST] == math.inf
         others = self._without(params)
         self._set(params + others, torch.cat([before | now, self.of(others, sums.device)]))
@@ -56,7 +60,7 @@ class Overflows:
 
         Until then, zeros may as well be infinities that user code has replaced.
         """
-        if self._flags is None:
+        if not self:
             self._stepped_on.clear()
             return
         reached = set(map(id, params))
@@ -76,7 +80,7 @@ class Overflows:
         return [p for p, flag in zip(params, self.of(params, torch.device("cpu")).tolist(), strict=True) if flag]
 
     def forget(self, params: list[Tensor]) -> None:
-        if self._flags is not None:
+        if self._flags is not None and not is_capturing():
             others = self._without(params)
             self._set(others, self.of(others, self._flags.device))
 

@@ -68,7 +68,6 @@ class Gradients:
         self._condemned: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # their next step is skipped
         self._unsynced = False  # DDP has yet to average some of what has accumulated
         self.stepped = False  # since the last backward
-        self._backwards = 0  # since the last step
         self._held_back_scale = 1.0  # of what FSDP2 has yet to sum over the ranks
         self._marks, self._lock = Marks(self.reveal), threading.RLock()
         self._owed: Owed | None = None
@@ -96,7 +95,7 @@ class Gradients:
         stamps, unreached, found_inf, steps_before = {}, list[Tensor](), False, len(batch.steps)
         try:
             fill(hidden, 0.0)
-            at_random = RandomSums(self._weights.steps, self._backwards) if self._weights.stochastic else None
+            at_random = RandomSums(self._weights.steps, self._weights.backwards) if self._weights.stochastic else None
             sums = summed(params, may_sync, self._unsynced, self.stepped, at_random)
             with sums as (earlier, unreached), true_afterwards(others, scale):
                 stamps = _stamps(with_grads(params)) if self._peaks else {}
@@ -105,7 +104,8 @@ class Gradients:
                     yield
         finally:
             self.carried, self._carriers = scale, params if scale != 1.0 else []
-            self._unsynced, self.stepped, self._backwards = not will_sync, False, self._backwards + 1
+            self._unsynced, self.stepped = not will_sync, False
+            self._weights.backwards += 1
             if on_host:
                 found_inf = self._judge(params, loss_id, stamps | _stamps(unreached))
                 fill(hidden, math.nan)
@@ -311,7 +311,7 @@ class Gradients:
 
         A step that other ranks may not take stays out of the history, from which they decide on their collectives.
         """
-        self.stepped, self._backwards = True, 0
+        self.stepped, self._weights.backwards = True, 0
         self._condemned.discard(optimizer)
         if self._overflows.certain or (self._overflows and self.history.streak):
             fill(self._overflowed(parameters(optimizer)), math.nan)

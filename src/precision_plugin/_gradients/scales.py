@@ -39,6 +39,15 @@ def raised(scale: float, largest: float) -> float:
     return scale * 2.0 ** (math.floor(math.log2(TARGET / scale) - math.log2(largest)) if largest else 20)
 
 
+def with_room(scale: float, largest: float) -> float:
+    """The scale for a backward with `create_graph`, whose largest true gradient is `largest`.
+
+    The backward through its graph multiplies its scaled values further, as by 2 for tanh. If that overflows, only the
+    later backward's scale would fall, which cannot help. So these values must stay well below the limit.
+    """
+    return raised(scale, largest) if 4 * TARGET < largest * scale < math.inf else scale
+
+
 def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
     if state.overflows == 0:
         state.recover_to = max(state.recover_to, state.scale)
@@ -153,7 +162,7 @@ class Scales:
             state.risen_from, state.vain_rises = 0.0, state.vain_rises + 1
         state.scale = scale
 
-    def update(self, loss_id: LossId, overflow: bool, largest: float) -> None:
+    def update(self, loss_id: LossId, overflow: bool, largest: float, creates_graph: bool = False) -> None:
         """Learn from one batch, whose largest true gradient was `largest` if it did not overflow."""
         state = self.states.setdefault(loss_id, ScaleState(self.get(loss_id)))
         if self.policy.loss_scale == "adaptive":
@@ -162,6 +171,8 @@ class Scales:
             _dynamic(state, self.policy, overflow, largest)
         if not overflow:
             state.overflows, state.has_held = 0, state.has_held or not state.has_just_risen
+        if creates_graph and not overflow:
+            state.scale = with_room(state.scale, largest)
         self._confine(state)
 
     def load(self, states: dict[LossId, ScaleState]) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from precision_plugin import _kernels
 from precision_plugin._gradients.graph import Graph
 from precision_plugin._gradients.running import Running
-from precision_plugin._gradients.scales import FAINT, TARGET, raised
+from precision_plugin._gradients.scales import FAINT, TARGET, raised, with_room
 from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._shims.autograd import is_selectively_checkpointed, outside_transforms
 from precision_plugin._shims.backwards import Call
@@ -45,7 +45,7 @@ def _highest(trial: Trial, too_high: float, floor: float) -> float:
     return max(too_high / 2**enough / HEADROOM, floor)
 
 
-def fitting_scale(trial: Trial, start: float, floor: float, ceiling: float) -> float:
+def fitting_scale(trial: Trial, start: float, floor: float, ceiling: float, creates_graph: bool) -> float:
     """`start`, unless the gradients overflow there or are faint.
 
     If they overflow at the floor too, or are zero as far up as they stay finite, the scale is not at fault.
@@ -53,6 +53,8 @@ def fitting_scale(trial: Trial, start: float, floor: float, ceiling: float) -> f
     scale, found = start, trial(start)
     if found == math.inf:
         return _highest(trial, start, floor) if start > floor and trial(floor) < math.inf else start
+    if creates_graph and (lower := with_room(start, found / start)) < start:
+        return max(lower, floor)
     while found < FAINT and scale < ceiling:
         higher = min(raised(scale, found / scale), ceiling)
         if (found := trial(higher)) == math.inf:

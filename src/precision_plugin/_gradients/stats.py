@@ -1,11 +1,12 @@
 """What pass one found in one optimizer's gradients."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from precision_plugin._hardware import is_capturing
 from precision_plugin._kernels.backend import FLOAT32_MAX, LARGEST, SQUARES
 
 Flag = Tensor | bool  # a tensor where reading it would make the host wait for the device
@@ -38,33 +39,45 @@ class Spike(NamedTuple):
         return f"a gradient norm of {self.norm:.3g}, where {self.usual:.3g} is usual, led by module {self.module!r}"
 
 
+class HostCopy:
+    """A few numbers that a GPU sends to the host at once. Reading them then waits for no later work."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._arrived = values, None
+        self._read = values.tolist() if values.is_cpu else None
+        if values.is_cuda and not is_capturing():  # what a CUDA graph captures has not run, so nothing would arrive
+            self._values = values.to("cpu", non_blocking=True)
+            self._arrived = torch.cuda.current_stream(values.device).record_event()
+
+    @property
+    def is_read(self) -> bool:
+        return self._read is not None
+
+    def tolist(self) -> list[Any]:
+        if self._read is None:
+            if self._arrived is not None and not self._arrived.query():
+                self._arrived.synchronize()
+            self._read = self._values.tolist()
+        return self._read
+
+
 class GradStats:
     """The sums stay on the device, where pass two reads them. `found_inf`, `largest` and `norm` wait for them.
 
-    From a GPU a copy is sent to the host at once. So that wait ends with pass one, and the device
-    still has pass two, or the next forward, to work on.
+    That wait ends with pass one, when the device still has pass two, or the next forward, to work on.
     """
 
     def __init__(self, measured: Tensor, unscale: float, spike: Spike | None = None) -> None:
         self.spike = spike  # `found_inf` is then set too, since that is what skips a step
-        self.measured = self._copy = measured
-        self.unscale = unscale
-        self._arrived = None
-        self._read = measured.tolist() if measured.is_cpu else None
-        if measured.is_cuda:
-            self._copy = measured.to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream(measured.device).record_event()
+        self.measured, self.unscale = measured, unscale
+        self._copy = HostCopy(measured)
 
     def _sums(self) -> list[float]:
-        if self._read is None:
-            if self._arrived is not None and not self._arrived.query():
-                self._arrived.synchronize()
-            self._read = self._copy.tolist()
-        return self._read
+        return self._copy.tolist()
 
     @property
     def on_host(self) -> bool:
-        return self._read is not None
+        return self._copy.is_read
 
     @property
     def found_inf(self) -> bool:

@@ -4,21 +4,15 @@ import functools
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback
 
 from precision_plugin._huggingface.accelerator import Link, Method
 from precision_plugin._shims import methods
+from precision_plugin._shims.accelerate import SAVE_SCALER
 from precision_plugin._undo import Undo
 
 
-class _WithoutScalerFile(TrainerCallback):
-    """A Trainer reads a checkpoint's scaler.pt before this. It is to write none: only `fp16=True` could resume then."""
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._accelerator.scaler = None
+def _save_no_scaler(*_: Any, **__: Any) -> None:
+    """A checkpoint with a scaler.pt would resume only under `fp16=True`. Our state is in the optimizer's file."""
 
 
 class Runs:
@@ -29,7 +23,7 @@ class Runs:
         trainer.accelerator.unwrap_model(
             trainer.model, keep_fp32_wrapper=False
         )  # the autocast of an earlier `evaluate`
-        trainer.add_callback(_WithoutScalerFile(trainer.accelerator))
+        methods.wrap_for_good(trainer, SAVE_SCALER, _save_no_scaler)
         for name in ("train", "evaluate", "predict"):
             methods.wrap_for_good(trainer, name, functools.partial(self._run, name == "train"))
         for name in ("call_model_init", "log", "save_model"):

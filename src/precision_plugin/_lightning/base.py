@@ -14,7 +14,7 @@ from precision_plugin import _files
 from precision_plugin._arguments import named_errors
 from precision_plugin._engine import Engine
 from precision_plugin._gradients.scales import LossId
-from precision_plugin._hardware import fastest_precision
+from precision_plugin._hardware import fastest_precision, is_initialized
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._lightning.mailbox import Mailbox
 from precision_plugin._policy import AUTO, INIT_SCALE, MAX_SCALE, MIN_SCALE, make_policy
@@ -69,6 +69,7 @@ class PluginBase(shim.Guest):
     _steps_end_batches = False
     _connector: Any = None  # Lightning's, which has the strategy
     _choice: tuple[str, str] | None = None  # what "auto" has come to in this process, and why
+    _state_is_from_workers = False  # of a spawned fit, which Lightning lets no later fit go on from
 
     @named_errors
     def __init__(
@@ -129,7 +130,8 @@ class PluginBase(shim.Guest):
         self._device = torch.device("cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_own_engine": self._engine.pickled(), "_choice": None}
+        engine = self._engine.pickled()  # first, since it may take in the workers' state
+        return {**vars(self), "_own_engine": engine, "_choice": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         shim.lift_refusals()
@@ -139,6 +141,7 @@ class PluginBase(shim.Guest):
     def _engine(self) -> Engine:
         if self._mailbox is not None and (state := self._mailbox.collect()):
             self._own_engine.load_state_dict(state, checkpoint.KEY)
+            self._state_is_from_workers = True
         return self._own_engine
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
@@ -156,7 +159,7 @@ class PluginBase(shim.Guest):
             self._own_engine = self._engine.successor(policy)
 
     def _wrap_saving(self, strategy: Any) -> None:
-        if self._engine.policy.half_weights:
+        if self._engine.policy.compute_dtype is not torch.float32:
             shim.wrap_strategy(strategy, shim.COLLECT_WEIGHTS, self._collect_weights)
         if self._engine.policy.compact_checkpoints:
             shim.wrap_strategy(strategy, shim.COLLECT_OPTIMIZER, self._collect_optimizer)
@@ -174,12 +177,16 @@ class PluginBase(shim.Guest):
 
     @property
     def precision(self) -> str:
-        """Until a run begins, "auto" gives what this process's device alone would come to."""
+        """Until a run begins, "auto" gives what this process's device alone would come to.
+
+        It stays "auto" while that device is not initialised, since asking it would keep workers from being forked.
+        """
         if self._own_engine.policy.is_auto and self._choice is None:
             device = (
-                self._connector.strategy.root_device if self._connector else torch.accelerator.current_accelerator(True)
+                self._connector.strategy.root_device if self._connector else torch.accelerator.current_accelerator()
             )
-            return fastest_precision(device or self._device)[0]
+            device = device or self._device
+            return fastest_precision(device)[0] if is_initialized(device) else AUTO
         return self._own_engine.policy.precision
 
     @property
@@ -243,3 +250,4 @@ class PluginBase(shim.Guest):
         """Takes our own state, GradScaler's and apex's. The constructor's arguments win over saved settings."""
         if state_dict != {}:
             self._engine.load_state_dict(state_dict, checkpoint.KEY)
+            self._state_is_from_workers = False

@@ -15,7 +15,7 @@ from precision_plugin import _checkpoint as checkpoint
 from precision_plugin import _compact
 from precision_plugin._gradients.scales import LossId
 from precision_plugin._gradients.stats import Clip
-from precision_plugin._lightning import metrics, schedules
+from precision_plugin._lightning import averages, metrics, schedules
 from precision_plugin._lightning.base import PluginBase, refuse_unsupported, unwrap
 from precision_plugin._lightning.observers import (
     AFTER_BACKWARD,
@@ -75,9 +75,15 @@ class TrainerPlugin(PluginBase):
         self._choose_precision(trainer.strategy)
         if self._engine.policy.step_in_backward and trainer.state.fn == "fit":
             check_step_in_backward(self._lightning, module)
+        engine = self._engine  # which takes in the state of any workers
+        if self._state_is_from_workers and trainer.state.fn == "fit":
+            engine.start_afresh()
+            self._state_is_from_workers = False
         sharded = any(map(is_sharded, module.parameters()))
         self._device = trainer.strategy.root_device
         self._engine.add_model(module, training=trainer.state.fn == "fit")
+        for _, average in averages.half_copies(trainer) if trainer.state.fn == "fit" else ():
+            self._engine.add_copy(average)
         self._wrap_saving(trainer.strategy)
         if self._engine.policy.half_weights:
             methods.wrap(trainer, "save_checkpoint", self._save)
@@ -255,6 +261,7 @@ class TrainerPlugin(PluginBase):
     def on_load_checkpoint(self, saved: dict[str, Any]) -> None:
         if self._run is not None:
             self._engine.reload(self._run.module, saved.get("state_dict", {}))
+            averages.load_again(self._lightning, self._run.module.trainer, saved)
         # Lightning itself hands these two keys to `load_state_dict`, right after this call.
         key = checkpoint.find(saved)
         if key == "native_amp_scaling_state":

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -83,12 +83,27 @@ def is_recorded(outputs: Any) -> bool:
     return any([getattr(one, "is_cuda", False) for one in outputs]) and torch.cuda.is_current_stream_capturing()
 
 
+def _checkpoints_hook() -> Any:
+    """The function by which the innermost activation checkpoint that is not reentrant takes what is saved, if any."""
+    packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
+    return packing[0] if packing and getattr(packing[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
 def outside_checkpoint() -> AbstractContextManager[Any]:
     """What is saved in here is kept, so it need not come out the same when an activation checkpoint repeats it."""
-    packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
-    if packing and packing[0].__module__ == "torch.utils.checkpoint":
+    if _checkpoints_hook() is not None:
         return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     return nullcontext()
+
+
+def repeatable_region() -> Hashable:
+    """A name for the activation checkpoint or custom Function whose forward is running, or else None.
+
+    A Function turns off forward-mode gradients too, unlike `no_grad`, and no other autograd node is numbered meanwhile.
+    """
+    if not (private("torch._C:_is_fwd_grad_enabled")() or torch.is_inference_mode_enabled()):
+        return _checkpoints_hook(), private("torch._C._autograd:_get_sequence_nr")()
+    return _checkpoints_hook()  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from precision_plugin._shims import private
 
+APPLY = "_apply"  # the method by which `to`, `half` and their like convert each tensor of a module
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
 
 
@@ -46,6 +47,11 @@ def copy_tables(module: nn.Module, without: set[int]) -> None:
     for name, table in list(vars(module).items()):
         if name == "_modules" or (name.startswith(("_forward_", "_state_dict_")) and "hooks" in name):
             vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
+
+
+def own_metadata(state_dict: Any) -> dict[str, Any]:
+    """What the root module has noted beside its `state_dict`. torch saves it, and ignores unknown keys."""
+    return getattr(state_dict, "_metadata", {}).get("", {})  # type: ignore[no-any-return]
 
 
 def is_distributed() -> bool:

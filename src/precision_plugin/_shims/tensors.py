@@ -116,6 +116,7 @@ class MakesPlainParameters:
     @_is_param.setter
     def _is_param(self, _: bool) -> None:
         self.__class__ = nn.Parameter  # type: ignore[assignment]
+        vars(self).clear()
 
 
 def is_sharded(tensor: object) -> bool:

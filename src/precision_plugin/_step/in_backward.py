@@ -21,10 +21,11 @@ from precision_plugin._shims.autograd import is_selectively_checkpointed
 from precision_plugin._shims.entry_points import hook_tables
 from precision_plugin._step.buckets import Buckets
 from precision_plugin._step.calls import StepCall
+from precision_plugin._step.rereads import Rereads
 from precision_plugin._step.set_up import not_in_backward
 from precision_plugin._step.spikes import Spikes
 from precision_plugin._undo import Undo
-from precision_plugin._weights import store
+from precision_plugin._weights import store, sums
 from precision_plugin._weights.owner import Weights
 
 _REENTRANT = "CheckpointFunctionBackward"  # it hides how often a parameter gets a gradient
@@ -40,12 +41,12 @@ class _Measured:
         self._peaks = peaks
 
     def add(self, params: list[Tensor]) -> None:
-        sums = rescale(params, 1.0, self._peaks)
-        self.total = with_total(torch.stack([self.total.to(sums), sums[0]]))[0] if self._parts else sums[0]
-        self._parts.append((params, sums))
+        rows = rescale(params, 1.0, self._peaks)
+        self.total = with_total(torch.stack([self.total.to(rows), rows[0]]))[0] if self._parts else rows[0]
+        self._parts.append((params, rows))
 
     def squares(self, params: list[Tensor]) -> list[float]:
-        found = {id(p): row[SQUARES] for some, sums in self._parts for p, row in zip(some, sums[1:], strict=True)}
+        found = {id(p): row[SQUARES] for some, rows in self._parts for p, row in zip(some, rows[1:], strict=True)}
         return [float(found.get(id(p), 0.0)) for p in params]
 
 
@@ -53,7 +54,11 @@ class InBackward:
     def __init__(self, policy: Policy, weights: Weights, models: Models, spikes: Spikes) -> None:
         self._policy, self._weights, self._models, self._spikes = policy, weights, models, spikes
         self._shared: set[int] = set()
-        self._has_begun = False
+        self._has_begun, self._rereads = False, Rereads()
+
+    def watching_forward(self) -> AbstractContextManager[object]:
+        self._rereads = Rereads()
+        return self._rereads
 
     def step(self, call: StepCall, backward: AbstractContextManager[Tensor]) -> GradStats:
         """`backward` surrounds the batch's, and gives its scaled loss."""
@@ -66,7 +71,7 @@ class InBackward:
             total, found_inf = seen.total if stats is None else stats.measured, seen.total[LARGEST] == math.inf
             self._update(call, params, Control(total, unscale, *call.clip, found_inf=found_inf))
 
-        buckets = Buckets(call.params, update, self._shared, must_wait=store.is_in_use)
+        buckets = Buckets(call.params, update, self._shared, lambda p: store.is_in_use(p) or self._rereads.includes(p))
         with torch.enable_grad(), backward as loss:
             running, graph = running_now(), Graph([loss])
             assert running is not None
@@ -75,6 +80,7 @@ class InBackward:
                 stats = self._measure(call, loss, graph, running)
             if stats is not None and stats.found_inf:
                 return stats
+            sums.forget_uses(call.params)
             with buckets.filled():
                 loss.backward()
         if buckets.finish():
@@ -115,6 +121,7 @@ class InBackward:
         while True:
             measured = _Measured(self._policy.loss_scale == "adaptive")
             buckets = Buckets(call.params, measured.add, self._shared)
+            sums.forget_uses(call.params)  # so that a backward rounds alike, however many have come before it
             with Undo() as undo, without_a_trace(list(self._models), loss.device) as traces:
                 for leaf in others.values():
                     undo.set(leaf, "grad", None)

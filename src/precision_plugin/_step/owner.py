@@ -22,6 +22,7 @@ from precision_plugin._forward.regions import autocast_disabled, drop_casts
 from precision_plugin._gradients.owner import Gradients, Owed
 from precision_plugin._gradients.stats import Clip, GradStats, unless
 from precision_plugin._gradients.tensors import rescale, with_grads
+from precision_plugin._hardware import is_capturing
 from precision_plugin._interrupts import interruptible, uninterrupted
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.choice import backend_for
@@ -38,6 +39,7 @@ from precision_plugin._step.spikes import Spikes
 from precision_plugin._undo import Undo
 from precision_plugin._weights import store
 from precision_plugin._weights.owner import Weights
+from precision_plugin._weights.true_weights import shown_in_float32
 from precision_plugin.optim._base import native_rule
 from precision_plugin.optim._stepping import Update, parameters
 
@@ -116,6 +118,10 @@ class Steps:
         for optimizer in self._hooked:
             keep_innermost(optimizer, self._before, self._after)
 
+    def watching_forward(self) -> AbstractContextManager[Any]:
+        """Surround a training step."""
+        return self._in_backward.watching_forward() if self._policy.step_in_backward else nullcontext()
+
     def skip_together(self, optimizers: Sequence[Optimizer]) -> None:
         """If one of these would skip its next step, all will."""
         found = {one: self._gradients.measure(parameters(one), self._gradients.must_skip(one)) for one in optimizers}
@@ -149,8 +155,11 @@ class Steps:
         record = self._records.get(optimizer) or next(r for r in self._records.values() if optimizer in r.members)
         rules = {part: native_rule(part, record.policy.fuse_optimizers) for part in parts_of(optimizer)}
         predictable = rules.get(optimizer) is not None or is_predictable(optimizer)
-        self._call = StepCall(optimizer, parameters(optimizer), options, record, rules, predictable, can_abort)
-        return self._call
+        call = StepCall(optimizer, parameters(optimizer), options, record, rules, predictable, can_abort)
+        if is_capturing():
+            set_up.check_capture(self._policy, call.only_kernels_see_grads())
+        self._call = call
+        return call
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         call = self._call or self._begin(optimizer, StepOptions(), can_abort=False)
@@ -237,11 +246,11 @@ class Steps:
 
     @contextmanager
     def _own_code(self, params: list[Tensor]) -> Iterator[None]:
-        with autocast_disabled(), self._weights.shown_in_float32(params):
+        with autocast_disabled(), shown_in_float32(params, self._weights):
             yield
 
     def _closed(self, params: list[Tensor]) -> AbstractContextManager[None]:
-        return store.closed(params) if self._policy.half_weights else nullcontext()
+        return store.closed(params) if self._weights.may_be_packed else nullcontext()
 
     def _measure(self, call: StepCall, planned: Callable[[], Tensor | None] | None = None) -> GradStats:
         same, skip = call.options.same_grads or call.record.is_stranger, self._gradients.must_skip(call.optimizer)
@@ -296,7 +305,8 @@ class Steps:
             return
         stats, call.is_over = call.stats or self._measure(call), True  # an optimizer may never call its closure
         self._unwind(call)
-        if self._weights.stochastic and any(_moves(group["lr"]) for group in call.optimizer.param_groups):
+        # Loading a sharded checkpoint takes a step with no backward and a rate of zero, which is none of the run's.
+        if self._weights.stochastic and (self._weights.backwards or _has_a_rate(call.optimizer)):
             self._weights.steps += 1
         self.last[call.optimizer] = stats
         self._gradients.after_step(call.optimizer, stats, call.record.is_stranger)
@@ -313,6 +323,5 @@ class Steps:
                 all_of_them.enter_context(call.running.pop(0)[1])
 
 
-def _moves(lr: float | Tensor) -> bool:
-    """Loading a sharded checkpoint takes a step at a rate of zero, which is none of the run's."""
-    return isinstance(lr, Tensor) or lr != 0
+def _has_a_rate(optimizer: Optimizer) -> bool:
+    return any(isinstance(group["lr"], Tensor) or group["lr"] != 0 for group in optimizer.param_groups)

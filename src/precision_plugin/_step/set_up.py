@@ -42,6 +42,20 @@ def check(optimizer: Optimizer, policy: Policy, is_rounded: Callable[[Tensor], b
             )
 
 
+def check_capture(policy: Policy, runs_on_kernels: bool) -> None:
+    """For a step that a CUDA graph is about to capture. A replay runs no Python, so it cannot ask the host."""
+    obstacles = {
+        'its loss scale moves. Use "bf16-mixed", or a fixed loss_scale': policy.moving_scale,
+        "half weights must be packed before each step. Use a mixed precision": policy.half_weights,
+        "skip_spikes judges each step on the host. Drop skip_spikes": policy.skip_spikes is not None,
+        "the optimizer runs its own code or has step hooks. Use Adam, AdamW, SGD, Adagrad or a fused class of "
+        "precision_plugin.optim, without hooks": not runs_on_kernels,
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise RuntimeError(f"precision-plugin cannot let a CUDA graph capture this step, since {reason}.")
+
+
 def _share_as_stored(zero: Any, method: Any) -> None:
     for rank, params in shares_of_zero(zero).items():
         broadcast(params, rank, zero.process_group)

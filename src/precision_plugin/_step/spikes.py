@@ -68,6 +68,9 @@ class Spikes:
         if self._deviations is not None:
             self._places.setdefault(optimizer, max(self._places.values(), default=-1) + 1)
 
+    def forget_optimizers(self) -> None:
+        self._places.clear()
+
     def _look(self, optimizer: Optimizer, stats: GradStats, same_on_all_ranks: bool) -> tuple[Norms, float] | None:
         """This waits for the device."""
         if self._deviations is None or stats.found_inf:

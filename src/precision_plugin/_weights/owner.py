@@ -1,9 +1,14 @@
-"""Decides once how each parameter is stored during a run, and gives it back afterwards."""
+"""Decides how each parameter is stored during a run, and gives it back afterwards.
+
+One rule covers the weights that the user has made half: a weight is left in 16 bits only while that loses no digit.
+Once it trains, or something is written or loaded into it that 16 bits cannot hold, it is stored like a weight that
+came in float32. `casts.py` holds the same rule for a cast of the model.
+"""
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +21,14 @@ from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import is_distributed, own_buffers, own_parameters
 from precision_plugin._shims.tensors import on_stored, unobserved
 from precision_plugin._trees import HALF
-from precision_plugin._weights import shards, store, true_weights
+from precision_plugin._weights import loaded_weights, shards, store, true_weights
 from precision_plugin._weights.exemptions import Exemptions
 from precision_plugin._weights.store import STORE, true_copy
 from precision_plugin._weights.true_weights import ApexWeight, LoadedWeight, TrueWeight
 
 
 class _Given(NamedTuple):
-    dtype: torch.dtype
+    dtype: torch.dtype | None  # None if only its class was changed
     follower: "weakref.ref[nn.Module] | None"  # whose running statistics took the parameter's dtype
 
     @property
@@ -33,7 +38,10 @@ class _Given(NamedTuple):
         return [] if module is None else [buffer for buffer in own_buffers(module) if buffer.is_floating_point()]
 
 
-def _is_ordinary(p: Tensor) -> bool:
+_ONLY_CLASS = _Given(None, None)
+
+
+def is_ordinary(p: Tensor) -> bool:
     """A subclass may hold packed bits or shards, and float64 is there for a reason."""
     ordinary = type(p) in (nn.Parameter, LoadedWeight) and p.dtype in (torch.float32, *HALF)
     return ordinary and p.layout is torch.strided and not p.is_meta
@@ -44,20 +52,41 @@ def _is_borrowed(p: Tensor) -> bool:
     return p.is_cpu and not (p.untyped_storage().resizable() or p.is_shared())
 
 
+def _frozen_in_half(module: nn.Module) -> int:
+    return sum(p.dtype in HALF and not p.requires_grad for p in own_parameters(module))
+
+
 def _flatten(module: nn.Module) -> None:
     """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
     if isinstance(module, nn.RNNBase):
         module.flatten_parameters()
 
 
+def _widen_together(params: list[Tensor]) -> None:
+    """Half parameters that share memory share it in float32 too, if one of them trains."""
+    by_storage = defaultdict(list)
+    for p in params:
+        by_storage[p.untyped_storage().data_ptr(), p.dtype].append(p)
+    for tied in [some for some in by_storage.values() if any(p.requires_grad for p in some)]:
+        begin = min(int(p.storage_offset()) for p in tied)
+        end = max(int(p.storage_offset()) + layouts.span(p) for p in tied)
+        whole = tied[0].as_strided((end - begin,), (1,), begin).float()
+        for p in tied:
+            true_weights.give_back(p, whole.as_strided(p.shape, p.stride(), p.storage_offset() - begin))
+
+
 class Weights(store.Store):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.stochastic_rounding)
         self.training = True  # without it, weights that came in 16 bits have no need of more digits
+        self.has_begun = False  # to train
+        self.may_be_packed = policy.half_weights  # in a mixed precision, DDP can call for a half weight with a master
         self._policy = policy
         self._given = WeakIdKeyDictionary()  # for each parameter that was changed
         self._decided = WeakIdKeyDictionary()  # models, and parameters
-        self._frozen = WeakIdKeyDictionary()  # these are decided on anew when they thaw
+        self._frozen = WeakIdKeyDictionary()  # those that are left in 16 bits, until they thaw or are widened
+        # The same for FSDP2's shards, by their count in each module. torch cannot move one that has a weak reference.
+        self._frozen_shards: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._resumed = WeakIdKeyDictionary()  # see `resume`
 
     def resume(self, params: list[Tensor]) -> None:
@@ -78,34 +107,54 @@ class Weights(store.Store):
 
     @on_stored
     def has_thawed(self) -> bool:
-        return self.training and any([p.requires_grad for p in self._frozen])
+        of_shards = [count and _frozen_in_half(module) < count for module, count in self._frozen_shards.items()]
+        return self.training and any([p.requires_grad for p in self._frozen] + of_shards)
 
     def convert(self, root: nn.Module, exemptions: Exemptions) -> None:
         """DDP would not notice a new dtype, so where it may be at work, only a model's first call changes any."""
         may_change, sharded = not (root in self._decided and is_distributed()), shards.owners(root)
+        if sharded and self.training:
+            shards.widen_trained(root)
+            self._frozen_shards.update({module: _frozen_in_half(module) for module in sharded})
         if may_change:
             shards.convert(root, self._policy, exemptions, self.training)
-        self._decided[root], frozen = True, []
+        self._decided[root] = True
         with self.lock, unobserved():
-            storages = Counter(p.untyped_storage().data_ptr() for p in root.parameters() if _is_ordinary(p))
-            for name, module in root.named_modules():
+            ordinary = list(filter(is_ordinary, root.parameters()))
+            if may_change and self.training:
+                _widen_together([p for p in ordinary if p.dtype in HALF and id(p) in exemptions.shared])
+            storages = Counter(p.untyped_storage().data_ptr() for p in ordinary)
+            for module in root.modules():
                 own = [] if module in sharded else own_parameters(module)
-                fresh = [p for p in own if _is_ordinary(p) and p not in self._decided]
+                # A half parameter that was decided on, and is still an ordinary one, has been given new data since.
+                fresh = [p for p in own if is_ordinary(p) and (p not in self._decided or p.dtype in HALF)]
                 dtypes = [p.dtype for p in fresh]
                 for p in fresh:
-                    rests = p.dtype in HALF and not (self._policy.widens or (p.requires_grad and self.training))
-                    if rests and not (may_change and id(p) in exemptions.needs_float32):
-                        frozen.append((name, p))
+                    stays = p.dtype in HALF and not (self._policy.widens or (p.requires_grad and self.training))
+                    if stays and not (may_change and id(p) in exemptions.needs_float32):
+                        self._decided.pop(p, None)
+                        self._frozen[p] = True
+                        self.take_any_operands(p, is_watched=id(p) not in exemptions.shared)
                     elif id(p) not in exemptions.shared:
                         dtype = exemptions.dtype_of(p) if may_change else p.dtype
                         self._convert(p, module, dtype, storages[p.untyped_storage().data_ptr()] > 1)
+                    else:
+                        self._frozen.pop(p, None)
                 if dtypes != [p.dtype for p in fresh]:
                     _flatten(module)
-            for name, p in frozen:
-                self._frozen[p] = True
-                if self._policy.half_weights or self._given:  # beside float32 weights, it must bear float32 inputs
-                    self._given.setdefault(p, _Given(p.dtype, None))
-                    p.__class__, vars(p)[true_weights.NAME], vars(p)[STORE] = LoadedWeight, name, self
+
+    def watch_writes(self, model: nn.Module) -> None:
+        """Treat its half weights as frozen ones, which become float32 when a write needs that."""
+        for p in model.parameters():
+            if type(p) is nn.Parameter and p.dtype in HALF:
+                self.take_any_operands(p)
+
+    def take_any_operands(self, p: Tensor, is_watched: bool = True) -> None:
+        """A weight that shares its memory is not watched for writes, since widening it would untie it."""
+        self._given.setdefault(p, _ONLY_CLASS)
+        p.__class__ = LoadedWeight
+        if is_watched:
+            vars(p)[STORE] = self
 
     def _convert(self, p: Tensor, module: nn.Module, dtype: torch.dtype, shares_storage: bool) -> None:
         self._decided[p], policy = self._frozen.pop(p, True), self._policy
@@ -114,16 +163,23 @@ class Weights(store.Store):
                 p.data = p.data.clone()
             return
         follows = hasattr(module, "running_var") and (dtype is torch.float32 or not policy.float32_norms)
-        for buffer in self._given.setdefault(p, _Given(p.dtype, weakref.ref(module) if follows else None)).buffers:
+        if self._given.get(p, _ONLY_CLASS) is _ONLY_CLASS:
+            self._given[p] = _Given(p.dtype, weakref.ref(module) if follows else None)
+        for buffer in self._given[p].buffers:
             buffer.data = buffer.to(dtype)
         if dtype is torch.float32:
             true_weights.give_back(p, true_copy(p))
             return
         value = None if p.dtype is dtype else true_copy(p) if p.dtype in HALF or shares_storage else p.data
+        if loaded_weights.has_views(p):
+            value = true_copy(p) if value is None else value
+            loaded_weights.release_views(p, value)
+        self.may_be_packed = True
         vars(p)[STORE], p.__class__ = self, ApexWeight if policy.shows_half else TrueWeight
         if value is not None:
             value = value if layouts.is_dense(value) else value.clone()
-            true_weights.set_dtype(p, torch.empty_like(value, dtype=dtype))
+        if value is not None and (p.dtype, p.stride()) != (dtype, value.stride()):
+            store.set_dtype(p, torch.empty_like(value, dtype=dtype))
         if policy.master_weights or self.stochastic:  # a weight keeps its digits until it trains
             store.give_masters([p])
         if value is not None:
@@ -155,19 +211,30 @@ class Weights(store.Store):
 
         Return those that are to lose their masters if the step is taken.
         """
+        half = [p for p in params if p.dtype in HALF and p.grad is not None]
+        for p in half:
+            # It has thawed, or has been given half data, since the batch began.
+            if is_ordinary(p) and (p in self._frozen or p in self._decided):
+                self._decided.pop(p, None)
+                with unobserved():
+                    true_weights.give_back(p, true_copy(p))
         if self.stochastic:
-            return [p for p in params if master_of(p) is not None and p.grad is not None]
-        if self._policy.half_weights and self._policy.master_weights:
-            store.give_masters([p for p in params if p.grad is not None])
+            return [p for p in half if master_of(p) is not None]
+        if self._policy.master_weights and self._policy.compute_dtype is not torch.float32:
+            store.give_masters(half)
         return []
 
     def reload(self, root: nn.Module, saved: dict[str, Any]) -> None:
         """For a model that loaded these weights while it still had the 16 bits that it came in."""
-        widened = [p for p, given in self._given.items() if given.dtype in HALF and type(p) is not LoadedWeight]
+        widened = [p for p, given in self._given.items() if given.dtype in HALF]
         wanted = {id(tensor) for p in widened for tensor in (p, *self._given[p].buffers)}
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-            if id(tensor) in wanted and name in saved and saved[name].shape == tensor.shape:
+            if name not in saved or saved[name].shape != tensor.shape:
+                continue
+            if id(tensor) in wanted:
                 store.write(tensor, saved[name].float())
+            elif self.training and type(tensor) is LoadedWeight and saved[name].dtype is not tensor.dtype:
+                tensor.detach().copy_(saved[name])  # which widens the weight if it has to
 
     def give_back(self, roots: list[nn.Module], strays: bool = False) -> None:
         """The models' parameters, and with `strays` also those that have left their model since.
@@ -191,34 +258,11 @@ class Weights(store.Store):
                     buffer.data = buffer.to(p.dtype)
         for one in (*roots, *own.values()):
             self._decided.pop(one, None)
+            self._frozen.pop(one, None)
         for root in roots:
             shards.restore(root)
         for layer in recurrent:
             _flatten(layer)
-
-    @contextmanager
-    def shown_in_float32(self, params: list[Tensor]) -> Iterator[None]:
-        """For an optimizer's own code: float32 weights and gradients, wherever its half parameters come from."""
-        with ExitStack() as stack:
-            half = [p for p in params if store.stored_dtype(p) in HALF]
-            for p in half:
-                store.widen_grad(p)
-                if type(p) in (Tensor, nn.Parameter, ApexWeight, LoadedWeight):
-                    stack.callback(_show_as, p, type(p), STORE in vars(p))
-                    vars(p).setdefault(STORE, self)
-                    p.__class__ = TrueWeight
-            for one in store.stores_of(half):
-                stack.callback(one.close, half)
-                stack.enter_context(one.one_at_a_time())
-            yield
-
-
-def _show_as(p: Tensor, kind: type[Tensor], has_store: bool) -> None:
-    if not issubclass(kind, TrueWeight):
-        vars(p)[STORE].let_go(p)
-    p.__class__ = kind
-    if not has_store:
-        del vars(p)[STORE]
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Role(Enum):
     REPLICATE = auto()
     DIFFERENTIATE = auto()
     WRITE = auto()  # in place
+    ARITHMETIC = auto()  # what a weight average is made of
     READ = auto()  # everything else
 
 
@@ -52,6 +53,8 @@ _NAMES = {
     Role.SET_GRAD: "grad=",
     Role.REPLICATE: "get_device",  # the last that DataParallel asks, before it copies the weights in C++
     Role.WRITE: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__ __ifloordiv__",
+    Role.ARITHMETIC: """add sub mul div lerp addcmul addcdiv __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
+        __truediv__ _foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_lerp""",
     Role.READ: "real",
 }
 _ACCESSORS = ("__get__", "__set__", "__delete__")

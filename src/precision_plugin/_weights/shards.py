@@ -1,8 +1,10 @@
 """Half weights under FSDP2.
 
-The float32 shards are the masters, and FSDP2 is told to gather them in half precision. Under stochastic rounding
-the shards that train are bfloat16 themselves. FSDP2 gives all weights of one `fully_shard` call one dtype, so
-normalisation layers are half too, and a call that covers a module of `keep_float32` is left alone.
+The float32 shards are the masters, and FSDP2 is told to gather them in half precision. Shards that came in 16 bits
+become float32 once they train. Under stochastic rounding the shards that train are bfloat16 themselves.
+
+FSDP2 gives all weights of one `fully_shard` call one dtype, so normalisation layers are half too, and a call that
+covers a module of `keep_float32` is gathered in float32.
 """
 
 import weakref
@@ -13,6 +15,7 @@ from torch import nn
 
 from precision_plugin._policy import Policy
 from precision_plugin._shims.fsdp import Unit, units
+from precision_plugin._trees import HALF
 from precision_plugin._weights.exemptions import Exemptions
 
 _given: "weakref.WeakKeyDictionary[Any, tuple[Any, list[int]]]" = weakref.WeakKeyDictionary()
@@ -21,6 +24,15 @@ _given: "weakref.WeakKeyDictionary[Any, tuple[Any, list[int]]]" = weakref.WeakKe
 def owners(root: nn.Module) -> set[nn.Module]:
     """The modules whose parameters FSDP2 swaps in and out."""
     return {owner for unit in units(root) for owner in unit.owners}
+
+
+def widen_trained(root: nn.Module) -> None:
+    """The shards that came in 16 bits. Those that we round at random ourselves stay."""
+    for unit in units(root):
+        rounded = _given[unit.key][1] if unit.key in _given else []
+        half = [place for place, p in enumerate(unit.params) if p.dtype in HALF and p.requires_grad]
+        if places := [place for place in half if place not in rounded]:
+            unit.change(unit.dtypes, dict.fromkeys(places, torch.float32))
 
 
 def convert(root: nn.Module, policy: Policy, exemptions: Exemptions, training: bool) -> None:

@@ -44,7 +44,8 @@ class Store:
     def __init__(self, stochastic: bool) -> None:
         self.lock = threading.RLock()
         self.stochastic = stochastic  # a weight that trains has no master, and is rounded at random
-        self.steps = 0  # of the run, under stochastic rounding: the random bits follow from it
+        # Under stochastic rounding, the random bits follow from the run's steps and the backwards since the last one.
+        self.steps = self.backwards = 0
         self._open: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._latest: dict[int, list[Tensor]] = {}  # by thread, within `one_at_a_time`
 
@@ -87,7 +88,7 @@ class Store:
     def _split(self, p: Tensor, value: Tensor) -> None:
         for part, weight, master in _pieces(value, p.data, fitted_master(p)):
             if self.stochastic and master is None:  # what has only been read stays as it is
-                part.copy_(noise.written_at_random(part, self.steps))
+                part.copy_(noise.written_at_random(part, self.steps, self.backwards))
             split(part, weight, master)
 
     @contextmanager
@@ -145,6 +146,16 @@ def closed(params: list[Tensor]) -> Iterator[None]:
 def stored_dtype(p: Tensor) -> torch.dtype:
     with as_stored():
         return p.dtype
+
+
+def set_dtype(p: Tensor, value: Tensor) -> None:
+    """Give a parameter data of another dtype. DDP must be set up afterwards, as this replaces its accumulator."""
+    with as_stored():
+        grad, p.grad = p.grad, None
+        p.data = value
+        if p.grad_dtype is not p.dtype or grad is not None:
+            p.grad_dtype = None  # once set, it no longer follows the dtype, and torch cannot unset it
+        p.grad = grad
 
 
 def open_value(p: Tensor) -> Tensor | None:

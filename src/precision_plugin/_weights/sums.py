@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin._shims.autograd import in_backward
-from precision_plugin._shims.tensors import unobserved, version
+from precision_plugin._shims.tensors import is_view, unobserved, version
 
 _USES = "_amp_uses"  # on the weight, where a backward finds it from any thread
 FEW = 8  # so many terms lose about one bit when they are summed in half precision
@@ -63,8 +63,9 @@ def _source(weight: Tensor) -> Tensor:
     if uses.count <= FEW:
         return weight
     if in_backward() and weight.is_leaf and (grad := weight.grad) is not None:  # no other thread may touch `.grad`
-        # Each reentrant checkpoint runs a backward of its own, which adds to `.grad` itself.
-        if uses.additions not in (None, version(grad)):
+        # Each reentrant checkpoint runs a backward of its own, which adds to `.grad` itself. A view of DDP's bucket
+        # must stay one, and its version counts the additions to all of that bucket.
+        if uses.additions not in (None, version(grad)) and not is_view(grad):
             weight.grad_dtype = None
             weight.grad = grad.float()
         uses.additions = version(grad)

@@ -5,11 +5,13 @@ stored tensor, which is the point of half weights. Everything else is given the 
 The parameter itself never changes, so it keeps its identity, its attributes and DDP's hooks.
 """
 
+import copy
 import re
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,16 +33,38 @@ from precision_plugin._shims.tensors import (
     with_version_of,
 )
 from precision_plugin._trees import HALF, cast, mapped, tensors_in, widened
-from precision_plugin._weights import sums
+from precision_plugin._weights import loaded_weights, sums
+from precision_plugin._weights.loaded_weights import Loaded
 from precision_plugin._weights.roles import Role, name_of, role_of
-from precision_plugin._weights.store import STORE, VALUE, StoredParameter, open_value, true_copy
+from precision_plugin._weights.store import (
+    STORE,
+    VALUE,
+    Store,
+    StoredParameter,
+    open_value,
+    set_dtype,
+    stored_dtype,
+    stores_of,
+    true_copy,
+    widen_grad,
+)
 
 Function = Callable[..., Any]
-NAME = "_amp_name"  # the attribute that holds a weight's name, for warnings
 _NAMES_A_HALF_DTYPE = re.compile(
     r"\b(half|b?float16)|(Half|BFloat16)Tensor|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal", re.I
 )
-_saving: ContextVar[tuple[bool, dict[int, Tensor]] | None] = ContextVar("saving", default=None)
+
+
+@dataclass
+class Saving:
+    """One `state_dict` for a checkpoint."""
+
+    compact: bool
+    copies: dict[int, Tensor] = field(default_factory=dict)  # by the id of their weight
+    as_loaded: list[Tensor] = field(default_factory=list)  # the entries of weights that came in 16 bits, and still are
+
+
+_saving: ContextVar[Saving | None] = ContextVar("saving", default=None)
 
 
 class _Intercepted(MakesPlainParameters):
@@ -90,8 +114,24 @@ class ApexWeight(TrueWeight):
     """Its `dtype` is the stored one, as programs written for apex expect."""
 
 
-class LoadedWeight(_Weight):
-    """A frozen weight that came in half precision, and is all that it seems. It only bears float32 operands."""
+class LoadedWeight(Loaded, _Weight):
+    """A weight that came in 16 bits, or was cast to them. It is all that it seems, and takes operands of any dtype."""
+
+
+class _LoadedView(Loaded, _Intercepted, Tensor):
+    """Of a LoadedWeight. Its copies and pickles are plain tensors."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        with as_stored():
+            return copy.deepcopy(self.data, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with as_stored():
+            return self.data.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with as_stored():
+            return repr(self.data)
 
 
 class _View(_Intercepted, Tensor):
@@ -103,16 +143,16 @@ class _View(_Intercepted, Tensor):
         return self.detach().clone()
 
 
-_OURS = {TrueWeight, ApexWeight, LoadedWeight, _View}
+_OURS = {TrueWeight, ApexWeight, LoadedWeight, _View, _LoadedView}
 allow_foreach(TrueWeight)
 
 
 @contextmanager
-def being_saved(compact: bool) -> Iterator[None]:
+def being_saved(compact: bool) -> Iterator[Saving]:
     """In here a `state_dict` makes its float32 copies on the host. If `compact`, it makes none that add no digits."""
-    token = _saving.set((compact, {}))
+    token = _saving.set(saving := Saving(compact))
     try:
-        yield
+        yield saving
     finally:
         _saving.reset(token)
 
@@ -131,6 +171,12 @@ def _retried_in_one_dtype(role: Role, call: Function, args: Any, kwargs: Any) ->
             raise
     dtype = tensors[0].dtype if role is Role.WRITE else torch.float32
     return call(*cast((args, kwargs), dtype, (torch.float32, *HALF)))
+
+
+def _in_float32(call: Function, args: Any, kwargs: Any) -> Any:
+    """A half `out` gets the result rounded."""
+    result, out = call(*widened((args, kwargs))), kwargs.get("out")
+    return out.resize_(result.shape).copy_(result) if isinstance(out, Tensor) and out.dtype in HALF else result
 
 
 def _close(weights: list[Tensor]) -> None:
@@ -162,9 +208,14 @@ def _uncompiled(role: Role, function: Function, types: Any, args: Any, kwargs: A
     if role is Role.DIFFERENTIATE:
         return _differentiate(*args, **kwargs)
     with as_stored():
+        if role is Role.WRITE or "out" in kwargs:
+            if isinstance(target := loaded_weights.written(role, function, args, kwargs), Tensor):
+                return loaded_weights.write(target, partial(_uncompiled, role, function, types), args, kwargs)
+            if target is not None and role is Role.WRITE:
+                return loaded_weights.write_each(function, args, kwargs)
+        elif role is Role.SET_DATA and isinstance(args[0], LoadedWeight):
+            loaded_weights.note_new_data(*args)
         weights: list[Tensor] = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, TrueWeight | _View)]
-        if role is Role.WRITE:
-            _warn_of_lost_update(*tensors_in(*args, *kwargs.values()))
         if not weights:
             return _with_loaded(role, call, args, kwargs)
         usable = all([isinstance(_root(weight), TrueWeight) for weight in weights])  # a view may outlast its run
@@ -209,7 +260,7 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
     if role is Role.SET_DATA and is_subject and isinstance(first, TrueWeight):
         return None if args[1] is first else _set_data(first, args[1])
     if role is Role.DETACH and (saving := _saving.get()) and first is _root(first):
-        return _for_saving(first, *saving)
+        return _for_saving(first, saving)
     if role is Role.REPLICATE:
         _root(first)._amp_store.close()
         return call(args, kwargs)
@@ -240,14 +291,14 @@ def _without_opening(role: Role, call: Function, weights: list[Tensor], args: An
     return NotImplemented
 
 
-def _for_saving(weight: Tensor, compact: bool, copies: dict[int, Tensor]) -> Any:
-    if compact and master_of(weight) is None and open_value(weight) is None:
+def _for_saving(weight: Tensor, saving: Saving) -> Any:
+    if saving.compact and master_of(weight) is None and open_value(weight) is None:
         return weight.data
     if weight.is_cpu:  # opened, it takes less than a copy
         return NotImplemented
-    if id(weight) not in copies:  # a tied weight comes more than once
-        copies[id(weight)] = true_copy(weight, torch.device("cpu"))
-    return copies[id(weight)]
+    if id(weight) not in saving.copies:  # a tied weight comes more than once
+        saving.copies[id(weight)] = true_copy(weight, torch.device("cpu"))
+    return saving.copies[id(weight)]
 
 
 def _blank(tensor: Tensor) -> Tensor:
@@ -275,8 +326,9 @@ def _with_true(role: Role, call: Function, weights: list[Tensor], args: Any, kwa
     values = {id(weight): _true(weight, root, roots) for weight, root in zip(weights, roots, strict=True)}
     args, kwargs = mapped((args, kwargs), lambda t: values.get(id(t), t))
     if role in (Role.PRODUCT, Role.RECURRENT):
-        args, kwargs = widened((args, kwargs))
-    result = _retried_in_one_dtype(role, call, args, kwargs)
+        result = _in_float32(call, args, kwargs)
+    else:
+        result = _retried_in_one_dtype(role, call, args, kwargs)
     for weight in weights:
         value = values[id(weight)]
         is_written = role is Role.WRITE and isinstance(weight, TrueWeight) and args and value is args[0]
@@ -313,18 +365,10 @@ def _set_data(weight: Any, value: Tensor) -> None:
         weight._amp_store.hold(weight, value)
 
 
-def set_dtype(p: Tensor, value: Tensor) -> None:
-    """Give a parameter data of another dtype. DDP must be set up afterwards, as this replaces its accumulator."""
-    with as_stored():
-        grad, p.grad = p.grad, None
-        p.data = value
-        if p.grad_dtype is not p.dtype or grad is not None:
-            p.grad_dtype = None  # once set, it no longer follows the dtype, and torch cannot unset it
-        p.grad = grad
-
-
 def give_back(p: Tensor, value: Tensor) -> None:
     """Make it a plain parameter with this data."""
+    with as_stored():
+        loaded_weights.release_views(p, None if value.dtype is p.dtype else value)
     set_dtype(p, value)
     p.__class__ = nn.Parameter if isinstance(p, _Weight) else type(p)
     if STORE in vars(p):
@@ -337,22 +381,49 @@ def give_back(p: Tensor, value: Tensor) -> None:
         p.grad = grad.to(p.dtype)
 
 
+@contextmanager
+def shown_in_float32(params: list[Tensor], own_store: Store) -> Iterator[None]:
+    """Float32 weights and gradients, wherever the half parameters come from. Those that have no store get this one."""
+    with ExitStack() as stack:
+        half = [p for p in params if stored_dtype(p) in HALF]
+        for p in half:
+            widen_grad(p)
+            if type(p) in (Tensor, nn.Parameter, ApexWeight, LoadedWeight):
+                stack.callback(_show_as, p, type(p), STORE in vars(p))
+                vars(p).setdefault(STORE, own_store)
+                p.__class__ = TrueWeight
+        for one in stores_of(half):
+            stack.callback(one.close, half)
+            stack.enter_context(one.one_at_a_time())
+        yield
+
+
+def _show_as(p: Tensor, kind: type[Tensor], has_store: bool) -> None:
+    if not issubclass(kind, TrueWeight):
+        vars(p)[STORE].let_go(p)
+    p.__class__ = kind
+    if not has_store:
+        del vars(p)[STORE]
+
+
 def _with_loaded(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
-    if (first := next((t for t in tensors_in(args, kwargs) if isinstance(t, LoadedWeight)), None)) is None:
-        return call(args, kwargs)  # another thread has just ended the run
+    first: Any = next((t for t in tensors_in(args, kwargs) if isinstance(t, Loaded)), None)
+    if first is None:  # a write has widened it, or another thread has just ended the run
+        return call(args, kwargs)
     autocast = torch.is_autocast_enabled(first.device.type)
-    if role is Role.PRODUCT and not autocast and not callers.is_compiler():
-        return call(*widened((args, kwargs)))
-    if role is Role.EMBEDDING and not _under_autocast(first) and not callers.is_compiler():
+    is_weight = isinstance(first, LoadedWeight)  # a view is mostly for the user's own kernels, which expect its dtype
+    if role is Role.PRODUCT and is_weight and not autocast and not callers.is_compiler():
+        return _in_float32(call, args, kwargs)
+    if role is Role.EMBEDDING and is_weight and not _under_autocast(first) and not callers.is_compiler():
         return call(args, kwargs).float()  # autocast cannot mix the two half dtypes
-    return _retried_in_one_dtype(role, call, args, kwargs)
-
-
-def _warn_of_lost_update(written: Tensor, *operands: Tensor) -> None:
-    is_finer = any(t.dtype is torch.float32 or isinstance(t, TrueWeight) for t in operands)
-    if isinstance(written, LoadedWeight) and is_finer and (name := vars(written).pop(NAME, None)) is not None:
-        text = "is frozen and came in 16 bits, so small updates are lost. Load its module in float32."
-        warnings.warn(f"precision-plugin: a weight of module {name!r} {text}", RuntimeWarning, stacklevel=2)
+    if role is Role.ARITHMETIC and loaded_weights.has_no_half_activation(args, kwargs) and not callers.is_compiler():
+        return call(*widened((args, kwargs)))
+    result = _retried_in_one_dtype(role, call, args, kwargs)
+    if role is Role.DETACH and (saving := _saving.get()):
+        saving.as_loaded += [result] if result.dtype in HALF else []
+    elif role in (Role.DETACH, Role.VIEW) and loaded_weights.is_watched(first) and not callers.is_compiler():
+        loaded_weights.watch_views(result, first, _LoadedView)
+    return result
 
 
 def _differentiate(outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any) -> Any:
@@ -381,16 +452,16 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
     """What Dynamo follows. A graph cannot open a weight, so it joins a copy, and leaves writes to `_eager`."""
     role = _traced_role(function)
     with as_stored():
-        ours = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, (_Weight, _View))]
+        ours: list[Any] = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, _Intercepted)]
         weights = [t for t in ours if isinstance(t, TrueWeight)]
         if role == "IDENTITY":
             return function(*args, **kwargs)
-        writes = role == "WRITE" and any([isinstance(t, (_Weight, _View)) for t in tensors_in(args[:1])])
+        writes = role == "WRITE" and any([isinstance(t, _Intercepted) for t in tensors_in(args[:1])])
         # The copy that a graph joins would take the write. A transpose is mostly for a product, and stays in the graph.
         is_fixed = torch.is_grad_enabled() and ours[0].requires_grad
         may_write = role == "DETACH" and (function is not Tensor.detach or not torch.is_grad_enabled())
         may_write = may_write or (role == "VIEW" and len(weights) > 0 and not is_fixed and not _is_transpose(function))
-        is_view = any([isinstance(t, _View) for t in ours])
+        is_view = any([isinstance(t, (_View, _LoadedView)) for t in ours])
         if not (writes or may_write or is_view or role in ("SET_DATA", "SET_GRAD", "DIFFERENTIATE")):
             shows_half = not weights or isinstance(weights[0], ApexWeight)
             if role == "DTYPE":

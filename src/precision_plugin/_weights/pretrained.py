@@ -1,0 +1,55 @@
+"""Keeps transformers from rounding a fine-tune when it loads what `save_pretrained` has written.
+
+`save_pretrained` records the dtype of a model's first parameter, and `from_pretrained` casts all weights to that. So if
+any weight has float32's digits, the first one is saved in float32 too, even if it is a frozen 16-bit embedding.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin._shims import methods
+from precision_plugin._shims.tensors import is_sharded
+from precision_plugin._trees import HALF
+from precision_plugin._weights.store import Store, true_copy
+from precision_plugin._weights.true_weights import LoadedWeight, TrueWeight, shown_in_float32
+
+SAVE = "save_pretrained"
+
+
+def models_in(root: nn.Module) -> list[nn.Module]:
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return [] if kind is None else [module for module in root.modules() if isinstance(module, kind)]
+
+
+def _has_more_digits(p: Tensor, dtype: torch.dtype) -> bool:
+    if is_sharded(p) or not (isinstance(p, TrueWeight) or p.dtype is torch.float32):
+        return False
+    value = true_copy(p)
+    return not torch.equal(value.to(dtype), value)
+
+
+def _misleading_weight(model: nn.Module) -> Tensor | None:
+    """The model's first parameter, if its dtype would round the others."""
+    params = [p for p in model.parameters() if p.is_floating_point() and not p.is_meta]
+    if not params or params[0].dtype not in HALF:
+        return None
+    first = params[0]
+    is_plain = type(first) is nn.Parameter or isinstance(first, LoadedWeight | TrueWeight)
+    return first if is_plain and any(_has_more_digits(p, first.dtype) for p in params) else None
+
+
+def save_unrounded(model: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Surrounds `save_pretrained`."""
+    first = _misleading_weight(model)
+    with shown_in_float32([] if first is None else [first], Store(stochastic=False)):
+        return save(*args, **kwargs)
+
+
+def keep_safe_after_the_run(model: nn.Module) -> None:
+    """The run may have left it with two dtypes. Its copies and pickles have the plain method."""
+    if _misleading_weight(model) is not None:
+        methods.wrap(model, SAVE, save_unrounded)
