@@ -1,6 +1,6 @@
 """Whole training batches in a Trainer, with AdamW, beside float32 and Lightning's own plugins.
 
-    python benchmarks/batches.py [MODEL ...] [--rounds 3]
+    python benchmarks/batches.py [MODEL ...] [--rounds 3] [--brief]
 
 Contenders take turns, one short fit each per round. A batch lasts from its start to the next one's. Only the last rows
 clip, since Lightning's float16 plugin refuses that beside a fused optimizer. "host" is "tiny" with torch's own half
@@ -58,11 +58,14 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "host": functools.partial(language_model, 24, 16, 64, 2, 8),
     "transformer": functools.partial(language_model, 4, 256, 1024, 4, 128),
     "convnet": functools.partial(resnet, 32, 64, depths=[1, 1, 1], hidden_sizes=[32, 64, 128], layer_type="basic"),
+    "toy-resnet": functools.partial(resnet, 2, 32, depths=[1, 1], hidden_sizes=[32, 64]),  # these two rehearse the next
+    "toy-gpt2": functools.partial(language_model, 1, 64, 256, 2, 16),
     "resnet50": functools.partial(resnet, 128, 224),
     "gpt2": functools.partial(language_model, 12, 768, 50304, 16, 1024),
     "gpt2-large": functools.partial(language_model, 36, 1280, 50304, 4, 1024),
 }
-LARGE = ("resnet50", "gpt2", "gpt2-large")
+ON_CPU = ["readme", "tiny", "host", "transformer", "convnet"]
+ON_GPU = ["readme", "tiny", "transformer", "convnet", "resnet50", "gpt2", "gpt2-large"]
 
 
 class Contender(NamedTuple):
@@ -90,6 +93,7 @@ CONTENDERS = {
     "clipped": ours("bf16-true", 1.0, **SMALLEST),
     "clipped, step in backward": ours("bf16-true", 1.0, **SMALLEST, step_in_backward=True),
 }
+BRIEF = [name for name in CONTENDERS if name in ("float32", "ours bf16-true") or "mixed" in name]
 
 
 class Module(pl.LightningModule):
@@ -134,14 +138,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", help=", ".join(MODELS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--brief", action="store_true", help="only the mixed precisions, float32 and our bf16-true")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(MODELS):
         parser.error(f"unknown model {unknown.pop()!r}; choose from {', '.join(MODELS)}")
     transformers.logging.set_verbosity_error()
     print(measuring.hardware(), end="\n\n")
-    for model in arguments.models or [model for model in MODELS if model not in (["host"] if GPU else LARGE)]:
+    for model in arguments.models or (ON_GPU if GPU else ON_CPU):
         times, peaks = defaultdict(list), {}
-        for name in list(CONTENDERS) * arguments.rounds:
+        for name in (BRIEF if arguments.brief else list(CONTENDERS)) * arguments.rounds:
             with measuring.torchs_half_products() if model == "host" else contextlib.nullcontext():
                 found, peaks[name] = fit(MODELS[model], CONTENDERS[name])
             times[name] += found

@@ -5,7 +5,7 @@
 
 Both are counted in a Trainer, under Lightning's plugin and under ours, in `bf16-mixed`. The models are built from their
 configurations, narrower and shallower than usual. Only on `cuda` is the peer CUDA's autocast, which saves more than
-the CPU's.
+the CPU's. Attention has no dropout, so that the simulated device fuses it as a GPU does.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def on_images(model: nn.Module) -> Workload:
 
 
 def gpt2() -> Workload:
-    return on_text(transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=2048, **SIZES)))
+    return on_text(transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=2048, attn_pdrop=0.0, **SIZES)))
 
 
 def llama(attention: str = "sdpa") -> Workload:
@@ -99,6 +99,17 @@ MODELS: dict[str, Callable[[], Workload]] = {
 }
 
 
+# torch counts a GPU's fused attention, but not the CPU's, which the simulated device runs.
+FORMULAS = flop_registry | {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
+        torch.ops.aten._scaled_dot_product_flash_attention
+    ],
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: flop_registry[
+        torch.ops.aten._scaled_dot_product_flash_attention_backward
+    ],
+}
+
+
 class Arithmetic(TorchDispatchMode):
     """Adds that of each product in 16 bits to a counter."""
 
@@ -108,7 +119,7 @@ class Arithmetic(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        formula = flop_registry.get(operator.overloadpacket)
+        formula = FORMULAS.get(operator.overloadpacket)
         if formula is not None and args[0].dtype is torch.bfloat16:
             self._counts[self._name] += formula(*args, **(kwargs or {}), out_val=result)
         return result

@@ -17,6 +17,9 @@ pytestmark = [
 ]
 
 
+LOGS = ["batches.log", "main.log", "self-check.log", "step.log"]
+
+
 def gpu_check(*arguments, root=ROOT, **environment):
     command = [root / "scripts/gpu-check", "out", *arguments]
     environment = {**os.environ, "PYTHON": sys.executable, **environment}
@@ -39,22 +42,32 @@ def copy(tmp_path):
     return tmp_path / "copy"
 
 
-def test_the_first_stages_and_the_ranks_cover_both_back_ends():
-    status, output = rehearse("main", "step", "ranks")
-    assert status == 0 and output.count("on the simulated device") == 6, output
-    step, ranks = Path("out/step.log").read_text(), Path("out/ranks.log").read_text()
+def test_the_default_command_builds_and_gives_what_matters_most():
+    status, output = gpu_check("--simulated")
+    assert status == 0 and output.count(", on the simulated device") == 8, output
+    assert sorted(os.listdir("out")) in (LOGS, sorted([*LOGS, "build.log"]))  # a build that is up to date is kept
+    step, batches = Path("out/step.log").read_text(), Path("out/batches.log").read_text()
     assert all(f"{name}: AdamW takes" in step for name in ("native-cuda", "ours, torch", "torch's fused"))
+    assert all(batches.count(f"| {name} |") == 2 for name in ("Lightning bf16-mixed, fused", "ours bf16-mixed"))
+
+
+def test_the_ranks_cover_both_back_ends():
+    status, output = rehearse("ranks")
+    assert status == 0, output
+    ranks = Path("out/ranks.log").read_text()
     assert all(f"{name}, 16-mixed, {end}" in ranks for name in ("DDP", "FSDP2") for end in ("native-cuda", "torch"))
 
 
-def test_each_stage_fits_8_minutes_and_names_files_that_exist():
+def test_each_part_fits_9_minutes_and_all_fit_25():
     script = runpy.run_path(str(ROOT / "scripts/gpu_check.py"))
-    stages = script["stages"](Path())
-    assert list(stages)[:3] == ["main", "self-check", "step"]
-    assert sum(stage.seconds for stage in list(stages.values())[:3]) <= 300
-    assert max(stage.seconds for stage in stages.values()) + script["GRACE"] < 480
+    stages, parts = script["stages"](), script["PARTS"].values()
+    assert [name for part in parts for name in part] == list(stages)
+    seconds = [script["BUILD"] + sum(stages[name].seconds for name in part) + script["GRACE"] for part in parts]
+    assert max(seconds) <= 9 * 60 and sum(seconds) <= 25 * 60
     files = [word.split("=")[-1] for stage in stages.values() for word in stage.command if word.endswith(".py")]
     assert files and [name for name in files if not (ROOT / name).exists()] == []
+    status, output = rehearse("first", "second")
+    assert status == 2 and "more than 9 minutes" in output
 
 
 def test_a_time_out_keeps_pytests_report(copy):

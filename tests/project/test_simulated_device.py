@@ -94,3 +94,22 @@ def test_a_failure_warns_once_with_its_cause_and_falls_back(monkeypatch, new_bac
 def test_half_weights_race_with_nothing_when_ddp_is_built_on_another_stream(tmp_path):
     code, log = launch("ddp_streams.py", tmp_path, device={})
     assert code == 0, log
+
+
+@pytest.mark.parametrize("mask", [None, "causal", "boolean"])
+def test_attention_saves_no_matrix_of_scores(mask):
+    inputs, saved = [torch.randn(2, 2, 256, 8, requires_grad=True) for _ in range(3)], []
+
+    def gradients(device):
+        allowed = torch.arange(256, device=device)[None] < 200 if mask == "boolean" else None
+        parts = [part.to(device) for part in inputs]
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one: saved.append(one.numel()) or one.detach(), lambda one: one
+        ):
+            result = torch.nn.functional.scaled_dot_product_attention(*parts, allowed, is_causal=mask == "causal")
+        return torch.autograd.grad(result.square().sum(), inputs)
+
+    found = gradients("cuda")
+    assert max(saved) == inputs[0].numel()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        torch.testing.assert_close(found, gradients("cpu"), atol=1e-4, rtol=1e-4)

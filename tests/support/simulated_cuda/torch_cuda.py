@@ -2,18 +2,29 @@
 
 import contextlib
 import ctypes
+import time
 import types
 
 import torch
 from torch.nn import functional
 
 # No such GPU exists. NVRTC does not know it, so the package compiles to PTX, as for any GPU newer than NVRTC.
-PROPERTIES = types.SimpleNamespace(name="simulated device", major=9, minor=9)
+PROPERTIES = types.SimpleNamespace(
+    name="simulated device", major=9, minor=9, total_memory=2**34, multi_processor_count=1
+)
 
 
 class Event(torch.Event):
     def __new__(cls, **options):
         return super().__new__(cls, "cuda")
+
+    def record(self, stream=None):
+        self.moment = time.perf_counter()
+        super().record(stream)
+
+    def elapsed_time(self, later):
+        """By the host's clock, so that the benchmarks can be rehearsed. It says nothing about a GPU."""
+        return 1e3 * (later.moment - self.moment)
 
 
 class Stream(torch.Stream):
@@ -165,6 +176,24 @@ def _widening_addmm(bias, left, right, out_dtype, *, out, **factors):
     return torch.addmm(bias.to(out_dtype), left.to(out_dtype), right.to(out_dtype), out=out, **factors)
 
 
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """Fused, by the CPU's flash attention, so that no matrix of scores is saved. That kernel has no dropout."""
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    fits = all(part.ndim == 4 and part.stride(3) == 1 and part.numel() for part in (query, key, value))
+    fits = (
+        fits
+        and query.shape[::3] == key.shape[::3] == value.shape[::3]
+        and (enable_gqa or query.shape[1] == key.shape[1])
+    )
+    fits = fits and (attn_mask is None or (attn_mask.ndim in (2, 4) and not attn_mask.requires_grad))
+    if fits and not dropout_p and torch.backends.cuda.flash_sdp_enabled():
+        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    unfused = torch.ops.aten._scaled_dot_product_attention_math
+    return unfused(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
 # Operators that have no CPU kernel. Without cuDNN, a recurrent layer calls the two cells, whose last result is scratch.
 _only_on_cuda = torch.library.Library("aten", "IMPL")
 
@@ -175,6 +204,7 @@ def install(driver, operators):
     for key in ("AutogradCUDA", "CUDA"):
         _only_on_cuda.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _only_on_cuda.impl("_thnn_fused_gru_cell", _gru_cell, key)
+        _only_on_cuda.impl("scaled_dot_product_attention", _attention, key)
     _only_on_cuda.impl("addmm.dtype_out", _widening_addmm, "CUDA")
     _storages(operators)
     vars(torch.cuda.random).update(_random(generator))
