@@ -1,10 +1,11 @@
 import atexit
+import gc
 import logging
 import os
 import warnings
 
 from support import devices, simulated_cuda
-from support.harness import THIN, Host
+from support.harness import Host
 from support.sanitized import extension as sanitized
 
 import pytest
@@ -12,7 +13,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from precision_plugin._kernels import choice
-from precision_plugin._weights import exemptions
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -38,6 +38,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if fits[item]]
 
 
+def pytest_collection_finish():
+    """Accelerate and the tuner collect garbage often. Without this, each time would visit all that was imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -59,21 +65,15 @@ def _host(namespace):
     return host
 
 
-@pytest.fixture(params=["pytorch_lightning", "lightning.pytorch"])
-def host(request):
-    return _host(request.param)
-
-
 @pytest.fixture
-def one_host():
-    """For slow tests of code that the two namespaces share."""
+def host():
     return _host("pytorch_lightning")
 
 
-@pytest.fixture
-def thin_layers(monkeypatch):
-    """They run in float32, as they do for users. support/harness.py says why they do not in other tests."""
-    monkeypatch.setattr(exemptions, "THIN", THIN)
+@pytest.fixture(params=["pytorch_lightning", "lightning.pytorch"])
+def each_host(request):
+    """For the few tests of code that differs between Lightning's two namespaces."""
+    return _host(request.param)
 
 
 @pytest.fixture

@@ -54,32 +54,34 @@ def test_wrong_arguments_are_refused_with_the_fix(host, arguments, message):
         host.AmpPrecision(**arguments)
 
 
-def test_the_trainers_precision_is_taken_or_must_agree(host):
-    trainer = host.trainer(host.AmpPrecision(), precision="bf16-true")
+def test_the_trainers_precision_is_taken_or_must_agree(each_host):
+    trainer = each_host.trainer(each_host.AmpPrecision(), precision="bf16-true")
     assert (trainer.precision, trainer.scaler.get_scale()) == ("bf16-true", 1.0)
-    assert host.trainer(host.AmpPrecision(loss_scale="128.0"), precision=32).scaler.get_scale() == 128
+    assert each_host.trainer(each_host.AmpPrecision(loss_scale="128.0"), precision=32).scaler.get_scale() == 128
     with pytest.raises(ValueError, match=r"'bf16-mixed', but precision='16-mixed'.*Remove one"):
-        host.trainer(host.AmpPrecision("bf16"), precision="16-mixed")
-    strategy = host.pl.strategies.SingleDeviceStrategy(precision_plugin=host.AmpPrecision())
-    assert host.pl.Trainer(strategy=strategy, precision="bf16-mixed", **QUIET).precision == "bf16-mixed"
-    assert host.pl.Trainer(plugins=host.AmpPrecision(), precision="16-true", **QUIET).precision == "16-true"
+        each_host.trainer(each_host.AmpPrecision("bf16"), precision="16-mixed")
+    strategy = each_host.pl.strategies.SingleDeviceStrategy(precision_plugin=each_host.AmpPrecision())
+    assert each_host.pl.Trainer(strategy=strategy, precision="bf16-mixed", **QUIET).precision == "bf16-mixed"
+    assert each_host.pl.Trainer(plugins=each_host.AmpPrecision(), precision="16-true", **QUIET).precision == "16-true"
 
 
-def test_lightning_still_refuses_other_plugins(host):
+def test_lightning_still_refuses_other_plugins(each_host):
     with pytest.raises(ValueError, match="Choose one"):
-        host.trainer(host.pl.plugins.HalfPrecision(), precision="16-true")
+        each_host.trainer(each_host.pl.plugins.HalfPrecision(), precision="16-true")
 
 
 @pytest.mark.parametrize(
     ("strategy", "instead"), [("deepspeed_stage_2", "ZeroRedundancy"), ("fsdp", "FSDP2"), ("xla", "bf16-true")]
 )
-def test_unsupported_strategies_name_the_alternative(host, strategy, instead):
+def test_unsupported_strategies_name_the_alternative(each_host, strategy, instead):
     with pytest.raises(ValueError, match=instead):
-        host.trainer("16-mixed", strategy=host.pl.strategies.FSDPStrategy() if strategy == "fsdp" else strategy)
+        each_host.trainer(
+            "16-mixed", strategy=each_host.pl.strategies.FSDPStrategy() if strategy == "fsdp" else strategy
+        )
 
 
-def test_a_used_plugin_can_be_pickled(host):
-    plugin = pickle.loads(pickle.dumps(host.fit("16-mixed", host.module(overflows=[1])).plugin))
+def test_a_used_plugin_can_be_pickled(each_host):
+    plugin = pickle.loads(pickle.dumps(each_host.fit("16-mixed", each_host.module(overflows=[1])).plugin))
     assert (plugin.get_scale(), plugin.skipped_steps) == (512, 1)
 
 

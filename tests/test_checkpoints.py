@@ -98,6 +98,7 @@ def test_a_save_in_the_middle_holds_the_last_step_and_disturbs_nothing(host, pre
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.slow
 def test_a_killed_process_resumes_bit_for_bit(precision):
     def train(*arguments):
         return subprocess.run([sys.executable, WORKERS / "killed.py", precision, *arguments]).returncode
@@ -108,13 +109,13 @@ def test_a_killed_process_resumes_bit_for_bit(precision):
 
 
 @pytest.mark.cpu
-def test_files_hold_unrounded_weights_and_open_without_this_package(one_host):
+def test_files_hold_unrounded_weights_and_open_without_this_package(host):
     def on_train_epoch_end(self):
         self.trainer.save_checkpoint("full.ckpt")
         self.trainer.save_checkpoint("weights.ckpt", weights_only=True)
 
-    run = one_host.fit("bf16-true", one_host.module(optimizer=adamw, on_train_epoch_end=on_train_epoch_end))
-    assert not torch.equal(run.weights["net.0.weight"], run.weights["net.0.weight"].bfloat16().float())
+    run = host.fit("bf16-true", host.module(optimizer=adamw, on_train_epoch_end=on_train_epoch_end))
+    assert not torch.equal(run.weights["net.2.weight"], run.weights["net.2.weight"].bfloat16().float())
     code = f"""
 import sys; sys.modules["precision_plugin"] = None; sys.path.insert(0, {str(TESTS)!r})
 from support import harness
@@ -208,15 +209,36 @@ def test_damaged_state_is_named_and_changes_nothing(host, at_512, damage, messag
     assert_identical(dict(module.state_dict()), start)
 
 
-def test_the_version_1_fixture_opens(host):
+def stored_net():
+    return torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4))
+
+
+def test_the_version_1_fixture_opens(each_host):
     """Written by `16-true` with `scheduled`, after three batches of which the second overflowed."""
-    run = host.fit(
-        host.AmpPrecision("16-true"),
-        host.module(optimizer=scheduled),
+    run = each_host.fit(
+        each_host.AmpPrecision("16-true"),
+        each_host.module(stored_net, scheduled),
         3,
         FIXTURES / "version-1.ckpt",
         max_epochs=2,
     )
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
-    oracle = host.fit(None, host.module(optimizer=scheduled), batches(3, without=[1]) + batches(3))
+    oracle = each_host.fit(None, each_host.module(stored_net, scheduled), batches(3, without=[1]) + batches(3))
     assert_same_update(run.weights, oracle.weights, oracle.start, 0.01)
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("plugin", [*HALF_PRECISIONS, dict(precision="bf16-true", stochastic_rounding=True)], ids=str)
+@pytest.mark.parametrize("frozen_from", [2, 3], ids=["before the save", "after the resume"])
+def test_a_frozen_weight_whose_gradient_is_zeroed_in_place_resumes_bit_for_bit(host, plugin, frozen_from):
+    """Its momentum goes on moving it, as long as it has a gradient."""
+    methods = dict(
+        on_train_batch_start=lambda self, *_: self.net[2].requires_grad_(self.global_step < frozen_from) and None,
+        optimizer_zero_grad=lambda self, epoch, index, optimizer: optimizer.zero_grad(set_to_none=False),
+    )
+
+    def fit(epochs, path=None):
+        return host.fit(plugin, host.module(optimizer=adamw, **methods), 3, path, max_epochs=epochs)
+
+    fit(1).trainer.save_checkpoint("a.ckpt")
+    assert_identical(fit(2, "a.ckpt").weights, fit(2).weights)

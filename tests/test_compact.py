@@ -59,40 +59,40 @@ def test_the_file_is_small_and_its_weights_load_without_the_plugin(host, after_t
 @pytest.mark.both
 @pytest.mark.parametrize("plugin", [BOTH, CODED, dict(precision="16-true", state_bits=8), dict(state_bits=8)], ids=str)
 @pytest.mark.parametrize("optimizer", [adamw, sgd, FusedLion, two_parts])
-def test_it_resumes_bit_for_bit(one_host, plugin, optimizer):
+def test_it_resumes_bit_for_bit(host, plugin, optimizer):
     options = dict(optimizer=optimizer, accumulate_grad_batches=2)
-    fit(one_host, dict(plugin, compact_checkpoints=True), save="a.ckpt", **options)
+    fit(host, dict(plugin, compact_checkpoints=True), save="a.ckpt", **options)
     assert "compact_state" in load("a.ckpt")["optimizer_states"][0]
-    whole, resumed = fit(one_host, plugin, 2, **options), fit(one_host, plugin, 2, ckpt_path="a.ckpt", **options)
+    whole, resumed = fit(host, plugin, 2, **options), fit(host, plugin, 2, ckpt_path="a.ckpt", **options)
     assert_identical(resumed.weights, whole.weights)
     assert_identical(resumed.optimizer_state, whole.optimizer_state)
 
 
 @pytest.mark.parametrize("precision", [*HALF_PRECISIONS, "32-true"])
-def test_it_resumes_in_any_precision_as_a_portable_one_does(one_host, precision):
-    fit(one_host, COMPACT, save="compact.ckpt")
-    fit(one_host, BOTH, save="portable.ckpt")
-    found, expected = (fit(one_host, precision, 2, ckpt_path=f"{name}.ckpt") for name in ("compact", "portable"))
+def test_it_resumes_in_any_precision_as_a_portable_one_does(host, precision):
+    fit(host, COMPACT, save="compact.ckpt")
+    fit(host, BOTH, save="portable.ckpt")
+    found, expected = (fit(host, precision, 2, ckpt_path=f"{name}.ckpt") for name in ("compact", "portable"))
     assert_identical(found.weights, expected.weights)
 
 
-def test_a_stored_file_of_version_2_goes_on(one_host):
+def test_a_stored_file_of_version_2_goes_on(host):
     """tests/fixtures/version-2.ckpt is `fit(host, COMPACT, save=...)`."""
     path = TESTS / "fixtures/version-2.ckpt"
-    loaded, fresh = fit(one_host, BOTH, ckpt_path=path), fit(one_host, BOTH)
+    loaded, fresh = fit(host, BOTH, ckpt_path=path), fit(host, BOTH)
     loaded.assert_like(fresh, 0.1)
     for name in ("exp_avg", "exp_avg_sq"):
         found, expected = (run.optimizer_state[0][2][name].cpu() for run in (loaded, fresh))
         assert (found - expected).norm() < 0.1 * expected.norm()
 
 
-def test_it_resumes_into_another_memory_format(one_host):
+def test_it_resumes_into_another_memory_format(host):
     def net(layout):
         conv = nn.Conv2d(8, 64, 3, padding=1).to(memory_format=layout)
         return lambda: nn.Sequential(nn.Unflatten(1, (8, 1, 1)), conv, nn.Flatten(), nn.Linear(64, 4))
 
-    first = fit(one_host, COMPACT, net=net(torch.contiguous_format), save="a.ckpt")
-    second = fit(one_host, COMPACT, net=net(torch.channels_last), ckpt_path="a.ckpt")
+    first = fit(host, COMPACT, net=net(torch.contiguous_format), save="a.ckpt")
+    second = fit(host, COMPACT, net=net(torch.channels_last), ckpt_path="a.ckpt")
     assert is_coded(second.trainer.optimizers[0])
     for name in ("exp_avg", "exp_avg_sq"):  # other values are neighbours now, so they are rounded anew
         found, expected = (run.optimizer_state[0][0][name] for run in (second, first))
@@ -100,21 +100,36 @@ def test_it_resumes_into_another_memory_format(one_host):
 
 
 @pytest.mark.parametrize("optimizer", [adamw, sgd, FusedLion])
-def test_a_resume_without_the_plugin_fails_until_it_is_converted(one_host, optimizer, capsys):
-    fit(one_host, COMPACT, optimizer=optimizer, save="compact.ckpt")
-    fit(one_host, BOTH, optimizer=optimizer, save="portable.ckpt")
+def test_a_resume_without_the_plugin_fails_until_it_is_converted(host, optimizer, capsys):
+    fit(host, COMPACT, optimizer=optimizer, save="compact.ckpt")
+    fit(host, BOTH, optimizer=optimizer, save="portable.ckpt")
     with pytest.raises(KeyError, match="state"):
-        fit(one_host, None, 2, optimizer=optimizer, ckpt_path="compact.ckpt")
+        fit(host, None, 2, optimizer=optimizer, ckpt_path="compact.ckpt")
     assert main(["inspect", "compact.ckpt"]) == 0 and "format: 2, compact" in capsys.readouterr().out
     assert main(["convert", "compact.ckpt", "new/converted.ckpt"]) == 0
     found, expected = load("new/converted.ckpt"), load("portable.ckpt")
     assert found["AmpPrecision"] == expected["AmpPrecision"] and found["loops"] == expected["loops"]
     assert_identical(found["state_dict"], expected["state_dict"])
     assert_identical(found["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
-    fit(one_host, None, 2, optimizer=optimizer, ckpt_path="new/converted.ckpt")
+    fit(host, None, 2, optimizer=optimizer, ckpt_path="new/converted.ckpt")
 
 
-def test_tied_weights_are_saved_once_and_a_hook_may_set_the_rate(one_host):
+@pytest.mark.parametrize("plugin", [BOTH, CODED, dict(precision="bf16-mixed", state_bits=8)], ids=str)
+@pytest.mark.parametrize("source", ["compact.ckpt", "portable.ckpt"])
+def test_convert_leaves_a_frozen_16_bit_base_as_it_is(host, plugin, source):
+    def net():
+        """The frozen layer has the shape of the trained one."""
+        return wide_mlp().insert(3, nn.Linear(96, 96).bfloat16().requires_grad_(False))
+
+    fit(host, dict(plugin, compact_checkpoints=True), net=net, save="compact.ckpt")
+    fit(host, plugin, net=net, save="portable.ckpt")
+    assert main(["convert", source, "converted.ckpt"]) == 0
+    found = load("converted.ckpt")["state_dict"]
+    assert (found["net.2.weight"].dtype, found["net.3.weight"].dtype) == (torch.float32, torch.bfloat16)
+    assert_identical(found, load("portable.ckpt")["state_dict"])
+
+
+def test_tied_weights_are_saved_once_and_a_hook_may_set_the_rate(host):
     def tied():
         net = nn.Sequential(nn.Linear(8, 96), nn.Linear(96, 96), nn.Linear(96, 96), nn.Linear(96, 4))
         net[2].weight = net[1].weight
@@ -123,24 +138,24 @@ def test_tied_weights_are_saved_once_and_a_hook_may_set_the_rate(one_host):
     def on_load_checkpoint(self, saved):
         saved["optimizer_states"][0]["param_groups"][0]["lr"] = 0.0
 
-    (run := fit(one_host, COMPACT, net=tied)).trainer.save_checkpoint("a.ckpt")
+    (run := fit(host, COMPACT, net=tied)).trainer.save_checkpoint("a.ckpt")
     main(["convert", "a.ckpt", "b.ckpt"])
     for saved in (load(name)["state_dict"] for name in ("a.ckpt", "b.ckpt")):
         assert saved["net.1.weight"].data_ptr() == saved["net.2.weight"].data_ptr()
-    module = one_host.module(tied, adamw, on_load_checkpoint=on_load_checkpoint)
-    assert_identical(one_host.fit(COMPACT, module, 3, "a.ckpt", max_epochs=2).weights, run.weights)
+    module = host.module(tied, adamw, on_load_checkpoint=on_load_checkpoint)
+    assert_identical(host.fit(COMPACT, module, 3, "a.ckpt", max_epochs=2).weights, run.weights)
 
 
 @pytest.mark.parametrize(
     "damage", [lambda own: own.pop("moments_8bit"), lambda own: own["moments_8bit"].resize_(3, 136)]
 )
-def test_damaged_codes_are_refused_before_anything_loads(one_host, damage, capsys):
-    fit(one_host, COMPACT, save="a.ckpt")
+def test_damaged_codes_are_refused_before_anything_loads(host, damage, capsys):
+    fit(host, COMPACT, save="a.ckpt")
     damage((saved := load("a.ckpt"))["optimizer_states"][0]["compact_state"][2])
     torch.save(saved, "a.ckpt")
-    start = weights(module := one_host.module(wide_mlp, adamw))
+    start = weights(module := host.module(wide_mlp, adamw))
     with pytest.raises(ValueError, match=r"damaged: compact_state\[2\]"):
-        one_host.fit(BOTH, module, ckpt_path="a.ckpt", max_epochs=2)
+        host.fit(BOTH, module, ckpt_path="a.ckpt", max_epochs=2)
     assert_identical(weights(module), start)
     assert main(["convert", "a.ckpt", "b.ckpt"]) == main(["inspect", "a.ckpt"]) == 1 and not Path("b.ckpt").exists()
     assert capsys.readouterr().err.count("damaged") == 2
@@ -171,32 +186,30 @@ def test_under_fabric():
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_a_checkpoint_io_of_the_users_own(one_host, wrapped):
-    class Own(one_host.pl.plugins.TorchCheckpointIO):
+def test_a_checkpoint_io_of_the_users_own(host, wrapped):
+    class Own(host.pl.plugins.TorchCheckpointIO):
         def save_checkpoint(self, saved, path, storage_options=None):
             super().save_checkpoint(saved, f"{path}.own")
 
-    io = one_host.pl.plugins.AsyncCheckpointIO(Own()) if wrapped else Own()
-    fit(one_host, COMPACT, save="a.ckpt", others=[io])
-    assert_identical(
-        fit(one_host, BOTH, 2, ckpt_path="a.ckpt.own", others=[io]).weights, fit(one_host, BOTH, 2).weights
-    )
+    io = host.pl.plugins.AsyncCheckpointIO(Own()) if wrapped else Own()
+    fit(host, COMPACT, save="a.ckpt", others=[io])
+    assert_identical(fit(host, BOTH, 2, ckpt_path="a.ckpt.own", others=[io]).weights, fit(host, BOTH, 2).weights)
 
 
-def test_a_path_of_another_file_system(host):
-    fit(host, COMPACT, save="memory://runs/a.ckpt")
-    assert_identical(fit(host, BOTH, 2, ckpt_path="memory://runs/a.ckpt").weights, fit(host, BOTH, 2).weights)
+def test_a_path_of_another_file_system(each_host):
+    fit(each_host, COMPACT, save="memory://runs/a.ckpt")
+    assert_identical(fit(each_host, BOTH, 2, ckpt_path="memory://runs/a.ckpt").weights, fit(each_host, BOTH, 2).weights)
     fsspec.filesystem("memory").rm("/runs", recursive=True)
 
 
 @pytest.mark.parametrize("plugin", [BOTH, CODED, "bf16-true", "16-true"], ids=str)
-def test_nothing_stays_behind_after_a_save(one_host, plugin):
+def test_nothing_stays_behind_after_a_save(host, plugin):
     def on_train_end(self):
         self.seen.append(stored_bytes())
         self.trainer.save_checkpoint("a.ckpt")
         self.seen.append(stored_bytes())
 
-    before, after = one_host.fit(plugin, one_host.module(large, adamw, on_train_end=on_train_end), 2).module.seen
+    before, after = host.fit(plugin, host.module(large, adamw, on_train_end=on_train_end), 2).module.seen
     assert after <= before
 
 
@@ -210,8 +223,8 @@ def python_bytes_at_peak(save):
         tracemalloc.stop()
 
 
-def test_the_file_is_not_built_in_memory(host):
-    ours, lightnings = (fit(host, plugin, net=large).trainer for plugin in ("bf16-true", None))
+def test_the_file_is_not_built_in_memory(each_host):
+    ours, lightnings = (fit(each_host, plugin, net=large).trainer for plugin in ("bf16-true", None))
     peaks = [python_bytes_at_peak(lambda one=one: one.save_checkpoint("a.ckpt")) for one in (ours, lightnings)]
     assert 4 * peaks[0] < os.path.getsize("a.ckpt") < peaks[1]
 
@@ -222,8 +235,8 @@ def test_nor_is_it_under_fabric():
     assert 4 * python_bytes_at_peak(lambda: host.save("a.ckpt", state)) < os.path.getsize("a.ckpt")
 
 
-def test_a_save_that_fails_leaves_the_last_good_file_and_no_other(one_host):
-    run = fit(one_host, "bf16-true", save="runs/a.ckpt")
+def test_a_save_that_fails_leaves_the_last_good_file_and_no_other(host):
+    run = fit(host, "bf16-true", save="runs/a.ckpt")
     good = Path("runs/a.ckpt").read_bytes()
     run.module.on_save_checkpoint = lambda saved: saved.update(own=lambda: None)
     with pytest.raises(Exception, match="local object"):

@@ -1,4 +1,4 @@
-"""Drawn training runs through every front end, each against float32 without the plugin and its overflowed steps.
+"""Drawn training runs through every front end, each against an unbroken float32 run without the overflowed steps.
 
 PRECISION_PLUGIN_TEST_DRAWS sets how many are drawn for each front end.
 """
@@ -8,7 +8,7 @@ import os
 from typing import NamedTuple
 
 from support.devices import DEVICE
-from support.harness import EXACT, batches, mse, overflow, weights
+from support.harness import EXACT, Wide, batches, mse, overflow, weights
 
 import pytest
 import torch
@@ -73,7 +73,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.layers, self.head = nn.ModuleList(nn.Linear(8, 8) for _ in range(3)), nn.Linear(8, 4)
+        self.layers, self.head = nn.ModuleList(Wide(8, 8) for _ in range(3)), nn.Linear(8, 4)
         self.a, self.b = nn.Parameter(torch.randn(8) / 4), nn.Parameter(torch.randn(8) / 4)
 
     def forward(self, x, path, shared):
@@ -103,7 +103,7 @@ class Script:
 
     def grow(self):
         torch.manual_seed(1)
-        self.net.layers.append(nn.Linear(8, 8).to(DEVICE))
+        self.net.layers.append(Wide(8, 8).to(DEVICE))
 
     def begin_epoch(self, epoch, optimizer):
         self.net.layers[1].requires_grad_(epoch < self.program.frozen_from)
@@ -240,7 +240,7 @@ def with_loop(program, plugin, front_end):
 @pytest.mark.parametrize("front_end", ["automatic", "manual", "fabric", "amp", "fp16_utils"])
 @settings(max_examples=DRAWS, phases=[Phase.generate])  # shrinking a whole run takes minutes
 @given(data=st.data())
-def test_drawn_runs(one_host, front_end, data):
+def test_drawn_runs(host, front_end, data):
     program = data.draw(programs(steps=1 if front_end == "automatic" else 3))
     plugin = dict(precision="16-true") if front_end == "fp16_utils" else data.draw(st.sampled_from(PLUGINS))
     plugin = {"init_scale": 256.0, "growth_interval": 2, "diagnose": False, **plugin}
@@ -252,12 +252,18 @@ def test_drawn_runs(one_host, front_end, data):
     if front_end == "automatic" and program.shared:  # torch's clip_grad_norm_ would multiply shared memory twice
         program = program._replace(clip=None)
 
-    def run(plugin):
+    if program.shared and not program.to_none:  # torch adds twice to shared memory that it kept, but not after a resume
+        program = program._replace(resumes_at=9)
+
+    def run(program, plugin):
         if front_end in ("automatic", "manual"):
-            return with_trainer(one_host, program, plugin, front_end == "manual")
+            return with_trainer(host, program, plugin, front_end == "manual")
         return with_loop(program, plugin, front_end)
 
-    (found, read, skipped), (expected, expected_read, _) = run(plugin), run(None)
+    (found, read, skipped), (expected, expected_read, _) = (
+        run(program, plugin),
+        run(program._replace(resumes_at=9), None),
+    )
     within = {"32": 1e-4, "16": 0.01, "bf": 0.08}[plugin["precision"][:2]]
     start = Script(program, False)
     start.grow()

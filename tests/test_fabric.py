@@ -21,12 +21,14 @@ import torch
 
 from precision_plugin.fabric import AmpPrecision
 
+in_both_namespaces = pytest.mark.parametrize("set_up", ["lightning_fabric", "lightning.fabric"], indirect=True)
 
-@pytest.fixture(params=["lightning.fabric", "lightning_fabric"])
+
+@pytest.fixture
 def set_up(request):
     def set_up(precision, make=sgd):
         plugin = precision and AmpPrecision(init_scale=1024)
-        fabric = importlib.import_module(request.param).Fabric(
+        fabric = importlib.import_module(getattr(request, "param", "lightning_fabric")).Fabric(
             accelerator=DEVICE, devices=1, precision=precision, plugins=plugin
         )
         model = made(normed_mlp)
@@ -54,10 +56,11 @@ def test_scaling_clipping_and_loss_ids(set_up, precision, clip):
     assert_same_update(train(*parts, data(), **clip), expected, weights(made(normed_mlp)), tolerance(precision))
     plugin = parts[1]
     assert plugin.skipped_steps == 1
-    assert (stored_dtypes(parts[2].module)["0.weight"] is torch.float32) == ("mixed" in precision)
+    assert (stored_dtypes(parts[2].module)["2.weight"] is torch.float32) == ("mixed" in precision)
     assert [plugin.get_scale(), plugin.get_scale("size")] == ([1024, 512] if precision[0] == "1" else [1, 1])
 
 
+@in_both_namespaces
 def test_float32_is_bit_identical(set_up):
     assert_identical(*(train(*set_up(p, adamw), data(without=[1]), max_norm=0.1) for p in ("32-true", None)))
 
@@ -81,6 +84,7 @@ def test_a_resume_is_bit_identical(set_up, precision, stepped_before):
     assert resumed[1].get_scale("size") == whole[1].get_scale("size")
 
 
+@in_both_namespaces
 def test_a_resume_without_the_plugins_state_keeps_the_moments_digits(set_up):
     first, second = set_up("16-mixed", adamw), set_up("16-true", adamw)
     train(*first, data(1))
@@ -90,6 +94,7 @@ def test_a_resume_without_the_plugins_state_keeps_the_moments_digits(set_up):
 
 
 @pytest.mark.both
+@in_both_namespaces
 def test_grad_and_step_together(set_up):
     fabric, plugin, model, optimizer = set_up("16-mixed")
     for number, x, _ in data(3):

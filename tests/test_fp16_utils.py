@@ -1,7 +1,7 @@
 import copy
 
 from support.devices import DEVICE
-from support.harness import adamw, assert_identical, assert_same_update, mlp, mse, overflow, sgd, weights
+from support.harness import Wide, adamw, assert_identical, assert_same_update, mlp, mse, overflow, sgd, weights
 from support.loops import data, made
 
 import pytest
@@ -14,10 +14,10 @@ from precision_plugin.fp16_utils import FP16_Optimizer, FP16Model, network_to_ha
 def dcgan():
     generator = nn.Sequential(
         nn.Unflatten(1, (8, 1, 1)),
-        nn.ConvTranspose2d(8, 4, 3, bias=False),
-        nn.BatchNorm2d(4),
+        nn.ConvTranspose2d(8, 12, 3, bias=False),
+        nn.BatchNorm2d(12),
         nn.Tanh(),
-        nn.ConvTranspose2d(4, 1, 2),
+        nn.ConvTranspose2d(12, 1, 2),
     )
     critic = nn.Sequential(
         nn.Conv2d(1, 4, 2, bias=False), nn.InstanceNorm2d(4, affine=True), nn.Tanh(), nn.Conv2d(4, 1, 3), nn.Flatten()
@@ -56,7 +56,7 @@ def test_a_dcgan_with_two_backwards_and_a_scheduler():
 
 
 def test_a_forward_with_two_inputs():
-    class Two(nn.Linear):
+    class Two(Wide):
         def forward(self, a, b):
             assert a.dtype is b.dtype is torch.float16
             return super().forward(a + b)
@@ -64,7 +64,7 @@ def test_a_forward_with_two_inputs():
     x = data()[0][1]
     torch.testing.assert_close(
         network_to_half(made(lambda: Two(8, 4)))(x, b=x).float(),
-        made(lambda: nn.Linear(8, 4))(2 * x),
+        made(lambda: Wide(8, 4))(2 * x),
         atol=0.01,
         rtol=0,
     )

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from support.faults import FAULTS, Apply, masked, planted, with_loss
-from support.harness import EXACT, assert_identical, batches, mse, normed_mlp, overflow
+from support.harness import EXACT, Wide, assert_identical, batches, mse, normed_mlp, overflow
 
 import pytest
 import torch
@@ -119,9 +119,14 @@ def test_hysteresis(host):
 
 
 def test_the_adaptive_scale_yields_to_gradients_inside_the_network(host):
-    net = lambda: nn.Sequential(nn.Linear(8, 4), Apply(lambda x: x * 2e-4), Apply(lambda x: x * 5000))  # noqa: E731
+    net = lambda: nn.Sequential(Wide(8, 4), Apply(lambda x: x * 2e-4), Apply(lambda x: x * 5000))  # noqa: E731
     run = host.fit(dict(loss_scale="adaptive"), host.module(net), 100)
     assert run.plugin.skipped_steps <= 5
+
+
+def norm_first():
+    """No tanh tames the batch before it reaches 16 bits and the statistics."""
+    return nn.Sequential(nn.Linear(8, 16, bias=False), *normed_mlp()[2:])
 
 
 @pytest.mark.parametrize("size", [1e6, 1e30, math.nan])
@@ -130,11 +135,11 @@ def test_the_adaptive_scale_yields_to_gradients_inside_the_network(host):
 def test_a_huge_batch_leaves_batch_norm_usable(host, size, precision, accumulate):
     data = batches(6)
     data[2] = (2, data[2][1] * size, data[2][2])
-    run = host.fit(precision, host.module(normed_mlp), data, accumulate_grad_batches=accumulate)
+    run = host.fit(precision, host.module(norm_first), data, accumulate_grad_batches=accumulate)
     assert all(value.isfinite().all() for value in run.weights.values())
     if run.plugin.skipped_steps:
         good = batches(6, without=[2, 3][:accumulate])
-        run.assert_like(host.fit(None, host.module(normed_mlp), good, accumulate_grad_batches=accumulate))
+        run.assert_like(host.fit(None, host.module(norm_first), good, accumulate_grad_batches=accumulate))
     else:
         assert precision == "bf16-mixed"
 

@@ -63,10 +63,10 @@ def test_the_limit_of_onednn_is_obeyed(monkeypatch):
     assert not cpu_multiplies(torch.bfloat16) and not cpu_multiplies(torch.float16)
 
 
-def test_nothing_stays_registered_after_a_run(one_host, monkeypatch):
+def test_nothing_stays_registered_after_a_run(host, monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     monkeypatch.setattr(autocast_rules, "_products", type(autocast_rules._products)())
     table = lambda: torch._C._dispatch_dump("aten::mm")  # noqa: E731
     before = table()
-    run = one_host.fit("16-mixed", one_host.module(on_train_end=lambda self: self.seen.append(table())))
+    run = host.fit("16-mixed", host.module(on_train_end=lambda self: self.seen.append(table())))
     assert run.module.seen != [before] and table() == before

@@ -1,7 +1,7 @@
 """Programs that meet what is particular to CUDA: backward in a thread of its own, and its autocast's rules."""
 
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, mse
+from support.harness import HALF_PRECISIONS, half_ended_mlp, mlp, mse
 
 import pytest
 import torch
@@ -22,23 +22,23 @@ USES = {
 @pytest.mark.parametrize(
     ("segments", "reentrant"), [(1, True), (1, False), (600, True), (30, True), (30, False), ("nested", True)]
 )
-def test_a_weight_that_is_used_600_times_inside_checkpoints(one_host, use, segments, reentrant):
+def test_a_weight_that_is_used_600_times_inside_checkpoints(host, use, segments, reentrant):
     def loss(self, batch):
         def segment(x, count):
             return torch.stack([USES[use](self.net, x) for _ in range(count)])
 
-        x = batch[1][:1].clone().requires_grad_()
+        x = batch[1][:1].repeat(1, 2).requires_grad_()
         if segments == "nested":
             return mse(checkpoint(lambda x: checkpoint(segment, x, 600, use_reentrant=True), x, use_reentrant=True), 3)
         parts = [checkpoint(segment, x, 600 // segments, use_reentrant=reentrant) for _ in range(segments)]
         return mse(torch.cat(parts), 3.0)
 
-    one_host.compare("bf16-true", 1, within=0.02, net=lambda: nn.Linear(8, 4, bias=False), loss=loss)
+    host.compare("bf16-true", 1, within=0.02, net=lambda: nn.Linear(16, 16, bias=False), loss=loss)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_float32_region_that_is_first_compiled_during_backward_stays_float32(one_host, reentrant):
+def test_a_float32_region_that_is_first_compiled_during_backward_stays_float32(host, reentrant):
     def region(net, x):
         with torch.autocast(DEVICE, enabled=False):
             return net(x)
@@ -47,7 +47,7 @@ def test_a_float32_region_that_is_first_compiled_during_backward_stays_float32(o
         def forward(self, x):
             return checkpoint(function, self.net, x.requires_grad_(), use_reentrant=reentrant)
 
-        return one_host.fit(plugin, one_host.module(forward=forward), 2)
+        return host.fit(plugin, host.module(forward=forward), 2)
 
     torch.compiler.reset()
     fit("bf16-mixed", torch.compile(region, backend="aot_eager")).assert_like(fit(None, region), 1e-4)
@@ -55,11 +55,16 @@ def test_a_float32_region_that_is_first_compiled_during_backward_stays_float32(o
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
-def test_kept_modules_and_cached_casts_in_a_forward_that_backward_repeats(one_host, precision, reentrant):
+def test_kept_modules_and_cached_casts_in_a_forward_that_backward_repeats(host, precision, reentrant):
     def forward(self, x):
         return checkpoint(self.net, x.requires_grad_(), use_reentrant=reentrant)
 
-    one_host.compare(dict(precision=precision, keep_float32=["net.2"], cache_casts=True), 4, forward=forward)
+    host.compare(
+        dict(precision=precision, keep_float32=["net.2"], cache_casts=True),
+        4,
+        net=lambda: mlp().insert(4, nn.Linear(16, 16)),
+        forward=forward,
+    )
 
 
 def grid(x):
@@ -81,8 +86,8 @@ OPERATORS = {
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
-def test_operators_whose_rule_differs_by_device(one_host, precision, name):
-    one_host.compare(precision, 2, forward=lambda self, x: OPERATORS[name](self.net(x), x))
+def test_operators_whose_rule_differs_by_device(host, precision, name):
+    host.compare(precision, 2, net=half_ended_mlp, forward=lambda self, x: OPERATORS[name](self.net(x), x))
 
 
 class Experts(nn.Module):
@@ -98,5 +103,5 @@ class Experts(nn.Module):
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("width", [16, 12], ids=["aligned", "aligned in float32 only"])
-def test_a_grouped_product_after_a_layer_norm(one_host, precision, width):
-    one_host.compare(precision, 2, net=lambda: Experts(width))
+def test_a_grouped_product_after_a_layer_norm(host, precision, width):
+    host.compare(precision, 2, net=lambda: Experts(width))

@@ -6,7 +6,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, batches, mlp, mse, needs_torchscript
+from support.harness import HALF_PRECISIONS, Wide, batches, half_ended_mlp, mse, needs_torchscript
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def loader(count=2):
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_weights_swapped_between_two_forwards(one_host, precision):
+def test_weights_swapped_between_two_forwards(host, precision):
     def loss(self, batch):
         weight = self.net[2].weight
         own = weight.data.clone()
@@ -32,11 +32,11 @@ def test_weights_swapped_between_two_forwards(one_host, precision):
         weight.data.copy_(own)
         return mse(self(batch[1]), batch[2] + teacher)
 
-    one_host.compare(precision, 3, loss=loss)
+    host.compare(precision, 3, loss=loss)
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_selective_checkpointing_over_a_shared_layer(one_host, precision):
+def test_selective_checkpointing_over_a_shared_layer(host, precision):
     def contexts():
         return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
 
@@ -45,7 +45,7 @@ def test_selective_checkpointing_over_a_shared_layer(one_host, precision):
             x = checkpoint.checkpoint(lambda x: self.net(x).tanh(), x, use_reentrant=False, context_fn=contexts)
         return x[:, :4]
 
-    one_host.compare(precision, 3, net=lambda: nn.Linear(8, 8), forward=forward)
+    host.compare(precision, 3, net=lambda: Wide(8, 8), forward=forward)
 
 
 def routed(y, x):
@@ -115,40 +115,40 @@ if torch.__version__ >= "2.13":
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 @pytest.mark.parametrize("name", GAPS)
-def test_operators_that_autocast_leaves_out(one_host, name, precision):
-    one_host.compare(precision, 2, forward=lambda self, x: GAPS[name](self.net(x), x))
+def test_operators_that_autocast_leaves_out(host, name, precision):
+    host.compare(precision, 2, net=half_ended_mlp, forward=lambda self, x: GAPS[name](self.net(x), x))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_the_rules_hold_when_a_forward_is_repeated(one_host, reentrant):
+def test_the_rules_hold_when_a_forward_is_repeated(host, reentrant):
     def forward(self, x):
         return checkpoint.checkpoint(routed, self.net(x), x, use_reentrant=reentrant)
 
-    one_host.compare("16-mixed", 2, forward=forward)
+    host.compare("16-mixed", 2, net=half_ended_mlp, forward=forward)
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
-def test_the_rules_hold_when_compiled(one_host):
+def test_the_rules_hold_when_compiled(host):
     def gaps(y, x):
         return sum(GAPS[name](y, x) for name in ("masked_fill", "masked_fill_", "scatter_add_", "lerp", "slogdet"))
 
     torch.compiler.reset()
     compiled = torch.compile(gaps, backend="aot_eager", fullgraph=True)
-    one_host.compare("16-mixed", 2, forward=lambda self, x: compiled(self.net(x), x))
+    host.compare("16-mixed", 2, net=half_ended_mlp, forward=lambda self, x: compiled(self.net(x), x))
 
 
-def test_the_rules_leave_an_autocast_outside_our_forward_alone(one_host):
+def test_the_rules_leave_an_autocast_outside_our_forward_alone(host):
     def on_train_batch_end(self, *_):
         x = torch.ones(2, 4, device=DEVICE)
         with torch.autocast(DEVICE, torch.float16), pytest.raises(RuntimeError, match="dtypes match"):
             routed(x.half(), x)
         self.seen.append(True)
 
-    assert one_host.fit("16-mixed", one_host.module(on_train_batch_end=on_train_batch_end), 1).module.seen
+    assert host.fit("16-mixed", host.module(on_train_batch_end=on_train_batch_end), 1).module.seen
 
 
 def test_the_rules_hold_under_amp():
-    class Routed(nn.Linear):
+    class Routed(Wide):
         def forward(self, x):
             return routed(super().forward(x), x)
 
@@ -158,19 +158,19 @@ def test_the_rules_hold_under_amp():
 
 
 @pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
-def test_the_determinant_of_a_weight(one_host, precision):
+def test_the_determinant_of_a_weight(host, precision):
     def loss(self, batch):
         return self(batch[1]).float().square().mean() - torch.linalg.slogdet(self.net.weight)[1] / 50
 
-    one_host.compare(precision, 3, net=lambda: nn.Linear(8, 8), loss=loss)
+    host.compare(precision, 3, net=lambda: Wide(8, 8), loss=loss)
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_float32_region_is_float32(one_host, precision, compiled):
+def test_a_float32_region_is_float32(host, precision, compiled):
     def region(net, x):
         with torch.autocast(DEVICE, enabled=False):
-            return net[2](net[1](net[0](x))) + (x @ net[0].weight.T)[:, :4]
+            return net(x) + (net[0](x) @ net[2].weight.T)[:, :4]
 
     def training_step(self, batch, index):
         x = batch[1].clone().requires_grad_()
@@ -181,42 +181,42 @@ def test_a_float32_region_is_float32(one_host, precision, compiled):
     torch.compiler.reset()
     function = torch.compile(region, backend="aot_eager", fullgraph=True) if compiled else region
     plugin = dict(precision=precision, loss_scale=None if "bf" in precision else 1024.0)
-    run = one_host.fit(plugin, one_host.module(training_step=training_step), 1)
+    run = host.fit(plugin, host.module(training_step=training_step), 1)
     function = region
-    oracle = one_host.fit(None, one_host.module(training_step=training_step), 1)
+    oracle = host.fit(None, host.module(training_step=training_step), 1)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_an_encoder_with_a_padding_mask_in_validation(one_host, precision):
+def test_an_encoder_with_a_padding_mask_in_validation(host, precision):
     def net():
-        return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 2)
 
     def validation_step(self, batch, index):
         padding = (torch.arange(4) > torch.arange(4)[:, None]).to(self.device)
-        self.seen.append(self.net(batch[1].view(4, 4, 8), src_key_padding_mask=padding)[~padding].float())
+        self.seen.append(self.net(batch[1].repeat(1, 2).view(4, 4, 16), src_key_padding_mask=padding)[~padding].float())
 
-    modules = [one_host.module(net, validation_step=validation_step) for _ in range(2)]
+    modules = [host.module(net, validation_step=validation_step) for _ in range(2)]
     for module, plugin in zip(modules, (precision, None), strict=True):
         device = DEVICE if plugin else "cpu"  # float32 takes nested tensors, which the simulated device lacks
-        one_host.trainer(plugin, accelerator=device).validate(module, loader(), verbose=False)
+        host.trainer(plugin, accelerator=device).validate(module, loader(), verbose=False)
     torch.testing.assert_close(modules[0].seen, modules[1].seen, atol=0.06, rtol=0, check_device=False)
 
 
 @needs_torchscript
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_scripting_during_a_fit(one_host, precision):
+def test_scripting_during_a_fit(host, precision):
     def on_train_end(self):
         self.seen.append(torch.jit.script(copy.deepcopy(self.net) if "true" in precision else self.net))
 
     plugin = dict(precision=precision, keep_float32=["net.2"])
-    module = one_host.fit(plugin, one_host.module(on_train_end=on_train_end), 2).module
+    module = host.fit(plugin, host.module(on_train_end=on_train_end), 2).module
     x = torch.randn(3, 8)
     torch.testing.assert_close(module.seen[0].cpu()(x), module(x))
 
 
-class Interrupts(nn.Linear):
+class Interrupts(Wide):
     def forward(self, x):
         raise KeyboardInterrupt
 
@@ -231,16 +231,16 @@ def assert_autocast_is_as_new():
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
-def test_ctrl_c_inside_a_float32_module(one_host, precision):
-    module = one_host.module(lambda: nn.Sequential(nn.Linear(8, 8), Interrupts(8, 4)))
+def test_ctrl_c_inside_a_float32_module(host, precision):
+    module = host.module(lambda: nn.Sequential(Wide(8, 8), Interrupts(8, 4)))
     with contextlib.suppress(SystemExit):
-        one_host.fit(dict(precision=precision, keep_float32=["net.1"]), module)
+        host.fit(dict(precision=precision, keep_float32=["net.1"]), module)
     assert_autocast_is_as_new()
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "network_to_half"])
 def test_ctrl_c_in_a_plain_loop(level):
-    model = nn.Sequential(nn.Linear(8, 8), Interrupts(8, 4)).to(DEVICE)
+    model = nn.Sequential(Wide(8, 8), Interrupts(8, 4)).to(DEVICE)
     if level == "network_to_half":
         model = fp16_utils.network_to_half(model)
     else:
@@ -260,7 +260,7 @@ def test_steps_return_float32(host, precision):
         self.seen.append(outputs)
 
     steps = dict(predict_step=step, validation_step=step, test_step=step)
-    module = host.module(**steps, on_validation_batch_end=note, on_test_batch_end=note)
+    module = host.module(half_ended_mlp, **steps, on_validation_batch_end=note, on_test_batch_end=note)
     trainer = host.trainer(precision)
     trainer.validate(module, loader(1), verbose=False)
     trainer.test(module, loader(1), verbose=False)
@@ -271,17 +271,17 @@ def test_steps_return_float32(host, precision):
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 @pytest.mark.parametrize("way", ["update", "call", "collection"])
-def test_metrics_get_float32(one_host, precision, way):
+def test_metrics_get_float32(host, precision, way):
     def validation_step(self, batch, index):
         logits = self.net(torch.linspace(9, 12, 16, device=DEVICE)[:, None])[:, 0]
         (self.metric if way == "call" else self.metric.update)(logits, (logits > 10.5).long())
         self.seen.append(copy.deepcopy(self.metric))
 
-    module = one_host.module(lambda: nn.Linear(1, 1, bias=False), validation_step=validation_step)
+    module = host.module(lambda: Wide(1, 1, bias=False), validation_step=validation_step)
     nn.init.ones_(module.net.weight)
     metric = torchmetrics.classification.BinaryAUROC()
     module.metric, update = torchmetrics.MetricCollection([metric]) if way == "collection" else metric, metric.update
-    one_host.trainer(precision).validate(module, loader(1), verbose=False)
+    host.trainer(precision).validate(module, loader(1), verbose=False)
     assert metric.compute() == 1.0 and metric.update is update
     module.seen[0].cpu().update(torch.tensor([0.5]), torch.tensor([1]))
     assert len(metric.preds) == 1
@@ -309,8 +309,8 @@ class Writes(Product):
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_a_function_with_products_and_no_decorators(one_host, precision):
-    one_host.compare(precision, forward=lambda self, x: Product.apply(self.net[:2](x), self.net[2].weight))
+def test_a_function_with_products_and_no_decorators(host, precision):
+    host.compare(precision, forward=lambda self, x: self.net[3:](Product.apply(self.net[:2](x), self.net[2].weight)))
 
 
 class ToNumpy(nn.Module):
@@ -325,7 +325,7 @@ class Scaled(nn.Module):
 
 def in_thread(self, x):
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(self.net[1:], self.net[0](x)).result()
+        return pool.submit(self.net[2], self.net[:3](x)).result()
 
 
 @pytest.mark.parametrize(
@@ -333,18 +333,18 @@ def in_thread(self, x):
     [
         ("bf16-mixed", dict(forward=lambda self, x: Writes.apply(x, self.net[0].weight)[:, :4]), "Writes.*custom_bwd"),
         ("bf16-mixed", dict(forward=in_thread), "'net.2' ran in a worker thread.*torch.autocast"),
-        ("bf16-true", dict(net=lambda: mlp().append(ToNumpy())), r"'net.3'.*float\(\).numpy\(\)"),
-        ("16-mixed", dict(net=lambda: mlp().append(Scaled())), r"keep_float32=\['net.3'\]"),
+        ("bf16-true", dict(net=lambda: half_ended_mlp().append(ToNumpy())), r"'net.3'.*float\(\).numpy\(\)"),
+        ("16-mixed", dict(net=lambda: half_ended_mlp().append(Scaled())), r"keep_float32=\['net.3'\]"),
     ],
 )
-def test_a_dtype_error_says_what_to_do(one_host, precision, module, advice):
+def test_a_dtype_error_says_what_to_do(host, precision, module, advice):
     with pytest.raises((RuntimeError, TypeError), match=advice) as raised:
-        one_host.fit(precision, one_host.module(**module))
+        host.fit(precision, host.module(**module))
     assert str(raised.value).count("precision-plugin") == 1
 
 
-def test_the_advice_works_and_other_errors_get_none(one_host):
-    one_host.compare(dict(precision="16-mixed", keep_float32=["net.3"]), 2, net=lambda: mlp().append(Scaled()))
+def test_the_advice_works_and_other_errors_get_none(host):
+    host.compare(dict(precision="16-mixed", keep_float32=["net.3"]), 2, net=lambda: half_ended_mlp().append(Scaled()))
     with pytest.raises(RuntimeError, match="shapes cannot") as raised:
-        one_host.fit("16-mixed", one_host.module(lambda: nn.Linear(3, 4)))
+        host.fit("16-mixed", host.module(lambda: nn.Linear(3, 4)))
     assert "precision-plugin" not in str(raised.value)

@@ -7,10 +7,13 @@ from support import loops
 from support.devices import DEVICE
 from support.harness import (
     HALF_PRECISIONS,
+    Wide,
     adamw,
     assert_identical,
     assert_same_update,
     batches,
+    half_ended_mlp,
+    mlp,
     mse,
     overflow,
     weights,
@@ -36,7 +39,7 @@ RECURRENT = [nn.LSTM, nn.GRU, nn.RNN]
 class Reader(nn.Module):
     def __init__(self, kind, packed=False):
         super().__init__()
-        self.embed, self.head, self.packed = nn.Linear(8, 8), nn.Linear(16, 4), packed
+        self.embed, self.head, self.packed = Wide(8, 8), nn.Linear(16, 4), packed
         self.recurrent = kind(8, 8, num_layers=2, bidirectional=True)
 
     def forward(self, x):
@@ -49,7 +52,7 @@ class Reader(nn.Module):
 @pytest.mark.parametrize("kind", RECURRENT)
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_recurrent_layer_never_meets_autocast_under_bfloat16(one_host, kind, precision, packed):
+def test_a_recurrent_layer_never_meets_autocast_under_bfloat16(host, kind, precision, packed):
     """CUDA's would run it in float16, where these gradients are zero."""
     under_autocast = []
 
@@ -63,7 +66,7 @@ def test_a_recurrent_layer_never_meets_autocast_under_bfloat16(one_host, kind, p
     def loss(self, batch):
         return mse(self(batch[1].as_subclass(Watching)), batch[2]).as_subclass(torch.Tensor) * 1e-9
 
-    one_host.compare(
+    host.compare(
         precision,
         3,
         within=0.1,
@@ -109,7 +112,7 @@ def test_a_fit_works_under_another_default_device(monkeypatch, new_back_end, pre
     half = torch.bfloat16 if "bf" in precision else torch.float16
     results = []
     for default in ("cuda" if DEVICE == "cuda" else "meta", "cpu"):
-        model, data = loops.made(lambda: nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4))), loops.data(4)
+        model, data = loops.made(lambda: nn.Sequential(Wide(8, 4), nn.BatchNorm1d(4))), loops.data(4)
         with torch.device(default):
             level = "O2" if "true" in precision else "O1"
             model, optimizer = loops.initialize(level, model, adamw(model.parameters()), half_dtype=half)
@@ -122,7 +125,7 @@ def test_a_fit_works_under_another_default_device(monkeypatch, new_back_end, pre
 
 
 @pytest.mark.parametrize("kept", [0.0, math.nan])
-def test_a_loss_that_is_overwritten_after_its_backward(one_host, kept):
+def test_a_loss_that_is_overwritten_after_its_backward(host, kept):
     """As a replayed CUDA graph does. The scale falls only if the loss was finite at the time."""
 
     def training_step(self, batch, index):
@@ -132,13 +135,13 @@ def test_a_loss_that_is_overwritten_after_its_backward(one_host, kept):
         loss.data.fill_(0.0 if math.isnan(kept) else math.nan)
         self.optimizers().step()
 
-    run = one_host.fit("16-mixed", one_host.module(manual=True, training_step=training_step), 2)
+    run = host.fit("16-mixed", host.module(manual=True, training_step=training_step), 2)
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (2, 1024 if math.isnan(kept) else 256)
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore")
-def test_cuda_graphs_in_manual_optimization(one_host):
+def test_cuda_graphs_in_manual_optimization(host):
     def training_step(self, batch, index):
         torch.compiler.cudagraph_mark_step_begin()
         self.zero_grad()
@@ -146,9 +149,9 @@ def test_cuda_graphs_in_manual_optimization(one_host):
         self.optimizers().step()
 
     def fit(plugin, data):
-        module = one_host.module(manual=True, training_step=training_step)
+        module = host.module(manual=True, training_step=training_step)
         module.graphed = torch.compile(lambda x, y, weight: mse(module(x), y) * weight, mode="reduce-overhead")
-        return one_host.fit(plugin, module, data)
+        return host.fit(plugin, module, data)
 
     run = fit("16-mixed", 7)
     run.assert_like(fit(None, batches(7, [3])))
@@ -181,7 +184,7 @@ def test_a_half_norm_after_a_float32_operation(norm, options):
 
     def make():
         body = nn.Unflatten(1, (2, 4)), nn.Upsample(scale_factor=2), norm(), nn.Flatten()
-        return nn.Sequential(nn.Linear(8, 8, bias=False), *body, nn.Tanh(), nn.Linear(16, 4))
+        return nn.Sequential(Wide(8, 8, bias=False), *body, nn.Tanh(), nn.Linear(16, 4))
 
     assert_same_update(trained(make=make, **options), trained(None, make), weights(loops.made(make)), 0.15)
 
@@ -205,7 +208,7 @@ def test_apexs_casts_inside_activation_checkpointing(decorator, around, reentran
             return self[2](x)
 
     def make():
-        return Checkpointed(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4))
+        return Checkpointed(nn.Linear(8, 16), nn.Linear(16, 16), nn.Linear(16, 4))
 
     found = trained("O1", make)
     assert len(dtypes) == 6 + (not reentrant) and len(set(dtypes)) == 1  # the first scale has a trial
@@ -223,18 +226,18 @@ def test_apexs_casts_inside_activation_checkpointing(decorator, around, reentran
         lambda p, y: functional.binary_cross_entropy(p, y.to(p.dtype), reduction="sum") / 64,
     ],
 )
-def test_binary_cross_entropy_runs_in_float32(one_host, precision, criterion):
+def test_binary_cross_entropy_runs_in_float32(host, precision, criterion):
     def loss(self, batch):
         probabilities = self(batch[1]).sigmoid()
         result = criterion(probabilities, (batch[2] > 0).float())
         assert result.dtype is torch.float32
         return result
 
-    one_host.compare(precision, 3, loss=loss)
+    host.compare(precision, 3, net=half_ended_mlp, loss=loss)
 
 
 @pytest.mark.cuda
-def test_the_rule_for_it_lasts_only_as_long_as_the_run(one_host):
+def test_the_rule_for_it_lasts_only_as_long_as_the_run(host):
     def refused():
         with torch.autocast("cuda"), contextlib.suppress(RuntimeError):
             return functional.binary_cross_entropy(*torch.rand(2, 3, device="cuda")) is None
@@ -242,15 +245,15 @@ def test_the_rule_for_it_lasts_only_as_long_as_the_run(one_host):
 
     autocast_rules._rules.clear()  # models that other tests gave to amp may live on
     during = []
-    one_host.fit("16-true", one_host.module(training_step=lambda *_: during.append(refused())), 1)
+    host.fit("16-true", host.module(training_step=lambda *_: during.append(refused())), 1)
     assert during == [False] and refused()
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("front_end", ["trainer", "fabric"])
-def test_a_checkpoint_is_made_on_the_host(one_host, front_end):
+def test_a_checkpoint_is_made_on_the_host(host, front_end):
     def wide():
-        return nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 512), nn.Linear(512, 4))
+        return nn.Sequential(Wide(8, 512), nn.Linear(512, 512), Wide(512, 4))
 
     def check(model, save):
         expected = weights(model)
@@ -267,7 +270,7 @@ def test_a_checkpoint_is_made_on_the_host(one_host, front_end):
 
     if front_end == "trainer":
         end = lambda self: check(self, lambda: self.trainer.save_checkpoint("saved.ckpt"))  # noqa: E731
-        trainer = one_host.fit("bf16-true", one_host.module(wide, adamw, on_train_end=end), 1).trainer
+        trainer = host.fit("bf16-true", host.module(wide, adamw, on_train_end=end), 1).trainer
         assert all(own["step"].is_cpu for own in trainer.optimizers[0].state.values())
         assert "lightning_module_state_dict" not in vars(trainer.strategy)
         return
@@ -277,3 +280,31 @@ def test_a_checkpoint_is_made_on_the_host(one_host, front_end):
     fabric.backward(model(loops.data(1)[0][1]).sum())
     optimizer.step()
     check(model, lambda: fabric.save("saved.ckpt", dict(state_dict=model, optimizer_states=[optimizer.state_dict()])))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("front_end", ["fabric", "trainer"])
+def test_the_threads_of_data_parallel_run_in_bfloat16(host, monkeypatch, precision, front_end):
+    """They enter autocast with its default of float16, in which these gradients are zero."""
+
+    def on_one_device(self, x):
+        halves = [(half,) for half in x.chunk(2)]
+        return torch.cat(nn.parallel.parallel_apply([self.module] * 2, halves, devices=[0, 0]))
+
+    def fast(params):
+        return torch.optim.SGD(params, 1e8)
+
+    def under_fabric(plugin):
+        launcher = Fabric(accelerator="cuda", devices=1, strategy="dp", plugins=plugin)
+        model, optimizer = launcher.setup(net := loops.made(), fast(net.parameters()))
+        launcher.backward(1e-9 * mse(model(loops.data(1)[0][1]), 1.0))
+        optimizer.step()
+        return weights(net)
+
+    monkeypatch.setattr(nn.DataParallel, "forward", on_one_device)
+    if front_end == "fabric":
+        assert_same_update(under_fabric(FabricPlugin(precision)), under_fabric(None), weights(loops.made()), 0.05)
+    else:
+        loss = lambda self, batch: 1e-9 * mse(self(batch[1]), batch[2])  # noqa: E731
+        host.compare(precision, 2, net=lambda: nn.DataParallel(mlp(), [0]), optimizer=fast, loss=loss)

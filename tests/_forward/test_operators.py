@@ -11,6 +11,7 @@ from precision_plugin._shims.autograd import overloads
 
 @pytest.mark.both
 def test_the_oracle_finds_faults_under_torchs_autocast_and_none_under_ours(tmp_path):
+    pytest.importorskip("expecttest")  # which torch's samples of operators import
     code, log = launch("drawn_operators.py", tmp_path, device={})
     assert code == 0, log
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torchmetrics.functional.image import structural_similarity_index_measure as similarity
 
-pytestmark = [pytest.mark.usefixtures("thin_layers"), pytest.mark.both]
+pytestmark = pytest.mark.both
 each_precision = pytest.mark.parametrize("precision", HALF_PRECISIONS)
 
 
@@ -131,25 +131,25 @@ def compare(host, precision, program, wrap=lambda function: function):
 
 @each_precision
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_it_trains_as_in_float32(one_host, precision, program):
-    compare(one_host, precision, program)
+def test_it_trains_as_in_float32(host, precision, program):
+    compare(host, precision, program)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("program", [many_edges_leave_one_node, dice, preference, rotary_angles, filter_bank])
 @pytest.mark.parametrize("how", ["compiled", "checkpoint", "reentrant"])
-def test_also_when_it_is_compiled_or_repeated(one_host, program, how):
+def test_also_when_it_is_compiled_or_repeated(host, program, how):
     def wrap(function):
         if how == "compiled":
             return torch.compile(function, backend="aot_eager", fullgraph=True)
         return lambda net, x: checkpoint(function, net, x.clone().requires_grad_(), use_reentrant=how == "reentrant")
 
     torch.compiler.reset()
-    compare(one_host, "bf16-mixed", program, wrap)
+    compare(host, "bf16-mixed", program, wrap)
 
 
 @each_precision
-def test_a_forecast_near_1000_keeps_its_digits(one_host, precision):
+def test_a_forecast_near_1000_keeps_its_digits(host, precision):
     def model():
         head = nn.Linear(32, 1)
         nn.init.constant_(head.bias, 1000.0)
@@ -159,33 +159,33 @@ def test_a_forecast_near_1000_keeps_its_digits(one_host, precision):
         self.seen.append((forecast := self(batch[1])).detach().cpu())
         return mse(forecast, 1001 + batch[2][:, :1])
 
-    run, oracle = one_host.compare(precision, net=model, loss=loss)
+    run, oracle = host.compare(precision, net=model, loss=loss)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=0, atol=0.03)
 
 
 @each_precision
-def test_a_sine_of_coordinates(one_host, precision):
+def test_a_sine_of_coordinates(host, precision):
     model = lambda: nn.Sequential(nn.Linear(2, 32), nn.Linear(32, 32), nn.Linear(32, 4))  # noqa: E731
     forward = lambda self, x: self.net[1:]((300 * self.net[0](x[:, :2])).sin())  # noqa: E731
-    one_host.compare(precision, 3, net=model, forward=forward, optimizer=lambda params: torch.optim.SGD(params, 1e-5))
+    host.compare(precision, 3, net=model, forward=forward, optimizer=lambda params: torch.optim.SGD(params, 1e-5))
 
 
 @each_precision
-def test_structural_similarity_as_the_loss_of_a_decoder(one_host, precision):
+def test_structural_similarity_as_the_loss_of_a_decoder(host, precision):
     def loss(self, batch):
         image = 0.8 + 0.05 * noise(1, 1, 32, 32, device=self.device)
         decoded = 0.8 + 0.05 * self(batch[1].repeat(4, 32).view(1, 16, 32, 32))
         self.seen.append((value := similarity(decoded, image, data_range=1.0)).detach().cpu())
         return 1 - value
 
-    run, oracle = one_host.compare(precision, 3, net=lambda: nn.Conv2d(16, 1, 3, padding=1), loss=loss)
+    run, oracle = host.compare(precision, 3, net=lambda: nn.Conv2d(16, 1, 3, padding=1), loss=loss)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=0, atol=0.01)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
 @pytest.mark.parametrize("enabled", [False, True])
-def test_edges_in_compiled_code_within_the_users_own_autocast(one_host, precision, enabled):
+def test_edges_in_compiled_code_within_the_users_own_autocast(host, precision, enabled):
     def forward(self, x):
         with torch.autocast(DEVICE, enabled=enabled and torch.is_autocast_enabled(DEVICE)):
             hidden = self.net[:3](x)
@@ -196,8 +196,8 @@ def test_edges_in_compiled_code_within_the_users_own_autocast(one_host, precisio
         lambda: net().append(nn.Linear(16, 4)),
         torch.compile(forward, backend="aot_eager", fullgraph=True),
     )
-    run = one_host.fit(precision, one_host.module(model, forward=compiled))
-    run.assert_like(one_host.fit(None, one_host.module(model, forward=forward)))
+    run = host.fit(precision, host.module(model, forward=compiled))
+    run.assert_like(host.fit(None, host.module(model, forward=forward)))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -228,7 +228,7 @@ class LowRank(nn.Module):
         return x + self.up(self.down(x))
 
 
-def test_only_the_edges_of_a_model_are_float32(one_host):
+def test_only_the_edges_of_a_model_are_float32(host):
     def model():
         layers = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16), LowRank(), nn.Linear(16, 4))
         for name, layer in layers.named_modules():
@@ -237,26 +237,26 @@ def test_only_the_edges_of_a_model_are_float32(one_host):
         return layers
 
     outputs, look = {}, lambda self: self.seen.append(stored_dtypes(self.net))
-    run = one_host.fit("bf16-true", one_host.module(model, on_train_end=look), 1)
+    run = host.fit("bf16-true", host.module(model, on_train_end=look), 1)
     expected = {"0": torch.float32, **dict.fromkeys(["1", "2.down", "2.up"], torch.bfloat16), "3": torch.float32}
     assert outputs == expected == {name: run.module.seen[0][f"{name}.weight"] for name in expected}
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
-def test_a_frozen_edge_that_came_in_16_bits_still_works(one_host, precision):
+def test_a_frozen_edge_that_came_in_16_bits_still_works(host, precision):
     def model():
         layers = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 4))
         layers[3].requires_grad_(False).bfloat16().float()
         return layers
 
-    module = one_host.module(model)
+    module = host.module(model)
     module.net[3].bfloat16()
-    one_host.fit(precision, module).assert_like(one_host.fit(None, one_host.module(model)))
+    host.fit(precision, module).assert_like(host.fit(None, host.module(model)))
 
 
 @each_precision
 @pytest.mark.parametrize("need_weights", [False, True])
-def test_padding_rows_that_see_nothing(one_host, precision, need_weights):
+def test_padding_rows_that_see_nothing(host, precision, need_weights):
     def forward(self, x):
         h = self.net[0](x).view(2, 8, 16)
         mask = torch.zeros(8, 8, device=x.device)
@@ -265,33 +265,33 @@ def test_padding_rows_that_see_nothing(one_host, precision, need_weights):
         return (mixed * (torch.arange(8, device=x.device) < 6)[:, None]).reshape(16, 16)[:, :4]
 
     model = lambda: nn.ModuleList([nn.Linear(8, 16), nn.MultiheadAttention(16, 2, batch_first=True)])  # noqa: E731
-    assert one_host.compare(precision, net=model, forward=forward)[0].plugin.skipped_steps == 0
+    assert host.compare(precision, net=model, forward=forward)[0].plugin.skipped_steps == 0
 
 
 @pytest.mark.filterwarnings("ignore")
 @each_precision
 @pytest.mark.parametrize("version", [0, 1])
-def test_quantisation_aware_training(one_host, precision, version):
+def test_quantisation_aware_training(host, precision, version):
     def model():
         layers = nn.Sequential(quantization.QuantStub(), *net(), nn.Linear(16, 4))
         layers.qconfig = quantization.get_default_qat_qconfig("x86", version)
         return quantization.prepare_qat(layers)
 
-    run, oracle = (one_host.fit(plugin, one_host.module(model), 4) for plugin in (precision, None))
+    run, oracle = (host.fit(plugin, host.module(model), 4) for plugin in (precision, None))
     for name in ("net.1.weight", "net.3.weight", "net.4.weight"):
         moved = oracle.weights[name] - oracle.start[name]
         assert (run.weights[name] - oracle.weights[name]).norm() < 0.15 * moved.norm()
 
 
 @each_precision
-def test_vmap_of_a_gradient_through_a_layer_norm(one_host, precision):
+def test_vmap_of_a_gradient_through_a_layer_norm(host, precision):
     def loss(self, batch):
         output = self(x := batch[1].clone().requires_grad_())
         rows = torch.eye(16, device=x.device)[:4, None].expand(-1, 16, -1)
         jacobian = torch.vmap(lambda row: torch.autograd.grad(output, x, row, create_graph=True)[0])(rows)
         return mse(output[:, :4], batch[2]) + jacobian.square().mean()
 
-    one_host.compare(precision, net=lambda: net().append(nn.LayerNorm(16)), loss=loss)
+    host.compare(precision, net=lambda: net().append(nn.LayerNorm(16)), loss=loss)
 
 
 HALF_RESULTS = {
@@ -307,7 +307,7 @@ FLOAT32_RESULTS = ["sum", "mean", "var", "softmax", "log_softmax", "cumsum", "lo
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
-def test_each_result_has_the_same_dtype_on_every_device(one_host, precision):
+def test_each_result_has_the_same_dtype_on_every_device(host, precision):
     def look(self, batch, *_):
         h, weight = self(batch[1]), self.net[2].weight
         wide = [getattr(h, name)(dim=0) for name in FLOAT32_RESULTS] + [h.exp(), h.log(), h.sigmoid(), h**2, h.sqrt()]
@@ -316,7 +316,7 @@ def test_each_result_has_the_same_dtype_on_every_device(one_host, precision):
         assert {one.dtype for one in wide} == {torch.float32}
         return h.mean()
 
-    module = one_host.module(net, training_step=look, validation_step=look)
+    module = host.module(net, training_step=look, validation_step=look)
     data = torch.utils.data.DataLoader(batches(1), batch_size=None)
-    one_host.trainer(precision, num_sanity_val_steps=0).fit(module, data, data)
+    host.trainer(precision, num_sanity_val_steps=0).fit(module, data, data)
     assert module.seen == [dict.fromkeys(HALF_RESULTS, torch.bfloat16 if "bf" in precision else torch.float16)] * 2

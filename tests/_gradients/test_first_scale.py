@@ -31,38 +31,38 @@ def test_a_short_fit_loses_no_step(host, precision, rule, manual):
     assert run.plugin.skipped_steps == 0 and run.plugin.get_scale() < 64
 
 
-def test_lbfgs_loses_no_step(one_host):
+def test_lbfgs_loses_no_step(host):
     lbfgs = lambda params: torch.optim.LBFGS(params, lr=0.3, max_iter=3)  # noqa: E731
-    run, _ = one_host.compare(one_host.AmpPrecision(), 2, within=0.05, loss=large, optimizer=lbfgs)
+    run, _ = host.compare(host.AmpPrecision(), 2, within=0.05, loss=large, optimizer=lbfgs)
     assert run.plugin.skipped_steps == 0
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
-def test_a_later_batch_of_the_first_window_may_need_a_lower_scale(one_host, precision):
+def test_a_later_batch_of_the_first_window_may_need_a_lower_scale(host, precision):
     def loss(self, batch):
         return large(self, batch) * (1 if batch[0] % 3 == 2 else 1e-4)
 
     window = dict(accumulate_grad_batches=3)
-    run, _ = one_host.compare(one_host.AmpPrecision(precision), trainer=window, loss=loss, optimizer=slow)
+    run, _ = host.compare(host.AmpPrecision(precision), trainer=window, loss=loss, optimizer=slow)
     assert run.plugin.skipped_steps == 0
 
 
-def test_a_model_with_a_sparse_buffer(one_host):
+def test_a_model_with_a_sparse_buffer(host):
     def net():
         model = normed_mlp()
         model.register_buffer("adjacency", torch.eye(3).to_sparse(), persistent=False)
         return model
 
-    run, _ = one_host.compare(one_host.AmpPrecision(), 3, net=net, loss=large, optimizer=slow)
+    run, _ = host.compare(host.AmpPrecision(), 3, net=net, loss=large, optimizer=slow)
     assert run.plugin.skipped_steps == 0
 
 
-def test_a_gradient_penalty(one_host):
+def test_a_gradient_penalty(host):
     def loss(self, batch):
         x = batch[1].clone().requires_grad_()
         return true_grad(self, self(x).float().sum() * 100, x).square().mean()
 
-    run, _ = one_host.compare(one_host.AmpPrecision(), 3, loss=loss, optimizer=slow)
+    run, _ = host.compare(host.AmpPrecision(), 3, loss=loss, optimizer=slow)
     assert run.plugin.skipped_steps == 0 and run.plugin.get_scale("grad") < 1024
 
 
@@ -86,7 +86,7 @@ def test_plain_loops(front_end):
     assert_same_update(train(front_end), train(None), weights(loops.made()), 0.01)
 
 
-def test_it_leaves_no_trace(one_host):
+def test_it_leaves_no_trace(host):
     """Not in random state, statistics or hooks, though checkpointing runs the forward again."""
 
     def fit(plugin):
@@ -100,12 +100,12 @@ def test_it_leaves_no_trace(one_host):
             return x
 
         backwards, calls = [], []
-        module = one_host.module(lambda: normed_mlp().append(nn.Dropout()), slow, forward=forward, loss=large)
-        module.net[0].weight.register_hook(lambda grad: calls.append(1))
-        run = one_host.fit(plugin, module, 3)
+        module = host.module(lambda: normed_mlp().append(nn.Dropout()), slow, forward=forward, loss=large)
+        module.net[2].weight.register_hook(lambda grad: calls.append(1))
+        run = host.fit(plugin, module, 3)
         return run, backwards, [run.weights, len(calls), torch.rand(3, device=DEVICE)]
 
-    run, backwards, outcome = fit(one_host.AmpPrecision())
+    run, backwards, outcome = fit(host.AmpPrecision())
     assert_identical(outcome, fit(dict(loss_scale=run.plugin.get_scale()))[2])
     assert backwards == [0, 1, 2]
 
@@ -130,13 +130,13 @@ class InPlace(torch.autograd.Function):
         lambda self, x: checkpoint(self.net, x.requires_grad_(), use_reentrant=True),
     ],
 )
-def test_a_backward_that_cannot_run_twice_runs_once(one_host, forward):
-    one_host.compare("16-mixed", 3, forward=forward)
-    run = one_host.fit(one_host.AmpPrecision(), one_host.module(forward=forward, loss=large), 2)
+def test_a_backward_that_cannot_run_twice_runs_once(host, forward):
+    host.compare("16-mixed", 3, forward=forward)
+    run = host.fit(host.AmpPrecision(), host.module(forward=forward, loss=large), 2)
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (2, 16384)
 
 
-def test_outside_training_a_finite_grad_runs_once(one_host):
+def test_outside_training_a_finite_grad_runs_once(host):
     x = torch.tensor([3.0], requires_grad=True)
-    (slope,) = one_host.plugin("16-mixed").grad(InPlace.apply(x).sum(), x, create_graph=False)
+    (slope,) = host.plugin("16-mixed").grad(InPlace.apply(x).sum(), x, create_graph=False)
     assert slope.item() == 6

@@ -25,10 +25,10 @@ scaled = pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
 @scaled
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("name", CHANGERS)
-def test_what_a_hook_returns_or_writes_is_true(one_host, precision, name, accumulation):
+def test_what_a_hook_returns_or_writes_is_true(host, precision, name, accumulation):
     options = dict(net=lambda: Hooked(CHANGERS[name]), trainer=dict(accumulate_grad_batches=accumulation))
-    run, oracle = one_host.compare(one_host.AmpPrecision(precision), 4, within=0.02, **options)
-    unhooked = one_host.fit(None, one_host.module(Hooked), 4, **options["trainer"])
+    run, oracle = host.compare(host.AmpPrecision(precision), 4, within=0.02, **options)
+    unhooked = host.fit(None, host.module(Hooked), 4, **options["trainer"])
     with pytest.raises(AssertionError):
         unhooked.assert_like(oracle, 0.1)
     assert run.plugin.skipped_steps == 0
@@ -38,39 +38,39 @@ def test_what_a_hook_returns_or_writes_is_true(one_host, precision, name, accumu
 @scaled
 @pytest.mark.parametrize("factor", [1e-9, 1.0, 1e4])
 @pytest.mark.parametrize("name", OBSERVERS)
-def test_a_hook_sees_float32_gradients_once_in_each_backward(one_host, precision, name, factor):
+def test_a_hook_sees_float32_gradients_once_in_each_backward(host, precision, name, factor):
     """At 1e-9 the true values are too small for float16. At both ends, the first search runs many trials."""
 
     def fit(plugin):
-        module = one_host.module(
+        module = host.module(
             lambda: Hooked(OBSERVERS[name]),
             lambda params: torch.optim.SGD(params, 0.1 / factor),
             loss=lambda self, batch: factor * mse(self(batch[1]), batch[2]),
             on_after_backward=lambda self: self.net.collect(),
         )
-        return one_host.fit(plugin, module, 4, accumulate_grad_batches=2).module.net.seen
+        return host.fit(plugin, module, 4, accumulate_grad_batches=2).module.net.seen
 
-    found, expected = fit(one_host.AmpPrecision(precision)), fit(None)
+    found, expected = fit(host.AmpPrecision(precision)), fit(None)
     assert len(found) == len(expected) >= 2
     for one, other in zip(found, expected, strict=True):
         assert one.dtype is torch.float32 and (one - other).norm() < 0.01 * other.norm()
 
 
-def test_a_hook_after_accumulation_sees_the_whole_sum_of_a_bfloat16_weight(one_host):
+def test_a_hook_after_accumulation_sees_the_whole_sum_of_a_bfloat16_weight(host):
     net, window = lambda: Hooked(CHANGERS["after accumulation"]), dict(accumulate_grad_batches=3)
-    one_host.compare("bf16-true", net=net, trainer=window)
+    host.compare("bf16-true", net=net, trainer=window)
 
 
 @scaled
 @pytest.mark.parametrize("name", [name for name in CHANGERS if name != "weight decay"])
-def test_no_hook_hides_an_overflow(one_host, precision, name):
+def test_no_hook_hides_an_overflow(host, precision, name):
     """The hooks clamp, which makes an infinity finite."""
-    run, _ = one_host.compare(precision, 4, skipped=[1], within=0.02, net=lambda: Hooked(CHANGERS[name]))
+    run, _ = host.compare(precision, 4, skipped=[1], within=0.02, net=lambda: Hooked(CHANGERS[name]))
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, 512)
 
 
 @pytest.mark.parametrize("where", ["tensor", "after accumulation", "function"])
-def test_nor_does_one_that_replaces_nan(one_host, where):
+def test_nor_does_one_that_replaces_nan(host, where):
     class Clean(Clamp):
         @staticmethod
         def backward(ctx, grad):
@@ -86,33 +86,33 @@ def test_nor_does_one_that_replaces_nan(one_host, where):
         return model
 
     forward = lambda self, x: Clean.apply(self.net(x)) if where == "function" else self.net(x)  # noqa: E731
-    assert one_host.compare("16-mixed", 4, skipped=[1], net=net, forward=forward)[0].plugin.skipped_steps == 1
+    assert host.compare("16-mixed", 4, skipped=[1], net=net, forward=forward)[0].plugin.skipped_steps == 1
 
 
-def test_a_nan_that_is_masked_further_down_passes_a_hook_that_only_looks(one_host):
+def test_a_nan_that_is_masked_further_down_passes_a_hook_that_only_looks(host):
     def forward(self, x):
         y = self.net(x).float()
         inner = torch.where(y > 0, y, -1.0)
         inner.register_hook(lambda grad: None)
         return torch.where(y > 0, (inner + 0.5).sqrt(), 0.0)
 
-    assert one_host.compare(EXACT, forward=forward)[0].plugin.skipped_steps == 0
+    assert host.compare(EXACT, forward=forward)[0].plugin.skipped_steps == 0
 
 
 @scaled
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["activation", "function", "parameter"])
-def test_inside_activation_checkpoints(one_host, precision, name, reentrant):
+def test_inside_activation_checkpoints(host, precision, name, reentrant):
     def forward(self, x):
         return checkpoint(self.net, x.clone().requires_grad_(), use_reentrant=reentrant)
 
-    one_host.compare(precision, 4, within=0.02, net=lambda: Hooked(CHANGERS[name]), forward=forward)
+    host.compare(precision, 4, within=0.02, net=lambda: Hooked(CHANGERS[name]), forward=forward)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("name", ["activation", "function", "parameter", "module", "after accumulation"])
-def test_in_compiled_code(one_host, name, backend):
+def test_in_compiled_code(host, name, backend):
     if backend == "inductor" and (name != "function" or SIMULATED):
         pytest.skip("slow, and the same")
 
@@ -122,8 +122,8 @@ def test_in_compiled_code(one_host, name, backend):
         return model
 
     torch.compiler.reset()
-    run = one_host.fit("16-mixed", one_host.module(net, overflows=[1]), 4)
-    run.assert_like(one_host.fit(None, one_host.module(lambda: Hooked(CHANGERS[name])), batches(4, [1])), 0.02)
+    run = host.fit("16-mixed", host.module(net, overflows=[1]), 4)
+    run.assert_like(host.fit(None, host.module(lambda: Hooked(CHANGERS[name])), batches(4, [1])), 0.02)
 
 
 @pytest.mark.parametrize("front_end", ["O1", "O2", "fabric"])
@@ -162,11 +162,11 @@ def step_in_hooks(model):
 @pytest.mark.both
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true", "bf16-true"])
 @pytest.mark.parametrize("manual", [False, True])
-def test_an_optimizer_for_each_parameter_that_steps_in_its_hook(one_host, precision, manual):
+def test_an_optimizer_for_each_parameter_that_steps_in_its_hook(host, precision, manual):
     methods = dict(on_train_start=step_in_hooks, manual=manual)
     if manual:
         methods["training_step"] = lambda self, batch, _: self.manual_backward(self.loss(batch))
-    run, _ = one_host.compare(precision, skipped=[2], optimizer=lambda params: torch.optim.SGD(params, 0.0), **methods)
+    run, _ = host.compare(precision, skipped=[2], optimizer=lambda params: torch.optim.SGD(params, 0.0), **methods)
     assert run.plugin.get_scale() == (512 if precision.startswith("16") else 1)
 
 
@@ -183,7 +183,7 @@ def test_the_same_under_fabric():
 
 
 @scaled
-def test_a_function_that_has_kept_half_tensors_gets_half_gradients(one_host, precision):
+def test_a_function_that_has_kept_half_tensors_gets_half_gradients(host, precision):
     class Kernel(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -195,10 +195,10 @@ def test_a_function_that_has_kept_half_tensors_gets_half_gradients(one_host, pre
             assert grad.dtype is ctx.saved_tensors[0].dtype
             return 2 * grad * ctx.saved_tensors[0]
 
-    one_host.compare(precision, forward=lambda self, x: Kernel.apply(self.net(x)))
+    host.compare(precision, forward=lambda self, x: Kernel.apply(self.net(x)))
 
 
-def test_a_function_that_is_seen_to_return_half_gets_scaled_gradients_from_then_on(one_host):
+def test_a_function_that_is_seen_to_return_half_gets_scaled_gradients_from_then_on(host):
     class Half(Clamp):
         @staticmethod
         def backward(ctx, grad):
@@ -206,13 +206,13 @@ def test_a_function_that_is_seen_to_return_half_gets_scaled_gradients_from_then_
             return grad.half()
 
     sizes = []
-    one_host.compare("16-mixed", 3, forward=lambda self, x: Half.apply(self.net(x)))
+    host.compare("16-mixed", 3, forward=lambda self, x: Half.apply(self.net(x)))
     assert [ours / plain for plain, ours in zip(sizes[:3], sizes[3:], strict=True)] == pytest.approx(
         [1, 1024, 1024], 0.01
     )
 
 
-def test_a_function_that_casts_its_result_to_half_keeps_small_gradients(one_host):
+def test_a_function_that_casts_its_result_to_half_keeps_small_gradients(host):
     class Cast(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -224,7 +224,7 @@ def test_a_function_that_casts_its_result_to_half_keeps_small_gradients(one_host
             return (2 * grad).to(ctx.dtype)
 
     loss = lambda self, batch: 1e-7 * mse(Cast.apply(self(batch[1])), batch[2])  # noqa: E731
-    one_host.compare(dict(loss_scale=2.0**30), loss=loss, optimizer=lambda params: torch.optim.SGD(params, 1e5))
+    host.compare(dict(loss_scale=2.0**30), loss=loss, optimizer=lambda params: torch.optim.SGD(params, 1e5))
 
 
 @pytest.mark.cpu
@@ -238,12 +238,12 @@ def test_a_run_leaves_torch_and_the_hooks_as_they_were():
 
         def looks():
             entries = torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.autograd._engine_run_backward
-            hooks = module.net[0].weight._backward_hooks, _global_optimizer_pre_hooks
+            hooks = module.net[2].weight._backward_hooks, _global_optimizer_pre_hooks
             tables = map(dict, (*hooks, vars(torch.autograd.Function)))
             return *entries, torch.nn.Module.zero_grad, Clamp.backward, *tables
 
         module = Host().module(on_train_end=lambda self: self.seen.append(looks()))
-        module.net[0].weight.register_hook(print)
+        module.net[2].weight.register_hook(print)
         before = looks()
         Host().fit("16-mixed", module, 1)
         assert looks() == before and all(one != other for one, other in zip(module.seen[0], before, strict=True))

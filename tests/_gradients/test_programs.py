@@ -15,11 +15,11 @@ from hypothesis import strategies as st
         [EXACT, {**EXACT, "fuse_optimizers": False}, {"precision": "16-mixed"}, {"precision": "16-true"}]
     ),
 )
-def test_drawn_programs(one_host, owners, program, plugin):
-    module, halvings, left_out = interpreter(one_host, owners, program)
-    oracle = one_host.fit(None, module, len(program))
+def test_drawn_programs(host, owners, program, plugin):
+    module, halvings, left_out = interpreter(host, owners, program)
+    oracle = host.fit(None, module, len(program))
     plugin = {**plugin, "growth_interval": 1, "diagnose": False}
-    run = one_host.fit(plugin, interpreter(one_host, owners, program)[0], len(program))
+    run = host.fit(plugin, interpreter(host, owners, program)[0], len(program))
     for name, expected in oracle.weights.items():
         moved = (expected - oracle.start[name]).norm()
         assert (run.weights[name] - expected).norm() <= (1e-4 if plugin["precision"] == "32-true" else 0.02) * moved

@@ -2,7 +2,7 @@
 
 import copy
 
-from support.harness import mse
+from support.harness import Wide, mlp, mse
 
 import pytest
 import torch
@@ -53,11 +53,11 @@ class AuxiliaryLoss(torch.autograd.Function):
 
 
 def hidden(self, x):
-    return self.net[1](self.net[0](x))
+    return self.net[:4](x)
 
 
 def gradient_reversal(self, x, y):
-    return mse(self.net[2](Reverse.apply(hidden(self, x), 0.5)), y)
+    return mse(self.net[4](Reverse.apply(hidden(self, x), 0.5)), y)
 
 
 def balancer(self, x, y):
@@ -67,7 +67,7 @@ def balancer(self, x, y):
 
 def auxiliary_loss(self, x, y):
     features = hidden(self, x)
-    return mse(self.net[2](AuxiliaryLoss.apply(features, features.float().square().mean())), y)
+    return mse(self.net[4](AuxiliaryLoss.apply(features, features.float().square().mean())), y)
 
 
 def function_defined_in_the_step(self, x, y):
@@ -89,7 +89,7 @@ def adversarial_example(self, x, y):
 
 def class_activation_map(self, x, y):
     features = hidden(self, x)
-    (output := self.net[2](features))[:, 0].sum().backward(inputs=[features], retain_graph=True)
+    (output := self.net[4](features))[:, 0].sum().backward(inputs=[features], retain_graph=True)
     return mse(output, y) + (features * features.grad).square().mean()
 
 
@@ -120,7 +120,7 @@ def jacobian_vector_product(self, x, y):
 
 def implicit_layer(self, x, y):
     """A deep equilibrium model: the hook solves for its gradient with backwards of its own."""
-    step = lambda z: (0.3 * self.net[2](self.net[0](functional.pad(z, (0, 4)) + x).tanh())).float()  # noqa: E731
+    step = lambda z: (0.3 * self.net(functional.pad(z, (0, 4)) + x)).float()  # noqa: E731
     with torch.no_grad():
         z = step(step(torch.zeros_like(y)))
     output, start = step(z), z.clone().requires_grad_()
@@ -148,7 +148,7 @@ def noise_and_normalisation_in_hooks(self, x, y):
     features = hidden(self, x)
     features.register_hook(lambda gradient: gradient + 0.002 * torch.ones_like(gradient))
     features.register_hook(lambda gradient: 0.05 * gradient / (gradient.norm() + 1e-3))
-    return mse(self.net[2](features), y)
+    return mse(self.net[4](features), y)
 
 
 def retained_inside_a_checkpoint(self, x, y):
@@ -156,7 +156,7 @@ def retained_inside_a_checkpoint(self, x, y):
         if (features := hidden(self, x)).requires_grad:
             features.retain_grad()
             self.kept = features
-        return self.net[2](features)
+        return self.net[4](features)
 
     earlier = getattr(self, "kept", None)
     weight = 1 if earlier is None else 1 + 10 * earlier.grad.norm()
@@ -167,7 +167,7 @@ def fisher_of_a_copy(self, x, y):
     twin = copy.deepcopy(self.net)
     twin.zero_grad()
     (1e-8 * mse(twin(x), y)).backward()
-    return mse(self(x), y) + (1e9 * twin[0].weight.grad * self.net[0].weight).square().sum()
+    return mse(self(x), y) + (1e9 * twin[2].weight.grad * self.net[2].weight).square().sum()
 
 
 def earlier_gradient_as_a_weight(self, x, y):
@@ -186,8 +186,9 @@ PROGRAMS = [
 @pytest.mark.both
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true", "bf16-true"])
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_it_trains_as_in_float32(one_host, program, precision):
+def test_it_trains_as_in_float32(host, program, precision):
     trainer = dict(accumulate_grad_batches=2, gradient_clip_val=1.0)
     loss = lambda self, batch: program(self, *batch[1:])  # noqa: E731
     within = 0.02 if precision.startswith("16") else 0.1
-    assert one_host.compare(precision, within=within, trainer=trainer, loss=loss)[0].plugin.skipped_steps == 0
+    net = lambda: mlp()[:4].append(Wide(16, 4))  # noqa: E731
+    assert host.compare(precision, within=within, trainer=trainer, net=net, loss=loss)[0].plugin.skipped_steps == 0

@@ -122,6 +122,7 @@ def test_each_host_is_needed_only_by_its_users(missing, code, last_line):
     assert "fine" in output.splitlines() and last_line in output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     code, log = launch("huggingface_ranks.py", tmp_path)
     assert code == 0 and log.count("all scenarios passed") == 2, log

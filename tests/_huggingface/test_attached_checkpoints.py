@@ -4,7 +4,7 @@ import os
 import shutil
 
 from support.harness import assert_identical, tolerance, weights
-from support.huggingface import SMALLEST, arguments, llama, run
+from support.huggingface import SMALLEST, Overflowing, arguments, llama, run
 
 import peft
 import pytest
@@ -85,6 +85,20 @@ def test_the_scale_of_a_plain_float16_run_is_taken_over():
     run(llama(), None, saving(max_steps=3)).train()
     torch.save(torch.amp.GradScaler("cpu", init_scale=512.0).state_dict(), f"{MIDDLE}/scaler.pt")
     assert run(llama(), "16-mixed", saving()).train(resume_from_checkpoint=MIDDLE).attached.get_scale() == 512.0
+
+
+def test_a_smaller_batch_is_tried_on_the_checkpoint_of_a_plain_float16_run():
+    class TooLarge(Overflowing):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if len(inputs["labels"]) > 3:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    run(llama(), None, saving(max_steps=3)).train()
+    torch.save(torch.amp.GradScaler("cpu", init_scale=512.0).state_dict(), f"{MIDDLE}/scaler.pt")
+    resumed = run(llama(), "16-mixed", saving(auto_find_batch_size=True), TooLarge).train(resume_from_checkpoint=MIDDLE)
+    assert (resumed.trainer.state.global_step, resumed.attached.get_scale()) == (6, 512.0)
+    assert not os.path.exists("run/checkpoint-6/scaler.pt")
 
 
 def test_a_compact_checkpoint_is_small_and_converts():

@@ -56,6 +56,7 @@ def own_optimizer_and_scheduler(dtype, plugin):
 
 
 def schedule_free(dtype, plugin):
+    pytest.importorskip("schedulefree")
     args = arguments(optim="schedule_free_sgd", lr_scheduler_type="constant", eval_strategy="steps", eval_steps=2)
     return run(llama(dtype), plugin, args).train()
 
@@ -128,7 +129,7 @@ def test_under_a_trainer(program, precision):
 
 
 def gan_with_a_penalty(accelerator, model):
-    critic = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1))
+    critic = nn.Sequential(nn.Linear(4, 32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
     model, critic, first, second = accelerator.prepare(model, critic, sgd(model.parameters()), sgd(critic.parameters()))
     for _, x, y in batches(4):
         fake, real = model(x.to(DEVICE)), y.to(DEVICE).requires_grad_()

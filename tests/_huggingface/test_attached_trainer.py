@@ -120,6 +120,14 @@ def test_weights_are_half_for_the_run_and_ordinary_afterwards():
     assert b"precision_plugin" not in pickle.dumps(model)
 
 
+# Later releases of transformers have renamed this argument.
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(transformers.TrainingArguments, name)
+)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("precision", ["16-true", "bf16-mixed"])
 @pytest.mark.parametrize("adapters", [False, True])
@@ -130,7 +138,7 @@ def test_gradient_checkpointing_with_and_without_adapters(adapters, precision, r
             model = peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", init_lora_weights=False))
             for p in model.parameters():
                 p.data = p.data.bfloat16().to(p.dtype)
-        args = arguments(activation_checkpointing=True, activation_checkpointing_kwargs=dict(use_reentrant=reentrant))
+        args = arguments(**{CHECKPOINTING: True, f"{CHECKPOINTING}_kwargs": dict(use_reentrant=reentrant)})
         return run(model, plugin, args).train()
 
     ours = trained(BF16, precision)

@@ -3,13 +3,13 @@
 from support.harness import tolerance
 from support.huggingface import WORDS, arguments, llama, rows, run
 
-import datasets
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers
-import trl
+
+datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -4,7 +4,7 @@ import functools
 
 from support import counting
 from support.devices import SIMULATED
-from support.harness import adamw, batches, mse, normed_mlp, wide_mlp
+from support.harness import Wide, adamw, batches, mse, normed_mlp, wide_mlp
 from support.loops import backward, data, initialize, made
 
 import pytest
@@ -72,10 +72,10 @@ def about(count):
     ],
     ids=str,
 )
-def test_peak_bytes_of_a_fit_and_of_its_resume(one_host, plugin, set_up, steps, between, resume):
+def test_peak_bytes_of_a_fit_and_of_its_resume(host, plugin, set_up, steps, between, resume):
     later = {"steps": about(steps), **dict.fromkeys(["validation", "saving", "the end"], about(between))}
-    assert peaks_of_a_fit(one_host, plugin) == {"set-up": about(set_up), **later}
-    assert peaks_of_a_fit(one_host, plugin, "a.ckpt") == {"set-up": about(resume), **later}
+    assert peaks_of_a_fit(host, plugin) == {"set-up": about(set_up), **later}
+    assert peaks_of_a_fit(host, plugin, "a.ckpt") == {"set-up": about(resume), **later}
 
 
 @pytest.mark.parametrize(
@@ -89,27 +89,27 @@ def test_peak_bytes_of_a_fit_and_of_its_resume(one_host, plugin, set_up, steps, 
     ],
     ids=str,
 )
-def test_peak_bytes_of_a_whole_run(one_host, plugin, accumulation, most):
+def test_peak_bytes_of_a_whole_run(host, plugin, accumulation, most):
     for path in (None, "a.ckpt"):
-        peak = max(peaks_of_a_fit(one_host, plugin, path, accumulate_grad_batches=accumulation).values())
+        peak = max(peaks_of_a_fit(host, plugin, path, accumulate_grad_batches=accumulation).values())
         assert most - 0.3 < peak < most + 0.6  # a bucket's or a layer's temporaries come on top
 
 
 @pytest.mark.parametrize("plugin", ["16-true", "bf16-true", SIX_BYTES], ids=str)
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-def test_evaluation_needs_two_bytes_and_loses_no_digit(one_host, plugin, stage):
-    module = deep(one_host)
+def test_evaluation_needs_two_bytes_and_loses_no_digit(host, plugin, stage):
+    module = deep(host)
     module.test_step = module.predict_step = module.validation_step
     start, peaks = [p.detach().clone() for p in module.parameters()], counting.Peaks(module)
-    getattr(one_host.trainer(plugin), stage)(module, loader(2))
+    getattr(host.trainer(plugin), stage)(module, loader(2))
     peaks.end(stage)
     assert peaks.phases == {stage: about(2)}
     assert all(map(torch.equal, module.parameters(), start))
 
 
 @pytest.mark.parametrize("way", ["fabric", "to", "cuda", "there and back"])
-def test_half_weights_move_as_they_are_stored(one_host, way):
-    model = deep(one_host).net
+def test_half_weights_move_as_they_are_stored(host, way):
+    model = deep(host).net
     start, peaks = [p.detach().clone() for p in model.parameters()], counting.Peaks(model)
     if way == "fabric":
         Fabric(accelerator="cuda", devices=1, plugins=fabric.AmpPrecision("bf16-true")).setup(model)
@@ -159,9 +159,9 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("plugin", ["bf16-mixed", SIX_BYTES | dict(state_bits=32)], ids=["mixed", "half"])
-def test_without_a_moving_scale_the_host_waits_only_for_the_batch_before_last(one_host, device, plugin, name):
+def test_without_a_moving_scale_the_host_waits_only_for_the_batch_before_last(host, device, plugin, name):
     """And in the first step once for all the state that is made then, and once for all masters that are dropped."""
-    fit = functools.partial(waits_by_batch, one_host, plugin, net=normed_mlp, optimizer=OPTIMIZERS[name])
+    fit = functools.partial(waits_by_batch, host, plugin, net=normed_mlp, optimizer=OPTIMIZERS[name])
     fit(count=1)  # the self-check reads its results
     found = fit(trainer=dict(gradient_clip_val=0.1))
     assert len(found[0]) <= 1 + (plugin != "bf16-mixed") and found[1:] == [[], *4 * [["an event"]]], found
@@ -180,8 +180,8 @@ def test_without_a_moving_scale_the_host_waits_only_for_the_batch_before_last(on
         (dict(precision="bf16-mixed", skip_spikes=6), {}, 1),
     ],
 )
-def test_waits_in_a_batch(one_host, plugin, module, each):
-    found = waits_by_batch(one_host, plugin, optimizer=adamw, **module)
+def test_waits_in_a_batch(host, plugin, module, each):
+    found = waits_by_batch(host, plugin, optimizer=adamw, **module)
     assert [len(waits) for waits in found[2:]] == [each] * 4, found
 
 
@@ -201,8 +201,8 @@ def test_waits_in_a_batch_of_amp(half, each):
 @pytest.mark.parametrize(
     "make", [adamw, optim.FusedAdamW, optim.FusedNovoGrad, lambda p: optim.LARC(optim.FusedAdam(p))]
 )
-def test_after_a_fit_all_state_is_on_the_host(one_host, make):
-    optimizer = one_host.fit("bf16-true", one_host.module(optimizer=make), batches(2)).trainer.optimizers[0]
+def test_after_a_fit_all_state_is_on_the_host(host, make):
+    optimizer = host.fit("bf16-true", host.module(optimizer=make), batches(2)).trainer.optimizers[0]
     assert {value.device.type for own in optimizer.state.values() for value in dict.values(own)} == {"cpu"}
 
 
@@ -234,13 +234,13 @@ def test_a_capture_takes_a_launch_for_every_38_tensors(count, parcels):
 
 
 @pytest.mark.parametrize(("precision", "formats"), [("16-mixed", 1), ("bf16-true", 2)])
-def test_launches_of_a_step_in_a_trainer(one_host, precision, formats):
+def test_launches_of_a_step_in_a_trainer(host, precision, formats):
     """Float32 norm layers beside half weights make two formats."""
 
     def net():
-        return nn.Sequential(*(nn.Linear(8, 8) for _ in range(20)), nn.LayerNorm(8), nn.Linear(8, 4))
+        return nn.Sequential(*(Wide(8, 8) for _ in range(20)), nn.LayerNorm(8), nn.Linear(8, 4))
 
     with counting.launches() as spy:
-        module = one_host.module(net, adamw, on_train_batch_start=lambda self, *_: self.seen.append(spy.call_count))
-        one_host.fit(precision, module, 4, gradient_clip_val=0.1)
+        module = host.module(net, adamw, on_train_batch_start=lambda self, *_: self.seen.append(spy.call_count))
+        host.fit(precision, module, 4, gradient_clip_val=0.1)
     assert module.seen[3] - module.seen[2] == (formats + 2) + (formats + 1)

@@ -9,6 +9,7 @@ from support.devices import DEVICE
 from support.harness import (
     EXACT,
     HALF_PRECISIONS,
+    Wide,
     adamw,
     assert_identical,
     batches,
@@ -31,15 +32,15 @@ PLUGINS = [*HALF_PRECISIONS, EXACT]
 CLIPS = [{}, dict(gradient_clip_val=0.1), dict(gradient_clip_val=0.01, gradient_clip_algorithm="value")]
 
 
-def test_the_advertised_line_trains_in_float16(host):
+def test_the_advertised_line_trains_in_float16(each_host):
     def training_step(self, batch, index):
-        self.seen.append(self(batch[1]).dtype)
+        self.seen.append(self.net[:3](batch[1]).dtype)
         return self.loss(batch)
 
-    run = host.fit(host.AmpPrecision(), host.module(training_step=training_step), precision=16)
+    run = each_host.fit(each_host.AmpPrecision(), each_host.module(training_step=training_step), precision=16)
     assert set(run.module.seen) == {torch.float16}
     assert run.plugin.backend.startswith("native") and run.trainer.scaler.get_scale() == 65536
-    run.assert_like(host.fit(None))
+    run.assert_like(each_host.fit(None))
 
 
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
@@ -88,20 +89,20 @@ def test_clipping_and_accumulation(host, plugin, clip, accumulate):
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("fuse", [True, False])
-def test_torchs_fused_adamw_is_clipped(host, precision, fuse):
+def test_torchs_fused_adamw_is_clipped(each_host, precision, fuse):
     def optimizer(params):
         return torch.optim.AdamW(params, lr=0.1, eps=1.0, fused=True)  # with such an eps, a wrong scale shows
 
-    host.compare(dict(precision=precision, fuse_optimizers=fuse), optimizer=optimizer, trainer=CLIPS[1])
+    each_host.compare(dict(precision=precision, fuse_optimizers=fuse), optimizer=optimizer, trainer=CLIPS[1])
 
 
 @pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
 @pytest.mark.parametrize("clip", CLIPS[1:], ids=str)
-def test_every_torch_optimizer(one_host, name, clip):
+def test_every_torch_optimizer(host, name, clip):
     def optimizer(params):
         return getattr(torch.optim, name)([p for p in params if p.ndim == 2 or name != "Muon"])
 
-    one_host.compare(EXACT, skipped=[0, 3], optimizer=optimizer, trainer=clip, within=0.02 if name == "Muon" else 1e-3)
+    host.compare(EXACT, skipped=[0, 3], optimizer=optimizer, trainer=clip, within=0.02 if name == "Muon" else 1e-3)
 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping"])
@@ -135,18 +136,18 @@ def test_callbacks_see_true_gradients_also_after_the_step(host, plugin, hook):
 
 
 @pytest.mark.parametrize("bare", [False, True])
-def test_an_optimizer_step_that_runs_the_closure_itself(host, bare):
+def test_an_optimizer_step_that_runs_the_closure_itself(each_host, bare):
     def optimizer_step(self, epoch, index, optimizer, closure):
         closure()
         nn.utils.clip_grad_norm_(self.parameters(), 0.1)
         (optimizer.optimizer if bare else optimizer).step()
 
-    run, _ = host.compare("16-mixed", skipped=[2], optimizer_step=optimizer_step)
+    run, _ = each_host.compare("16-mixed", skipped=[2], optimizer_step=optimizer_step)
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
 
 
-def test_gradients_are_true_after_the_fit(host):
-    run, oracle = host.compare("16-mixed")
+def test_gradients_are_true_after_the_fit(each_host):
+    run, oracle = each_host.compare("16-mixed")
     assert norm(run.module.parameters()) == pytest.approx(norm(oracle.module.parameters()), rel=0.01)
 
 
@@ -164,7 +165,7 @@ def test_a_batch_that_returns_none_keeps_its_window(host, plugin):
 def test_one_infinite_gradient_skips_the_step(host, precision, clip):
     def on_after_backward(self):
         if self.trainer.precision != "32-true" and self.global_step == 2:
-            self.net[0].weight.grad[3, 3] = math.inf
+            self.net[2].weight.grad[3, 3] = math.inf
 
     oracle = host.fit(None, data=batches(6, without=[2]), **clip)
     run = host.fit(precision, host.module(on_after_backward=on_after_backward), **clip)
@@ -172,12 +173,12 @@ def test_one_infinite_gradient_skips_the_step(host, precision, clip):
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, 512 if precision.startswith("16") else 1)
 
 
-def test_an_overflow_that_user_code_hides_still_skips(host):
+def test_an_overflow_that_user_code_hides_still_skips(each_host):
     def on_before_optimizer_step(self, optimizer):
         for p in self.parameters():
             p.grad = p.grad.nan_to_num(1.0, 1.0, 1.0)
 
-    host.compare(EXACT, skipped=[1], on_before_optimizer_step=on_before_optimizer_step)
+    each_host.compare(EXACT, skipped=[1], on_before_optimizer_step=on_before_optimizer_step)
 
 
 @pytest.mark.parametrize("skipped", [[0, 1, 4], [1, 3, 5]])
@@ -233,14 +234,14 @@ def test_a_layer_used_500_times_is_cast_once(host, cache, casts):
     saved = []
 
     def training_step(self, batch, index):
-        x = batch[1][:2]
+        x = batch[1][:2].repeat(1, 2)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t.detach(), lambda t: t):
             for _ in range(500):
                 x = self(x.requires_grad_())
         return x.float().mean()
 
-    host.fit(dict(cache_casts=cache), host.module(lambda: nn.Linear(8, 8), training_step=training_step), 1)
-    assert len({t.data_ptr() for t in saved if t.shape == (8, 8)}) == casts
+    host.fit(dict(cache_casts=cache), host.module(lambda: nn.Linear(16, 16), training_step=training_step), 1)
+    assert len({t.data_ptr() for t in saved if t.shape == (16, 16)}) == casts
 
 
 def test_a_no_grad_pass_first_and_a_weight_changed_in_between(host):
@@ -302,7 +303,7 @@ def test_parameters_that_no_kernel_takes(host):
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
-            self.linear, self.table = nn.Linear(8, 4), nn.Embedding(16, 4, sparse=True)
+            self.linear, self.table = Wide(8, 4), nn.Embedding(16, 4, sparse=True)
             self.wide = nn.Parameter(torch.ones(4, dtype=torch.float64))
             self.strided = nn.Parameter(torch.ones(4, 2)[:, 0])
             self.complex = nn.Parameter(torch.ones(4, dtype=torch.complex64))

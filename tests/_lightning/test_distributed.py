@@ -9,7 +9,7 @@ from support.storage import BOTH
 import pytest
 
 SCENARIOS = re.findall(r"\w+", re.search(r"SCENARIOS = \[(.*?)\]", (WORKERS / "ranks.py").read_text(), re.S)[1])
-pytestmark = [pytest.mark.cpu, pytest.mark.xdist_group("ranks")]
+pytestmark = [pytest.mark.cpu, pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")
@@ -30,20 +30,18 @@ def test_on_two_ranks(two_ranks, scenario):
 
 @pytest.mark.parametrize("name", ["ddp", "zero", "fsdp"])
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
-def test_a_checkpoint_of_two_ranks_resumes_on_one(one_host, two_ranks, name, precision):
+def test_a_checkpoint_of_two_ranks_resumes_on_one(host, two_ranks, name, precision):
     path = two_ranks[0] / f"{name}.ckpt"
-    run = one_host.fit(
-        dict(precision=precision, loss_scale="dynamic"), one_host.module(optimizer=adamw), 3, path, max_epochs=2
-    )
-    run.assert_like(one_host.fit(None, one_host.module(optimizer=adamw), batches(3, [1]) + batches(3)), 0.05)
+    run = host.fit(dict(precision=precision, loss_scale="dynamic"), host.module(optimizer=adamw), 3, path, max_epochs=2)
+    run.assert_like(host.fit(None, host.module(optimizer=adamw), batches(3, [1]) + batches(3)), 0.05)
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
 
 
 @pytest.mark.parametrize("name", ["ddp", "zero", "fsdp"])
 @pytest.mark.parametrize("plugin", [BOTH, None], ids=["in 6 bytes", "no plugin"])
-def test_a_checkpoint_of_two_ranks_in_6_bytes_resumes_on_one(one_host, two_ranks, name, plugin):
-    run = one_host.fit(plugin, one_host.module(wide_mlp, adamw), 3, two_ranks[0] / f"{name}-small.ckpt", max_epochs=2)
-    run.assert_like(one_host.fit(None, one_host.module(wide_mlp, adamw), 3, max_epochs=2), 0.2)
+def test_a_checkpoint_of_two_ranks_in_6_bytes_resumes_on_one(host, two_ranks, name, plugin):
+    run = host.fit(plugin, host.module(wide_mlp, adamw), 3, two_ranks[0] / f"{name}-small.ckpt", max_epochs=2)
+    run.assert_like(host.fit(None, host.module(wide_mlp, adamw), 3, max_epochs=2), 0.2)
 
 
 def test_a_sharded_checkpoint_of_two_ranks_resumes_on_one(two_ranks):

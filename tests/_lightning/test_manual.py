@@ -6,6 +6,7 @@ from support.devices import DEVICE
 from support.harness import (
     EXACT,
     HALF_PRECISIONS,
+    Wide,
     assert_identical,
     batches,
     mlp,
@@ -89,11 +90,11 @@ def test_step_together(host, culprit, plugin):
     run.assert_like(host.fit(None, pair(host, both_then_step((0, 0))), batches(3, without=[1])))
 
 
-def test_a_step_without_gradients_does_nothing(host):
+def test_a_step_without_gradients_does_nothing(each_host):
     def training_step(self, batch, index):
         self.optimizers().step()
 
-    run = host.fit(dict(growth_interval=1), host.module(manual=True, training_step=training_step))
+    run = each_host.fit(dict(growth_interval=1), each_host.module(manual=True, training_step=training_step))
     assert (run.plugin.skipped_steps, run.plugin.get_scale(), run.optimizer_state) == (0, 1024, [{}])
     assert_identical(run.weights, run.start)
 
@@ -114,7 +115,7 @@ def test_the_optimizer_and_backward_run_outside_autocast(host, raw, precision):
         assert torch.is_autocast_enabled(DEVICE)
 
     module = host.module(optimizer=Multiplying, manual=True, training_step=simple(after, raw))
-    module.net[0].bias.register_hook(lambda g: dtypes.append((g.float()[None] @ g.float()[:, None]).dtype))
+    module.net[2].bias.register_hook(lambda g: dtypes.append((g.float()[None] @ g.float()[:, None]).dtype))
     host.fit(precision, module, 2)
     assert dtypes == [torch.float32] * 4
 
@@ -176,7 +177,7 @@ def test_a_gan_with_five_critic_steps_and_stale_gradients(host, plugin, toggle, 
     """Also, each forward after a step uses the new weights."""
 
     def net():
-        return nn.ModuleDict(dict(g=mlp(), d=nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))))
+        return nn.ModuleDict(dict(g=mlp(), d=nn.Sequential(Wide(4, 16), nn.Tanh(), nn.Linear(16, 1))))
 
     def training_step(self, batch, index):
         number, noise, real = batch
@@ -208,7 +209,7 @@ def test_a_gan_with_five_critic_steps_and_stale_gradients(host, plugin, toggle, 
 def test_accumulating_by_hand_with_inputs_and_gradients_of_data(host, plugin):
     def training_step(self, batch, index):
         x = batch[1].clone().requires_grad_()
-        self.manual_backward(mse(self(x), batch[2]), inputs=[x, *self.net[0].parameters()])
+        self.manual_backward(mse(self(x), batch[2]), inputs=[x, *self.net[2].parameters()])
         y = (x + 10 * x.grad).detach().requires_grad_()
         self.manual_backward(mse(self(y), batch[2]))
         self.seen.append(float(y.grad.norm()))
@@ -266,7 +267,7 @@ def test_a_backward_that_builds_a_graph_and_one_that_bypasses_the_plugin(host):
             torch.set_warn_always(False)
 
 
-def test_a_per_step_scheduler_stepped_by_hand_waits(host):
+def test_a_per_step_scheduler_stepped_by_hand_waits(each_host):
     def optimizer(params):
         made = sgd(params)
         return [made], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(made, 0.5), "interval": "step"}]
@@ -276,7 +277,7 @@ def test_a_per_step_scheduler_stepped_by_hand_waits(host):
         self.lr_schedulers().step()
         self.trainer.save_checkpoint("a.ckpt")
 
-    run, _ = host.compare(EXACT, skipped=[0, 2], optimizer=optimizer, manual=True, training_step=training_step)
+    run, _ = each_host.compare(EXACT, skipped=[0, 2], optimizer=optimizer, manual=True, training_step=training_step)
     assert run.module.lr_schedulers().last_epoch == 4 and "step" not in run.module.lr_schedulers().state_dict()
 
 
@@ -285,7 +286,7 @@ def growing(host, replace):
 
     def grow(self):
         torch.manual_seed(5)
-        self.net.append(nn.Linear(4, 4).to(self.device))
+        self.net.append(Wide(4, 4).to(self.device))
 
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
@@ -293,14 +294,14 @@ def growing(host, replace):
             if replace:
                 self.trainer.strategy.setup_optimizers(self.trainer)
             else:
-                self.trainer.optimizers[0].add_param_group({"params": self.net[3].parameters()})
+                self.trainer.optimizers[0].add_param_group({"params": self.net[5].parameters()})
 
     def on_load_checkpoint(self, checkpoint):
-        if "net.3.weight" in checkpoint["state_dict"]:
+        if "net.5.weight" in checkpoint["state_dict"]:
             self.grow()
 
     def configure_optimizers(self):
-        return sgd([{"params": part.parameters()} for part in (self.net[:3], self.net[3:]) if len(part)])
+        return sgd([{"params": part.parameters()} for part in (self.net[:5], self.net[5:]) if len(part)])
 
     methods = [grow, on_train_epoch_start, on_load_checkpoint, configure_optimizers]
     return host.module(manual=True, training_step=simple(raw=replace), **{m.__name__: m for m in methods})
@@ -318,7 +319,7 @@ def test_progressive_growing_and_its_resume(host, precision, replace):
 @pytest.mark.parametrize(("precision", "dtype"), [("16-true", torch.float16), ("bf16-true", torch.bfloat16)])
 def test_a_layer_added_mid_run_gets_half_weights(host, precision, dtype):
     module = growing(host, replace=False)
-    module.on_train_batch_end = lambda *_: module.seen.append(list(stored_dtypes(module.net[2:]).values())[::2])
+    module.on_train_batch_end = lambda *_: module.seen.append(list(stored_dtypes(module.net[2::3]).values())[::2])
     host.fit(precision, module, 1, max_epochs=2)
     assert module.seen == [[dtype], [dtype, dtype]]
 

@@ -22,7 +22,7 @@ def start():
 
 
 @half
-def test_diffusers_average_and_its_swap(one_host, precision):
+def test_diffusers_average_and_its_swap(host, precision):
     training_utils = pytest.importorskip("diffusers.training_utils")
 
     def fit(plugin, foreach):
@@ -37,7 +37,7 @@ def test_diffusers_average_and_its_swap(one_host, precision):
             self.average.restore(self.parameters())
 
         methods = dict(on_train_start=on_train_start, on_train_batch_end=on_train_batch_end)
-        return one_host.fit(plugin, one_host.module(optimizer=slow, **methods), 12)
+        return host.fit(plugin, host.module(optimizer=slow, **methods), 12)
 
     for foreach in (False, True):
         run, oracle = fit(precision, foreach), fit(None, foreach)
@@ -48,7 +48,7 @@ def test_diffusers_average_and_its_swap(one_host, precision):
 @half
 @pytest.mark.parametrize("made_in", ["setup", "on_train_start"])
 @pytest.mark.parametrize("foreach", [False, True])
-def test_ema_pytorch(one_host, precision, made_in, foreach):
+def test_ema_pytorch(host, precision, made_in, foreach):
     ema_pytorch = pytest.importorskip("ema_pytorch")
 
     def make(self, *_, **__):
@@ -56,14 +56,14 @@ def test_ema_pytorch(one_host, precision, made_in, foreach):
         self.average = ema_pytorch.EMA(self.net, beta=0.99, min_value=0.99, **options)
 
     methods = {made_in: make, "on_train_batch_end": lambda self, *_: self.average.update()}
-    run, oracle = (one_host.fit(p, one_host.module(optimizer=slow, **methods), 12) for p in (precision, None))
+    run, oracle = (host.fit(p, host.module(optimizer=slow, **methods), 12) for p in (precision, None))
     assert_same_update(*(weights(one.module.average.ema_model) for one in (run, oracle)), start(), 0.05)
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("name", ["SGDScheduleFree", "AdamWScheduleFree"])
 @pytest.mark.parametrize("foreach", [False, True])
-def test_schedulefree_with_validation(one_host, precision, name, foreach):
+def test_schedulefree_with_validation(host, precision, name, foreach):
     schedulefree = pytest.importorskip("schedulefree")
 
     def optimizer(params):
@@ -76,14 +76,14 @@ def test_schedulefree_with_validation(one_host, precision, name, foreach):
         self.loss(batch)
 
     def fit(plugin):
-        module = one_host.module(
+        module = host.module(
             optimizer=optimizer,
             validation_step=validation_step,
             val_dataloader=lambda self: DataLoader(batches(1), batch_size=None),
             on_train_batch_start=lambda self, *_: self.trainer.optimizers[0].train(),
             on_validation_start=lambda self: self.trainer.optimizers[0].eval(),
         )
-        return one_host.fit(plugin, module, max_epochs=2)
+        return host.fit(plugin, module, max_epochs=2)
 
     run, oracle = fit(precision), fit(None)
     assert_same_update(run.module.seen, oracle.module.seen, start(), tolerance(precision))
@@ -92,11 +92,11 @@ def test_schedulefree_with_validation(one_host, precision, name, foreach):
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("loaded", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dora", [False, True])
-def test_peft_lora(one_host, precision, loaded, dora):
+def test_peft_lora(host, precision, loaded, dora):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 
     def net(dtype):
-        sizes = dict(vocab_size=8, n_embd=8, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0)
+        sizes = dict(vocab_size=8, n_embd=16, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0)
         config = transformers.GPT2Config(**sizes, initializer_range=0.3, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
         base = transformers.GPT2LMHeadModel(config).to(loaded).to(dtype)
         model = peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True, use_dora=dora))
@@ -116,7 +116,7 @@ def test_peft_lora(one_host, precision, loaded, dora):
         self.net.save_pretrained(self.trainer.precision)
 
     run, oracle = (
-        one_host.fit(p, one_host.module(lambda d=d: net(d), slow, loss=loss, on_train_end=on_train_end), 3)
+        host.fit(p, host.module(lambda d=d: net(d), slow, loss=loss, on_train_end=on_train_end), 3)
         for p, d in [(precision, loaded), (None, torch.float32)]
     )
     run.assert_like(oracle, 0.1)
@@ -138,7 +138,7 @@ def test_the_temporal_fusion_transformer_in_float16():
 
     def fit(plugin):
         torch.manual_seed(0)
-        model = forecasting.TemporalFusionTransformer.from_dataset(data, hidden_size=8, dropout=0.0)
+        model = forecasting.TemporalFusionTransformer.from_dataset(data, hidden_size=16, dropout=0.0)
         model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=0.01)
         before = weights(model)
         host.trainer(plugin, max_steps=3).fit(model, data.to_dataloader(train=False, batch_size=16))
@@ -149,7 +149,7 @@ def test_the_temporal_fusion_transformer_in_float16():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_temporal_fusion_transformers_forecasts_near_1000_keep_their_digits(thin_layers):
+def test_the_temporal_fusion_transformers_forecasts_near_1000_keep_their_digits():
     forecasting, pandas = pytest.importorskip("pytorch_forecasting"), pytest.importorskip("pandas")
     rows = [dict(series=s, time=t, value=1000 + 10 * math.sin(t / 3 + s)) for s in range(2) for t in range(40)]
     data = forecasting.TimeSeriesDataSet(

@@ -34,8 +34,8 @@ def compiled(host, plugin, module, data):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("plugin", [*SOME, dict(precision="16-true", keep_float32=["net.0"])], ids=str)
-def test_compile_gains_no_graph_break(one_host, plugin):
+@pytest.mark.parametrize("plugin", [*SOME, dict(precision="16-true", keep_float32=["net.2"])], ids=str)
+def test_compile_gains_no_graph_break(host, plugin):
     if isinstance(plugin, dict) and torch.__version__ < "2.13":
         pytest.skip("this Dynamo cannot trace turning autocast off in a hook")
 
@@ -43,33 +43,31 @@ def test_compile_gains_no_graph_break(one_host, plugin):
         return normed_mlp().append(nn.RMSNorm(4))
 
     def module():
-        return one_host.module(net, training_step=lambda self, batch, *_: mse(self(batch[0]), batch[1]))
+        return host.module(net, training_step=lambda self, batch, *_: mse(self(batch[0]), batch[1]))
 
     data = [batch[1:] for batch in batches(4)]
-    (run, graphs), (oracle, expected) = (compiled(one_host, p, module(), data) for p in (plugin, None))
+    (run, graphs), (oracle, expected) = (compiled(host, p, module(), data) for p in (plugin, None))
     run.assert_like(oracle)
     assert graphs == expected
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_compile_in_manual_optimization_and_with_a_fault(one_host):
-    runs = [
-        compiled(one_host, p, one_host.module(manual=True, training_step=simple()), 3)[0] for p in ("16-true", None)
-    ]
+def test_compile_in_manual_optimization_and_with_a_fault(host):
+    runs = [compiled(host, p, host.module(manual=True, training_step=simple()), 3)[0] for p in ("16-true", None)]
     runs[0].assert_like(runs[1])
     with pytest.raises(FloatingPointError, match=r"net\.1\.1"):
-        compiled(one_host, dict(max_consecutive_skips=4), one_host.module(planted(masked)), 5)
+        compiled(host, dict(max_consecutive_skips=4), host.module(planted(masked)), 5)
 
 
 @pytest.mark.parametrize("precision", SOME)
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("manual", [True, False])
-def test_activation_checkpointing(one_host, precision, reentrant, manual):
+def test_activation_checkpointing(host, precision, reentrant, manual):
     def forward(self, x):
         return checkpoint(self.net[1:], self.net[0](x), use_reentrant=reentrant)
 
     methods = dict(forward=forward, manual=manual, **({"training_step": simple()} if manual else {}))
-    one_host.compare(dict(precision=precision, init_scale=1024), skipped=[1, 2, 3], **methods)
+    host.compare(dict(precision=precision, init_scale=1024), skipped=[1, 2, 3], **methods)
 
 
 def tunable(host):
@@ -133,7 +131,7 @@ def test_an_average_inside_the_module_stays_in_float32(host, precision):
 
     def on_train_batch_end(self, *_):
         self.net[1].update_parameters(self.net[0])
-        assert self.net[1].module[0].weight.dtype is torch.float32
+        assert self.net[1].module[2].weight.dtype is torch.float32
 
     host.compare(
         precision, net=net, forward=lambda self, x: self.net[0](x), on_train_batch_end=on_train_batch_end, within=0.15
@@ -149,7 +147,7 @@ def test_the_model_summary(host, precision):
     for plugin, module in zip((precision, None), runs, strict=True):
         module.example_input_array = torch.ones(2, 8)
         host.fit(plugin, module, 1, enable_model_summary=True)
-    assert runs[0].seen == runs[1].seen == [[2, 4], [2, 16], [2, 16], [2, 4]]
+    assert runs[0].seen == runs[1].seen == [[2, 4], *[[2, 16]] * 4, [2, 4]]
 
 
 @pytest.mark.parametrize("precision", SOME)
@@ -184,7 +182,7 @@ def test_a_trainer_inside_another_keeps_its_own_state(host):
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        parts = [(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.SiLU()) for _ in range(2)]
+        parts = [(nn.Conv2d(12, 12, 3, padding=1, bias=False), nn.BatchNorm2d(12), nn.SiLU()) for _ in range(2)]
         self.body = nn.Sequential(*parts[0], *parts[1])
 
     def forward(self, x):
@@ -192,36 +190,36 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize("precision", SOME)
-def test_a_resnet_in_channels_last_stays_on_the_kernels(one_host, precision, monkeypatch):
+def test_a_resnet_in_channels_last_stays_on_the_kernels(host, precision, monkeypatch):
     def net():
         layers = [
             nn.Unflatten(1, (2, 2, 2)),
-            nn.Conv2d(2, 4, 3, padding=1),
+            nn.Conv2d(2, 12, 3, padding=1),
             Residual(),
             Residual(),
             nn.Flatten(),
-            nn.Linear(16, 4),
+            nn.Linear(48, 4),
         ]
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
-    assert one_host.fit(precision, data=1).plugin.backend != "torch"
+    assert host.fit(precision, data=1).plugin.backend != "torch"
     monkeypatch.delattr("precision_plugin._kernels.update_each")
-    run, _ = one_host.compare(precision, 4, [1], net=net, optimizer=lambda params: torch.optim.SGD(params, 0.02, 0.9))
+    run, _ = host.compare(precision, 4, [1], net=net, optimizer=lambda params: torch.optim.SGD(params, 0.02, 0.9))
     assert run.module.net[1].weight.is_contiguous(memory_format=torch.channels_last)
 
 
 @pytest.mark.download
 @pytest.mark.filterwarnings("ignore")
-def test_distilgpt2_with_its_tied_embeddings(one_host):
+def test_distilgpt2_with_its_tied_embeddings(host):
     from transformers import AutoModelForCausalLM
 
     def fit(plugin):
-        module = one_host.module(
+        module = host.module(
             lambda: AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32),
             lambda params: torch.optim.SGD(params, 1e-3),
             loss=lambda self, batch: self.net(batch, labels=batch).loss,
         )
-        return one_host.fit(plugin, module, [torch.tensor([[464, 3290, 318, 257, 922]])] * 2, gradient_clip_val=1.0)
+        return host.fit(plugin, module, [torch.tensor([[464, 3290, 318, 257, 922]])] * 2, gradient_clip_val=1.0)
 
     oracle = fit(None)
     expected, names = oracle.weights, [name for name in oracle.start if name.endswith("weight")]
@@ -233,7 +231,8 @@ def test_distilgpt2_with_its_tied_embeddings(one_host):
         assert run.module.net.lm_head.weight is run.module.net.transformer.wte.weight
 
 
-def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
+@pytest.mark.slow
+def test_memory_stays_flat_over_10000_steps_with_random_overflows(host):
     marks, batch = [], batches(1)[0]
     bad = (torch.rand(10_000) < 0.2).tolist()
 
@@ -244,13 +243,14 @@ def test_memory_stays_flat_over_10000_steps_with_random_overflows(one_host):
         return overflow(mse(self(batch[1].to(DEVICE)), batch[2].to(DEVICE)), bad[index])
 
     with pytest.warns(RuntimeWarning, match="steps in a row"):
-        module = one_host.module(mlp, adamw, training_step=training_step)
-        run = one_host.fit(dict(precision="16-true", growth_interval=3), module, range(10_000))
+        module = host.module(mlp, adamw, training_step=training_step)
+        run = host.fit(dict(precision="16-true", growth_interval=3), module, range(10_000))
     assert run.plugin.skipped_steps >= sum(bad)
     assert marks[1][0] - marks[0][0] < 500 and marks[1][1] - marks[0][1] < 2000
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_another_device_runs_on_the_torch_back_end():
     """By choice: the warning after a failed attempt at the kernels would be an error there."""
     command = [

@@ -25,7 +25,7 @@ ATTRIBUTES = {
     "torch._ops": "_schema",
     "torch._dynamo.device_interface": "_cuda_getCurrentRawStream",
     "torch.nn:Module": "_modules _parameters _buffers _forward_hooks _forward_hooks_always_called "
-    "_replicate_for_data_parallel",
+    "_replicate_for_data_parallel _metadata _apply",
     "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks _optimizer_state_dict_post_hooks "
     "_warned_capturable_if_run_uncaptured",
     "torch.distributed.optim:ZeroRedundancyOptimizer": "_sync_params _partition_parameters",
@@ -46,6 +46,7 @@ ATTRIBUTES = {
     "lightning_fabric.utilities.optimizer": "_optimizer_to_device",
     "lightning_fabric.wrappers": "_in_fabric_backward",
     "accelerate:Accelerator": "_models _optimizers",
+    "transformers:Trainer": "_save_scaler",
 }
 IN_NEWER_TORCH = {"_fsdp_param_groups"}
 PYTHONS = {"_replace", "_asdict", "_fields", "_getframe"}

@@ -4,7 +4,19 @@ import functools
 import math
 
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, adamw, assert_identical, batches, mlp, mse, sgd, weights, wide_mlp
+from support.harness import (
+    HALF_PRECISIONS,
+    Wide,
+    adamw,
+    assert_identical,
+    batches,
+    half_ended_mlp,
+    mlp,
+    mse,
+    sgd,
+    weights,
+    wide_mlp,
+)
 from support.hooked import CHANGERS, OBSERVERS, Hooked
 from support.storage import BOTH, CODED
 
@@ -42,8 +54,8 @@ def assert_as_ordinary(host, plugin, trainer, data=5, **module):
 @pytest.mark.both
 @pytest.mark.parametrize("plugin", [*HALF_PRECISIONS, "32-true", CODED, BOTH, dict(loss_scale=256)], ids=str)
 @pytest.mark.parametrize("clip", CLIPS)
-def test_it_equals_the_ordinary_step_with_its_skips(one_host, plugin, clip):
-    run, _ = assert_as_ordinary(one_host, plugin, CLIPS[clip], net=wide_mlp, optimizer=adamw, overflows=[0, 3])
+def test_it_equals_the_ordinary_step_with_its_skips(host, plugin, clip):
+    run, _ = assert_as_ordinary(host, plugin, CLIPS[clip], net=wide_mlp, optimizer=adamw, overflows=[0, 3])
     assert run.plugin.skipped_steps == 2
     assert all(p.grad is None for p in run.module.parameters())
 
@@ -60,23 +72,23 @@ def two_parts(params):
 
 @pytest.mark.parametrize("optimizer", [sgd, FusedLAMB, FusedLion, FusedNovoGrad, torch.optim.Adagrad, two_parts])
 @pytest.mark.parametrize("clip", ["none", "norm"])
-def test_each_rule(one_host, optimizer, clip):
-    assert_as_ordinary(one_host, "bf16-true", CLIPS[clip], net=wide_mlp, optimizer=optimizer)
+def test_each_rule(host, optimizer, clip):
+    assert_as_ordinary(host, "bf16-true", CLIPS[clip], net=wide_mlp, optimizer=optimizer)
 
 
-def test_on_each_back_end(one_host, device):
-    one_host.compare(on(CODED), skipped=[1], trainer=NORM, net=wide_mlp)
+def test_on_each_back_end(host, device):
+    host.compare(on(CODED), skipped=[1], trainer=NORM, net=wide_mlp)
 
 
 @pytest.mark.parametrize(
     ("plugin", "clip", "count"), [(BOTH, "none", 1), (BOTH, "value", 1), (BOTH, "norm", 2), ("16-true", "none", 2)]
 )
-def test_how_many_backwards_run_and_that_gradients_go_as_they_come(one_host, plugin, clip, count):
+def test_how_many_backwards_run_and_that_gradients_go_as_they_come(host, plugin, clip, count):
     def forward(self, x):
         (hidden := self.net[0](x)).register_hook(lambda _: self.seen.append([p.grad for p in self.parameters()]))
         return self.net[1:](hidden)
 
-    run = one_host.fit(on(plugin), one_host.module(wide_mlp, forward=forward), 3, **CLIPS[clip])
+    run = host.fit(on(plugin), host.module(wide_mlp, forward=forward), 3, **CLIPS[clip])
     assert run.module.seen == [[None] * 6] * 3 * count
 
 
@@ -85,7 +97,7 @@ class Shared(nn.Module):
 
     def __init__(self, reentrant):
         super().__init__()
-        self.first, self.last, self.reentrant = nn.Linear(8, 64), nn.Linear(8, 4), reentrant
+        self.first, self.last, self.reentrant = Wide(8, 64), nn.Linear(16, 4), reentrant
         self.block = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Dropout(0.1), nn.Tanh())
         self.other = nn.Linear(64, 64)
 
@@ -100,38 +112,102 @@ class Shared(nn.Module):
 @pytest.mark.parametrize("plugin", ["16-mixed", BOTH], ids=str)
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("clip", ["none", "norm"])
-def test_tied_weights_and_activation_checkpoints(one_host, plugin, reentrant, clip):
-    assert_as_ordinary(one_host, plugin, CLIPS[clip], net=functools.partial(Shared, reentrant))
+def test_tied_weights_and_activation_checkpoints(host, plugin, reentrant, clip):
+    assert_as_ordinary(host, plugin, CLIPS[clip], net=functools.partial(Shared, reentrant))
 
 
 @pytest.mark.parametrize("plugin", ["32-true", "bf16-true"])
 @pytest.mark.parametrize("way", [lambda w: w.detach(), lambda w: w.data])
-def test_a_weight_that_the_backward_still_needs_without_its_gradient(one_host, plugin, way):
+def test_a_weight_that_the_backward_still_needs_without_its_gradient(host, plugin, way):
     def forward(self, x):
         hidden = nn.functional.linear(self.net[0](x), way(self.net[2].weight)).tanh()
         return self.net[4](self.net[2](hidden))
 
-    assert_as_ordinary(one_host, plugin, {}, net=wide_mlp, forward=forward)
+    assert_as_ordinary(host, plugin, {}, net=wide_mlp, forward=forward)
+
+
+REREADS = {
+    "detached weight": lambda layer, x: nn.functional.linear(x, layer.weight.detach()),
+    "data": lambda layer, x: x @ layer.weight.data.T,
+    "detached result": lambda layer, x: x * layer(x).detach(),
+    "no_grad": lambda layer, x: x * torch.no_grad()(layer)(x),
+}
+
+
+@pytest.mark.parametrize("plugin", ["32-true", "bf16-true"])
+@pytest.mark.parametrize("reread", REREADS)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("later_use_is_checkpointed", [False, True])
+def test_a_checkpoint_repeats_its_forward_with_the_weights_that_it_had(
+    host, plugin, reread, reentrant, later_use_is_checkpointed
+):
+    def forward(self, x):
+        x = self.net[0](x)
+        if self.global_step >= 2:  # so that the first steps cannot tell
+            x = checkpoint(lambda x: REREADS[reread](self.net[2], x).tanh(), x, use_reentrant=reentrant)
+        return checkpoint(self.net[2:], x, use_reentrant=reentrant) if later_use_is_checkpointed else self.net[2:](x)
+
+    assert_as_ordinary(host, plugin, {}, net=wide_mlp, forward=forward)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_weights_that_one_checkpoint_uses_still_step_during_the_backward(host, reentrant):
+    def forward(self, x):
+        with torch.no_grad():
+            self.net(x)  # as a teacher's pass does
+        (hidden := self.net[:2](x)).register_hook(lambda _: self.seen.append(torch.equal(self.net[2].weight, before)))
+        return checkpoint(self.net[2:], hidden, use_reentrant=reentrant)
+
+    module = host.module(wide_mlp, forward=forward)
+    before = module.net[2].weight.detach().clone().to(DEVICE)
+    assert host.fit(on("32-true"), module, 1).module.seen == [True] * reentrant + [False]
+
+
+def test_a_resume_is_bit_exact_with_a_block_in_many_reentrant_checkpoints(host):
+    def forward(self, x):
+        x = self.net[0](x)
+        for _ in range(5):
+            x = x + checkpoint(self.net[2], x, use_reentrant=True).tanh()
+        return self.net[4](x)
+
+    def fit(epochs, path=None):
+        return host.fit(on("bf16-true"), host.module(wide_mlp, adamw, forward=forward), 3, path, max_epochs=epochs)
+
+    fit(1).trainer.save_checkpoint("a.ckpt")
+    assert_identical(fit(2, "a.ckpt").weights, fit(2).weights)
+
+
+@pytest.mark.parametrize("plugin", ["16-true", "bf16-mixed", BOTH], ids=str)
+def test_a_layer_that_is_frozen_and_thawed_in_the_middle_of_a_fit(host, plugin):
+    freeze = lambda self, batch, index: self.net[2].requires_grad_(index not in (1, 2)) and None  # noqa: E731
+    assert_as_ordinary(host, plugin, NORM, net=wide_mlp, optimizer=adamw, on_train_batch_start=freeze)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_it_adds_no_graph_break(host, precision):
+    torch.compiler.reset()
+    host.compare(on(precision), forward=torch.compile(lambda self, x: self.net(x), backend="aot_eager", fullgraph=True))
 
 
 @pytest.mark.parametrize("name", ["parameter", "activation", "module", "function"])
 @pytest.mark.parametrize("plugin", ["16-true", "bf16-mixed"])
-def test_hooks_that_change_gradients(one_host, name, plugin):
-    assert_as_ordinary(one_host, plugin, dict(gradient_clip_val=0.005), net=lambda: Hooked(CHANGERS[name]))
+def test_hooks_that_change_gradients(host, name, plugin):
+    assert_as_ordinary(host, plugin, dict(gradient_clip_val=0.005), net=lambda: Hooked(CHANGERS[name]))
 
 
 @pytest.mark.parametrize("name", ["retain_grad", "leaf"])
 @pytest.mark.parametrize("plugin", ["16-mixed", "bf16-true"])
-def test_other_gradients_count_once(one_host, name, plugin):
+def test_other_gradients_count_once(host, name, plugin):
     methods = dict(net=lambda: Hooked(OBSERVERS[name]), on_train_batch_end=lambda self, *_: self.net.collect())
-    run, other = assert_as_ordinary(one_host, plugin, NORM, **methods)
+    run, other = assert_as_ordinary(host, plugin, NORM, **methods)
     assert len(run.module.net.seen) == 5
     assert_identical(run.module.net.seen, other.module.net.seen)
 
 
-def test_a_hook_that_draws_noise_a_batch_without_a_loss_and_a_scheduler(one_host):
+def test_a_hook_that_draws_noise_a_batch_without_a_loss_and_a_scheduler(host):
     def configure_optimizers(self):
-        self.net[0].weight.register_hook(lambda grad: grad + 0.1 * torch.randn_like(grad))
+        self.net[2].weight.register_hook(lambda grad: grad + 0.1 * torch.randn_like(grad))
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer := sgd(self.parameters()), 0.7)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
@@ -139,27 +215,27 @@ def test_a_hook_that_draws_noise_a_batch_without_a_loss_and_a_scheduler(one_host
         return None if index == 1 else self.loss(batch)
 
     methods = dict(configure_optimizers=configure_optimizers, training_step=training_step)
-    assert_as_ordinary(one_host, "16-mixed", NORM, overflows=[3], **methods)
+    assert_as_ordinary(host, "16-mixed", NORM, overflows=[3], **methods)
 
 
-def test_a_spike_is_skipped_and_named(one_host, caplog):
+def test_a_spike_is_skipped_and_named(host, caplog):
     data = batches(25)
     data[22] = (22, data[22][1], 1e4 * data[22][2])
-    run, _ = assert_as_ordinary(one_host, dict(BOTH, skip_spikes=6), {}, data)
+    run, _ = assert_as_ordinary(host, dict(BOTH, skip_spikes=6), {}, data)
     first, second = (line for line in caplog.messages if "spike" in line)
     assert run.plugin.skipped_steps == 1 and first == second
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_compiled_model(one_host):
+def test_a_compiled_model(host):
     torch.compiler.reset()
     on_train_start = lambda self: self.net.compile(backend="aot_eager")  # noqa: E731
-    one_host.compare(on("bf16-mixed"), trainer=NORM, on_train_start=on_train_start)
+    host.compare(on("bf16-mixed"), trainer=NORM, on_train_start=on_train_start)
 
 
-def test_it_resumes_bit_for_bit_also_without_it(one_host):
+def test_it_resumes_bit_for_bit_also_without_it(host):
     def fit(plugin, epochs, **options):
-        return one_host.fit(plugin, one_host.module(wide_mlp, adamw), 3, max_epochs=epochs, **NORM, **options)
+        return host.fit(plugin, host.module(wide_mlp, adamw), 3, max_epochs=epochs, **NORM, **options)
 
     fit(on(dict(BOTH, compact_checkpoints=True)), 1).trainer.save_checkpoint("one.ckpt")
     for plugin in (on(BOTH), BOTH):
@@ -167,21 +243,21 @@ def test_it_resumes_bit_for_bit_also_without_it(one_host):
 
 
 @pytest.mark.both
-def test_with_one_backward_an_overflow_stops_the_step_where_it_appears(one_host):
+def test_with_one_backward_an_overflow_stops_the_step_where_it_appears(host):
     def forward(self, x):
         (hidden := self.net[:2](x)).register_hook(lambda grad: grad * math.inf)
         return self.net[2:](hidden)
 
-    run = one_host.fit(on("bf16-true"), one_host.module(wide_mlp, adamw, forward=forward), 1)
+    run = host.fit(on("bf16-true"), host.module(wide_mlp, adamw, forward=forward), 1)
     moved = [name for name, value in run.weights.items() if not torch.equal(value, run.start[name])]
     assert "net.2.weight" in moved and not any(name.startswith("net.0") for name in moved)
     assert run.plugin.skipped_steps == 1 and all(value.isfinite().all() for value in run.weights.values())
 
 
-def test_endless_skips_are_diagnosed(one_host):
-    module = one_host.module(forward=lambda self, x: self.net(x * 1e6))
-    with pytest.warns(RuntimeWarning, match=r"net\.0"), pytest.raises(FloatingPointError, match=r"net\.0"):
-        one_host.fit(on(dict(max_consecutive_skips=6)), module, 12)
+def test_endless_skips_are_diagnosed(host):
+    module = host.module(half_ended_mlp, forward=lambda self, x: self.net[2](x * 1e6))
+    with pytest.warns(RuntimeWarning, match=r"net\.2"), pytest.raises(FloatingPointError, match=r"net\.2"):
+        host.fit(on(dict(max_consecutive_skips=6)), module, 12)
 
 
 def with_step_hook(params):
@@ -212,11 +288,11 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-def test_what_cannot_work_is_refused_before_any_weight_moves(one_host, reason):
+def test_what_cannot_work_is_refused_before_any_weight_moves(host, reason):
     trainer, methods = REFUSED[reason]
-    start = weights(module := one_host.module(**methods))
+    start = weights(module := host.module(**methods))
     with pytest.raises(ValueError, match=f"{reason}.*drop step_in_backward"):
-        one_host.fit(on("bf16-true"), module, **trainer)
+        host.fit(on("bf16-true"), module, **trainer)
     assert_identical(weights(module), start)
 
 
@@ -227,7 +303,7 @@ def test_plain_loops_refuse_it():
         amp.initialize(mlp(), step_in_backward=True)
 
 
-def test_a_function_that_spoils_what_it_saved_is_found_out(one_host):
+def test_a_function_that_spoils_what_it_saved_is_found_out(host):
     class InPlace(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -238,6 +314,6 @@ def test_a_function_that_spoils_what_it_saved_is_found_out(one_host):
         def backward(ctx, grad):
             return ctx.slope.mul_(grad).clone()
 
-    module = one_host.module(loss=lambda self, batch: mse(InPlace.apply(self(batch[1])), batch[2]))
+    module = host.module(loss=lambda self, batch: mse(InPlace.apply(self(batch[1])), batch[2]))
     with pytest.raises(RuntimeError, match="does not bear running twice"):
-        one_host.fit(on("bf16-true"), module, **NORM)
+        host.fit(on("bf16-true"), module, **NORM)

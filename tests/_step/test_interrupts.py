@@ -86,7 +86,7 @@ def _ctrl_c_raises():
         ("bf16-true", adamw_and_lion, "wrapped"),
     ],
 )
-def test_at_any_line_of_a_step(one_host, plugin, make, how):
+def test_at_any_line_of_a_step(host, plugin, make, how):
     def training_step(self, batch, index):
         optimizer = self.optimizers()
         if how == "with a hook":
@@ -95,8 +95,8 @@ def test_at_any_line_of_a_step(one_host, plugin, make, how):
         backward = lambda: self.manual_backward(self.loss(batch))  # noqa: E731
         self.seen += interrupt_each_line(self, optimizer.optimizer, backward, optimizer.step, make)
 
-    module = one_host.module(mlp, make, manual=True, training_step=training_step)
-    files = " ".join(one_host.fit(dict(precision=plugin, max_consecutive_skips=None), module, 1).module.seen)
+    module = host.module(mlp, make, manual=True, training_step=training_step)
+    files = " ".join(host.fit(dict(precision=plugin, max_consecutive_skips=None), module, 1).module.seen)
     assert all(folder in files for folder in ("/_step/", "/_gradients/", "/optim/", "/_kernels/"))
 
 
@@ -109,21 +109,21 @@ def test_without_the_plugin(device, make):
     assert "/_kernels/" in " ".join(interrupt_each_line(net, optimizer, backward, optimizer.step, make))
 
 
-def test_a_forward_within_a_step_ends_at_once(one_host):
+def test_a_forward_within_a_step_ends_at_once(host):
     def loss(self, batch):
         signal.raise_signal(signal.SIGINT)
         time.sleep(0.01)
         self.seen.append("went on")
 
-    module = one_host.module(loss=loss)
+    module = host.module(loss=loss)
     before = weights(module)
     with pytest.raises(SystemExit):
-        one_host.fit("16-true", module)
+        host.fit("16-true", module)
     assert module.seen == []
     assert_identical(weights(module), before)
 
 
-def test_a_second_ctrl_c_ends_a_step_that_hangs(one_host):
+def test_a_second_ctrl_c_ends_a_step_that_hangs(host):
     class Hanging(torch.optim.SGD):
         def step(self, closure):
             closure()
@@ -131,7 +131,7 @@ def test_a_second_ctrl_c_ends_a_step_that_hangs(one_host):
                 signal.raise_signal(signal.SIGINT)
                 module.seen.append(count)
 
-    module = one_host.module(optimizer=Hanging)
+    module = host.module(optimizer=Hanging)
     with pytest.raises(SystemExit):
-        one_host.fit("16-mixed", module)
+        host.fit("16-mixed", module)
     assert module.seen == [1]

@@ -38,10 +38,10 @@ ERASERS = {
 @pytest.mark.parametrize("eraser", ERASERS)
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_hook_cannot_erase_an_overflow(one_host, hook, eraser, precision, accumulate):
+def test_a_hook_cannot_erase_an_overflow(host, hook, eraser, precision, accumulate):
     methods, options = {hook: lambda self, *_, **__: ERASERS[eraser](self)}, dict(accumulate_grad_batches=accumulate)
-    run = one_host.fit(precision, one_host.module(overflows=[2], **methods), **options)
-    run.assert_like(one_host.fit(None, one_host.module(**methods), batches(6, [2, 3][:accumulate]), **options))
+    run = host.fit(precision, host.module(overflows=[2], **methods), **options)
+    run.assert_like(host.fit(None, host.module(**methods), batches(6, [2, 3][:accumulate]), **options))
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, 512)
 
 
@@ -49,25 +49,25 @@ def test_a_hook_cannot_erase_an_overflow(one_host, hook, eraser, precision, accu
 @pytest.mark.parametrize("eraser", ["zero in place", "nan_to_num", "replaced"])
 @pytest.mark.parametrize(("precision", "scale"), [("16-mixed", 512), ("bf16-true", 1)])
 @pytest.mark.both
-def test_nor_in_manual_optimization(one_host, hook, eraser, precision, scale):
-    run, _ = one_host.compare(precision, skipped=[2], manual=True, training_step=simple(), **{hook: ERASERS[eraser]})
+def test_nor_in_manual_optimization(host, hook, eraser, precision, scale):
+    run, _ = host.compare(precision, skipped=[2], manual=True, training_step=simple(), **{hook: ERASERS[eraser]})
     assert (run.plugin.skipped_steps, run.plugin.get_scale()) == (1, scale)
 
 
 @pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
-def test_a_hook_that_erases_the_overflows_of_a_large_loss(one_host, hook):
+def test_a_hook_that_erases_the_overflows_of_a_large_loss(host, hook):
     methods = {hook: ERASERS["zero_grad" if "backward" in hook else "nan_to_num"]}
     large = dict(
         loss=lambda self, batch: mse(self(batch[1]), batch[2]) * 1e4, optimizer=lambda p: torch.optim.SGD(p, 1e-5)
     )
-    one_host.compare(one_host.AmpPrecision(), **large, **methods)
+    host.compare(host.AmpPrecision(), **large, **methods)
 
 
 @pytest.mark.parametrize("plugin", PLUGINS, ids=str)
 @pytest.mark.parametrize("habit", ["zero_grad", "ahead", "ahead through data", "late ahead", "decay first", "none"])
-def test_an_optimizer_that_acts_before_its_closure(one_host, plugin, habit):
+def test_an_optimizer_that_acts_before_its_closure(host, plugin, habit):
     clip = dict(gradient_clip_val=0.3)
-    run, _ = one_host.compare(plugin, 9, [1, 7], trainer=clip, optimizer=lambda params: Early(params, habit))
+    run, _ = host.compare(plugin, 9, [1, 7], trainer=clip, optimizer=lambda params: Early(params, habit))
     assert (run.plugin.skipped_steps, run.trainer.optimizers[0].count) == (2, 7)
 
 
@@ -85,9 +85,9 @@ class Summed(nn.Module):
 @pytest.mark.parametrize("plugin", ["16-mixed", EXACT, {**EXACT, "fuse_optimizers": False}], ids=str)
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_after_backward", "on_fit_start"])
 @pytest.mark.parametrize("back_end", ["", "torch"])
-def test_gradients_that_share_memory(one_host, monkeypatch, new_back_end, plugin, hook, back_end):
+def test_gradients_that_share_memory(host, monkeypatch, new_back_end, plugin, hook, back_end):
     monkeypatch.setenv("PRECISION_PLUGIN_BACKEND", back_end)
-    run, oracle = one_host.compare(plugin, 3, net=Summed, **{hook: lambda *_: None})
+    run, oracle = host.compare(plugin, 3, net=Summed, **{hook: lambda *_: None})
     assert oracle.module.net.a.grad.data_ptr() == oracle.module.net.b.grad.data_ptr() or DEVICE != "cpu"
     assert norm(run.module.parameters()) == pytest.approx(norm(oracle.module.parameters()), rel=0.01)
 
@@ -97,7 +97,7 @@ def test_gradients_that_share_memory(one_host, monkeypatch, new_back_end, plugin
 @pytest.mark.parametrize(
     "options", [dict(accumulate_grad_batches=4), dict(max_steps=3), dict(max_time=dict(seconds=0.25))], ids=str
 )
-def test_gradients_are_true_inside_a_window_and_after_max_steps(one_host, plugin, hook, options):
+def test_gradients_are_true_inside_a_window_and_after_max_steps(host, plugin, hook, options):
     look = {hook: lambda self, *_: self.seen.append(norm(self.parameters()))}
     if "max_time" in options:  # the time runs out in the first batch
 
@@ -106,19 +106,19 @@ def test_gradients_are_true_inside_a_window_and_after_max_steps(one_host, plugin
             return mse(self(batch[1]), batch[2])
 
         look["loss"] = loss
-    run, oracle = one_host.compare(plugin, trainer={**options, "gradient_clip_val": 0.2}, **look)
+    run, oracle = host.compare(plugin, trainer={**options, "gradient_clip_val": 0.2}, **look)
     assert run.module.seen == pytest.approx(oracle.module.seen, rel=0.01) and oracle.module.seen
 
 
 @pytest.mark.parametrize("plugin", ["16-mixed", "16-true", {**EXACT, "fuse_optimizers": False}], ids=str)
 @pytest.mark.parametrize("back_end", ["", "torch"])
-def test_gradients_are_true_after_a_skip(one_host, monkeypatch, new_back_end, plugin, back_end):
+def test_gradients_are_true_after_a_skip(host, monkeypatch, new_back_end, plugin, back_end):
     monkeypatch.setenv("PRECISION_PLUGIN_BACKEND", back_end)
 
     def fit(plugin):
-        module = one_host.module(on_train_batch_end=lambda self, *_: self.seen.append(norm(self.net[2].parameters())))
+        module = host.module(on_train_batch_end=lambda self, *_: self.seen.append(norm(self.net[2].parameters())))
         module.net[0].bias.register_hook(lambda grad: grad * math.inf)
-        return one_host.fit(plugin, module, 1).module.seen
+        return host.fit(plugin, module, 1).module.seen
 
     assert fit(plugin) == pytest.approx(fit(None), rel=0.01)
 
@@ -135,7 +135,7 @@ def test_a_gradient_that_is_a_negated_view(device, size):
 
 
 @pytest.mark.parametrize("raw", [False, True])
-def test_many_steps_in_one_batch_bring_the_scale_down(one_host, raw):
+def test_many_steps_in_one_batch_bring_the_scale_down(host, raw):
     def training_step(self, batch, index):
         optimizer = self.optimizers(use_pl_optimizer=not raw)
         for _ in range(320 * index or 1):
@@ -143,20 +143,20 @@ def test_many_steps_in_one_batch_bring_the_scale_down(one_host, raw):
             self.manual_backward(self.loss(batch) * (1e4 if index else 1))
             optimizer.step()
 
-    module = one_host.module(optimizer=lambda p: torch.optim.SGD(p, 1e-7), manual=True, training_step=training_step)
-    run = one_host.fit(one_host.AmpPrecision(), module, 2)
+    module = host.module(optimizer=lambda p: torch.optim.SGD(p, 1e-7), manual=True, training_step=training_step)
+    run = host.fit(host.AmpPrecision(), module, 2)
     assert 8 <= run.plugin.skipped_steps <= 16
     assert 8 <= run.plugin.get_scale() <= 128 and not run.plugin.step_was_skipped(run.trainer.optimizers[0])
 
 
 @pytest.mark.parametrize(("period", "warns"), [(3, True), (30, False)])
-def test_many_skips_get_one_warning_at_the_end(one_host, period, warns):
+def test_many_skips_get_one_warning_at_the_end(host, period, warns):
     def loss(self, batch):
         return mse(self(batch[1]), batch[2]) * (math.nan if batch[0] % period < 2 else 1)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "precision-plugin")
-        run = one_host.fit("16-mixed", one_host.module(loss=loss), 30)
+        run = host.fit("16-mixed", host.module(loss=loss), 30)
         run.trainer.strategy.teardown()
     assert [str(warning.message).split(" optimizer")[0] for warning in caught] == [
         "precision-plugin skipped 20 of 30"
@@ -178,49 +178,49 @@ for value in [1.0, torch.nan, 1.0] * 3:
 
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_an_adaptive_scale_with_two_backwards(one_host, precision):
+def test_an_adaptive_scale_with_two_backwards(host, precision):
     def training_step(self, batch, index):
         self.zero_grad()
         self.manual_backward(self.loss(batch))
-        self.manual_backward(mse(self.net[0](batch[1]), 0))
+        self.manual_backward(mse(self.net[:3](batch[1]), 0))
         self.optimizers().step()
 
-    one_host.compare(dict(precision=precision, loss_scale="adaptive"), manual=True, training_step=training_step)
+    host.compare(dict(precision=precision, loss_scale="adaptive"), manual=True, training_step=training_step)
 
 
 @pytest.mark.parametrize("peak", [1e-300, 5e-324])
-def test_an_adaptive_scale_after_70000_batches_of_zero_gradients(one_host, peak):
+def test_an_adaptive_scale_after_70000_batches_of_zero_gradients(host, peak):
     """The peak fades by 1% a batch, so this is the state that they lead to."""
-    plugin = one_host.AmpPrecision(loss_scale="adaptive")
+    plugin = host.AmpPrecision(loss_scale="adaptive")
     scale = dict(
         id=0, scale=2.0**24, growth_tracker=0, overflows=0, found=True, recover_to=0.0, peak=peak * 1e-7 or peak
     )
     plugin.load_state_dict(dict(version=1, precision="16-mixed", skipped_steps=0, scales=[scale]))
-    run = one_host.fit(plugin, one_host.module(loss=lambda self, batch: mse(self(batch[1]), 0) * (batch[0] > 2)), 12)
-    assert run.plugin.skipped_steps < 6 and not torch.equal(run.weights["net.0.bias"], run.start["net.0.bias"])
+    run = host.fit(plugin, host.module(loss=lambda self, batch: mse(self(batch[1]), 0) * (batch[0] > 2)), 12)
+    assert run.plugin.skipped_steps < 6 and not torch.equal(run.weights["net.2.bias"], run.start["net.2.bias"])
 
 
 @pytest.mark.parametrize("plugin", PLUGINS, ids=str)
 @pytest.mark.parametrize("make", [sgd, lambda params: torch.optim.RMSprop(params, eps=0.1)])
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("replace", [False, True])
-def test_a_pre_hook_that_masks_a_gradient(one_host, plugin, make, raw, replace):
+def test_a_pre_hook_that_masks_a_gradient(host, plugin, make, raw, replace):
     def on_train_start(self):
         def mask(*_):
-            weight = self.net[0].weight
+            weight = self.net[2].weight
             weight.grad = weight.grad * 0 if replace else weight.grad.zero_()
 
         self.trainer.optimizers[0].register_step_pre_hook(mask)
 
     module = dict(optimizer=make, manual=True, training_step=simple(raw=raw), on_train_start=on_train_start)
-    run, _ = one_host.compare(plugin, skipped=[2], **module)
-    assert_identical(run.weights["net.0.weight"], run.start["net.0.weight"])
+    run, _ = host.compare(plugin, skipped=[2], **module)
+    assert_identical(run.weights["net.2.weight"], run.start["net.2.weight"])
 
 
 @pytest.mark.parametrize("plugin", ["16-true", EXACT], ids=str)
 @pytest.mark.parametrize("make", [sgd, torch.optim.RMSprop, lambda params: Early(params, "none")])
 @pytest.mark.parametrize("manual", [False, True])
-def test_hooks_run_in_float32s_order(one_host, plugin, make, manual):
+def test_hooks_run_in_float32s_order(host, plugin, make, manual):
     def fit(plugin):
         def optimizer(params):
             made = make(params)
@@ -231,7 +231,7 @@ def test_hooks_run_in_float32s_order(one_host, plugin, make, manual):
         order, names = [], ["on_after_backward", "on_before_optimizer_step"]
         methods = {name: lambda *_, name=name: order.append(name) for name in names}
         methods |= dict(manual=True, training_step=simple()) if manual else {}
-        one_host.fit(plugin, one_host.module(optimizer=optimizer, **methods), 2)
+        host.fit(plugin, host.module(optimizer=optimizer, **methods), 2)
         return order
 
     assert fit(plugin) == fit(None)
@@ -239,7 +239,7 @@ def test_hooks_run_in_float32s_order(one_host, plugin, make, manual):
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("clip", ["torch norm", "lightning norm"])
-def test_gradients_that_are_zeroed_in_place_resume_bit_for_bit(one_host, precision, clip):
+def test_gradients_that_are_zeroed_in_place_resume_bit_for_bit(host, precision, clip):
     def training_step(self, batch, index):
         self.optimizers().zero_grad(set_to_none=False)
         self.manual_backward(self.loss(batch))
@@ -247,17 +247,15 @@ def test_gradients_that_are_zeroed_in_place_resume_bit_for_bit(one_host, precisi
         self.optimizers().step()
 
     def fit(epochs, path=None):
-        return one_host.fit(
-            precision, one_host.module(manual=True, training_step=training_step), 3, path, max_epochs=epochs
-        )
+        return host.fit(precision, host.module(manual=True, training_step=training_step), 3, path, max_epochs=epochs)
 
     fit(1).trainer.save_checkpoint("a.ckpt")
     assert_identical(fit(2, "a.ckpt").weights, fit(2).weights)
 
 
 @pytest.mark.parametrize(("precision", "scale"), [("16-mixed", 1024), ("bf16-mixed", 1)])
-def test_the_scaler_scales(one_host, precision, scale):
-    scaler = one_host.trainer(precision).scaler
+def test_the_scaler_scales(host, precision, scale):
+    scaler = host.trainer(precision).scaler
     loss = torch.tensor(100.0, dtype=torch.float16, requires_grad=True)
     assert scaler.scale(loss).item() == 100 * scale and scaler.scale((loss, [loss]))[1][0].item() == 100 * scale
     with pytest.raises(RuntimeError, match="manual_backward") if scale > 1 else contextlib.nullcontext():
@@ -266,8 +264,8 @@ def test_the_scaler_scales(one_host, precision, scale):
 
 @pytest.mark.parametrize("key", ["scale", "growth_tracker", "peak", "recover_to", "skipped_steps", "version"])
 @pytest.mark.parametrize("value", [10**400, -(10**400), 10**5000], ids=["large", "negative", "unprintable"])
-def test_a_saved_number_that_no_float_holds(one_host, key, value):
-    plugin = one_host.fit("16-mixed", data=1).plugin
+def test_a_saved_number_that_no_float_holds(host, key, value):
+    plugin = host.fit("16-mixed", data=1).plugin
     state, before = plugin.state_dict(), plugin.state_dict()
     (state if key in state else state["scales"][0])[key] = value
     with pytest.raises(ValueError, match=rf"\['{key}'\] is too large"):

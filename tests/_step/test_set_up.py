@@ -40,10 +40,10 @@ def test_the_model_and_the_good_optimizer_stay_as_they_were(front_end, options):
 
 
 @pytest.mark.parametrize("options", REFUSED[:2], ids=str)
-def test_under_a_trainer(one_host, options):
-    module = one_host.module(normed_mlp, torch.optim.RMSprop)
+def test_under_a_trainer(host, options):
+    module = host.module(normed_mlp, torch.optim.RMSprop)
     before = weights(module)
     with pytest.raises(ValueError, match="RMSprop"):
-        one_host.fit(dict(precision="bf16-true", **options), module)
+        host.fit(dict(precision="bf16-true", **options), module)
     assert {type(p) for p in module.parameters()} == {nn.Parameter}
     assert_identical(weights(module), before)

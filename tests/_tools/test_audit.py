@@ -4,7 +4,17 @@ import random
 
 from support.devices import DEVICE
 from support.faults import Positions
-from support.harness import HALF_PRECISIONS, assert_identical, batches, mlp, mse, normed_mlp, weights
+from support.harness import (
+    HALF_PRECISIONS,
+    Wide,
+    assert_identical,
+    batches,
+    half_ended_mlp,
+    mlp,
+    mse,
+    normed_mlp,
+    weights,
+)
 
 import numpy
 import pytest
@@ -23,7 +33,7 @@ class Variance(nn.Module):
         return (x - 40) / ((x * x).mean(1, keepdim=True) - x.mean(1, keepdim=True).square()).abs().add(0.1).sqrt()
 
 
-class Time(nn.Linear):
+class Time(Wide):
     """Its input is large, and its output goes through a sine."""
 
     def forward(self, x):
@@ -33,7 +43,7 @@ class Time(nn.Linear):
 class Block(nn.Module):
     def __init__(self, middle):
         super().__init__()
-        self.first, self.middle, self.last = nn.Linear(8, 8), middle, nn.Linear(8, 8)
+        self.first, self.middle, self.last = Wide(8, 8), middle, Wide(8, 8)
 
     def forward(self, x):
         return x + self.last(self.middle(self.first(x)))
@@ -50,7 +60,7 @@ class Recomputed(nn.Sequential):
 
 
 def stack(*middles):
-    return nn.Sequential(*map(Block, middles), nn.Linear(8, 4)).to(DEVICE)
+    return nn.Sequential(*map(Block, middles), Wide(8, 4)).to(DEVICE)
 
 
 def audited(model, precision="bf16-mixed", **options):
@@ -116,7 +126,7 @@ def test_it_says_so_when_no_set_helps():
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_everything_is_left_as_it_was(interrupted):
     model, outside = stack(nn.BatchNorm1d(8), Positions(), nn.Dropout()), torch.ones(1, requires_grad=True)
-    model[0].first.weight.grad = grad = torch.ones(8, 8, device=DEVICE)
+    model[0].first.weight.grad = grad = torch.ones(16, 16, device=DEVICE)
     model.calls, calls = [], []
 
     def loss():
@@ -175,7 +185,7 @@ def manual_step(self, batch):
 @pytest.mark.parametrize("style", [{}, dict(manual=True, training_step=manual_step)], ids=["automatic", "manual"])
 def test_the_callback_prints_its_table_and_changes_nothing(host, precision, style, capsys):
     def net():
-        return nn.Sequential(normed_mlp(), Positions(), nn.Dropout(), nn.Linear(4, 4))
+        return nn.Sequential(normed_mlp()[:-1].append(Wide(16, 4)), Positions(), nn.Dropout(), Wide(4, 4))
 
     callback, plugin = host.ours.PrecisionAudit(), dict(precision=precision, keep_float32=["net.3"])
     run = host.fit(plugin, host.module(net, **style), 3, callbacks=[callback])
@@ -194,13 +204,13 @@ class Level(nn.Module):
 
 
 def test_it_judges_the_output_where_the_gradient_is_fine():
-    model = nn.Sequential(mlp(), Level()).to(DEVICE)
+    model = nn.Sequential(half_ended_mlp(), Level()).to(DEVICE)
     result = audit(model, lambda: (model(X).float() * Y).mean(), "bf16-mixed")
     assert result.gradient_error < 0.02 and result.output_error > 0.5 and result.keep_float32 == ["1"]
 
 
 def test_it_judges_the_loss_where_the_gradient_is_fine():
-    model = nn.Sequential(mlp(), Level(), nn.Softplus()).to(DEVICE)
+    model = nn.Sequential(half_ended_mlp(), Level(), nn.Softplus()).to(DEVICE)
     result = audit(
         model, lambda: (model(X).float() - 1000).square().detach().mean() + model[0](X).float().mean(), "bf16"
     )
@@ -250,30 +260,30 @@ def test_it_names_no_module_that_rounds_nothing():
 
 
 def test_a_healthy_table_explains_its_large_figures():
-    model = nn.ModuleList([mlp(), nn.Sequential(nn.Linear(8, 4), Positions())]).to(DEVICE)
+    model = nn.ModuleList([mlp(), nn.Sequential(Wide(8, 4), Positions())]).to(DEVICE)
     result = str(audit(model, lambda: mse(1e-4 * model[1](X) + model[0](X), Y), "bf16-mixed"))
     assert "Healthy" in result and "further off in 1.0, 1, but there it is small: 0.0%" in result
     assert "The output is further off in 1.1, 1, but" in result
 
 
-def test_the_callback_looks_again_later(one_host, capsys):
+def test_the_callback_looks_again_later(host, capsys):
     def on_train_batch_end(self, *_):
         self.net[1].shift = 500 * (self.global_step >= 4)
 
-    callback = one_host.ours.PrecisionAudit(batches=2, every_n_steps=4)
-    module = one_host.module(lambda: nn.Sequential(mlp(), Fragile()), on_train_batch_end=on_train_batch_end)
-    one_host.fit("bf16-mixed", module, 8, callbacks=[callback])
+    callback = host.ours.PrecisionAudit(batches=2, every_n_steps=4)
+    module = host.module(lambda: nn.Sequential(half_ended_mlp(), Fragile()), on_train_batch_end=on_train_batch_end)
+    host.fit("bf16-mixed", module, 8, callbacks=[callback])
     _, first, second = capsys.readouterr().out.split("Precision audit at step ")
     assert first.startswith("1:") and "Healthy. In bf16-mixed, at worst over 2 batches" in first
     assert second.startswith("6:") and callback.result.keep_float32 == ["net.1"]
 
 
-def test_a_fit_that_is_shorter_than_the_audit_gets_one_at_its_end(one_host):
-    one_host.fit("bf16-mixed", data=2, callbacks=[callback := one_host.ours.PrecisionAudit()])
+def test_a_fit_that_is_shorter_than_the_audit_gets_one_at_its_end(host):
+    host.fit("bf16-mixed", data=2, callbacks=[callback := host.ours.PrecisionAudit()])
     assert "over 2 batches" in str(callback.result)
 
 
-def test_a_preference_loss_that_is_exact_while_the_policy_equals_its_reference(one_host, capsys):
+def test_a_preference_loss_that_is_exact_while_the_policy_equals_its_reference(host, capsys):
     """Both models round alike until they differ. Then the difference of their large scores is lost."""
 
     def loss(self, batch):
@@ -281,11 +291,11 @@ def test_a_preference_loss_that_is_exact_while_the_policy_equals_its_reference(o
         return -nn.functional.logsigmoid(((policy - reference.detach()) * batch[2]).sum(1)).mean()
 
     def net():
-        policy = nn.Sequential(mlp(), Fragile())
+        policy = nn.Sequential(half_ended_mlp(), Fragile())
         policy[1].shift = 100
         return nn.ModuleList([policy, copy.deepcopy(policy).requires_grad_(False)])
 
-    callback = one_host.ours.PrecisionAudit(batches=1, every_n_steps=5)
-    one_host.fit("bf16-mixed", one_host.module(net, loss=loss), callbacks=[callback])
+    callback = host.ours.PrecisionAudit(batches=1, every_n_steps=5)
+    host.fit("bf16-mixed", host.module(net, loss=loss), callbacks=[callback])
     assert "the loss by 0.0%" in capsys.readouterr().out.split("Precision audit")[1]
     assert callback.result.gradient_error > 0.05 and callback.result.keep_float32 == ["net.0.1", "net.1.1"]

@@ -3,7 +3,7 @@
 import copy
 
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, adamw, assert_identical, batches, mlp, mse, stored_dtypes, weights
+from support.harness import HALF_PRECISIONS, Wide, adamw, assert_identical, batches, mlp, mse, stored_dtypes, weights
 
 import pytest
 import torch
@@ -32,11 +32,11 @@ TIES = {
 @half
 @pytest.mark.parametrize("tie", [*TIES, "buffer"])
 @pytest.mark.cpu
-def test_weights_that_share_memory_stay_tied(one_host, precision, tie):
+def test_weights_that_share_memory_stay_tied(host, precision, tie):
     """On the CPU, since moving the model unties them."""
 
     def net():
-        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 4))
+        model = nn.Sequential(Wide(8, 16), nn.Tanh(), nn.Linear(16, 16), Wide(16, 4))
         del model[2].weight
         if tie == "buffer":
             model[2].register_buffer("weight", model[0].weight.detach().t())
@@ -44,14 +44,14 @@ def test_weights_that_share_memory_stay_tied(one_host, precision, tie):
             model[2].weight = TIES[tie](model[0].weight)
         return model
 
-    run, _ = one_host.compare(precision, net=net)
+    run, _ = host.compare(precision, net=net)
     assert run.module.net[0].weight.data_ptr() == run.module.net[2].weight.data_ptr()
 
 
 class Double(nn.Module):
     def __init__(self, kind):
         super().__init__()
-        self.first, self.fine, self.head = nn.Linear(8, 8), kind(8, 8).double(), nn.Linear(8, 4)
+        self.first, self.fine, self.head = Wide(8, 16), kind(16, 16).double(), nn.Linear(16, 4)
 
     def forward(self, x):
         x = self.fine(self.first(x).double())
@@ -63,9 +63,9 @@ class Double(nn.Module):
 @every
 @pytest.mark.parametrize("kind", [nn.Linear, nn.LSTM])
 @pytest.mark.parametrize("kept", [[], ["net.fine"], ["net"]], ids=str)
-def test_float64_is_left_alone(one_host, precision, kind, kept):
+def test_float64_is_left_alone(host, precision, kind, kept):
     plugin = dict(precision=precision, keep_float32=kept)
-    run, _ = one_host.compare(plugin, 3, net=lambda: Double(kind), on_train_batch_end=note_dtypes)
+    run, _ = host.compare(plugin, 3, net=lambda: Double(kind), on_train_batch_end=note_dtypes)
     assert {dtype for name, dtype in run.module.seen[0].items() if "fine" in name} == {torch.float64}
 
 
@@ -87,15 +87,15 @@ class Quantised(nn.Module):
 @every
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("kept", [[], ["Quantised"]], ids=str)
-def test_packed_bits_are_left_alone(one_host, precision, storage, kept):
+def test_packed_bits_are_left_alone(host, precision, storage, kept):
     def on_train_batch_end(self, *_):
         self.seen.append(self.state_dict()["net.0.weight"].view(torch.int8).cpu().clone())
 
     def module():
-        net = lambda: nn.Sequential(Quantised(storage), nn.Linear(8, 4))  # noqa: E731
-        return one_host.module(net, on_train_batch_end=on_train_batch_end)
+        net = lambda: nn.Sequential(Quantised(storage), Wide(8, 4))  # noqa: E731
+        return host.module(net, on_train_batch_end=on_train_batch_end)
 
-    run, oracle = (one_host.fit(p, module()) for p in (dict(precision=precision, keep_float32=kept), None))
+    run, oracle = (host.fit(p, module()) for p in (dict(precision=precision, keep_float32=kept), None))
     assert_identical(run.module.seen, oracle.module.seen)
     assert type(run.module.net[0].weight) is Packed
     torch.testing.assert_close(run.weights["net.1.weight"], oracle.weights["net.1.weight"], atol=0.01, rtol=0)
@@ -103,7 +103,7 @@ def test_packed_bits_are_left_alone(one_host, precision, storage, kept):
 
 def normed(dtype, then=None):
     def net():
-        layers = nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.LayerNorm(16), nn.Linear(16, 4)
+        layers = Wide(8, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.LayerNorm(16), nn.Linear(16, 4)
         return nn.Sequential(*layers).to(dtype).to(then or dtype)
 
     return net
@@ -116,26 +116,26 @@ def gentle(params):
 @every
 @pytest.mark.parametrize("loaded", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.both
-def test_a_model_loaded_in_16_bits_gets_float32s_digits_and_resumes_with_them(one_host, precision, loaded):
-    whole = one_host.fit(precision, one_host.module(normed(loaded), gentle), max_epochs=2)
-    whole.assert_like(one_host.fit(None, one_host.module(normed(loaded, torch.float32), gentle), max_epochs=2))
+def test_a_model_loaded_in_16_bits_gets_float32s_digits_and_resumes_with_them(host, precision, loaded):
+    whole = host.fit(precision, host.module(normed(loaded), gentle), max_epochs=2)
+    whole.assert_like(host.fit(None, host.module(normed(loaded, torch.float32), gentle), max_epochs=2))
     assert {value.dtype for value in whole.weights.values()} == {torch.float32, torch.int64}
 
-    one_host.fit(precision, one_host.module(normed(loaded), gentle)).trainer.save_checkpoint("first.ckpt")
-    resumed = one_host.fit(precision, one_host.module(normed(loaded), gentle), ckpt_path="first.ckpt", max_epochs=2)
+    host.fit(precision, host.module(normed(loaded), gentle)).trainer.save_checkpoint("first.ckpt")
+    resumed = host.fit(precision, host.module(normed(loaded), gentle), ckpt_path="first.ckpt", max_epochs=2)
     assert_identical(resumed.weights, whole.weights)
 
 
 @every
-def test_a_model_that_is_only_tested_stays_in_16_bits(one_host, precision):
+def test_a_model_that_is_only_tested_stays_in_16_bits(host, precision):
     def test_step(self, batch, index):
         self.loss(batch)
         with as_stored():
             self.seen.append((self.net[0].weight.dtype, master_of(self.net[0].weight)))
 
-    module = one_host.module(normed(torch.bfloat16), test_step=test_step)
+    module = host.module(normed(torch.bfloat16), test_step=test_step)
     before = weights(module)
-    one_host.trainer(precision).test(module, torch.utils.data.DataLoader(batches(1), batch_size=None), verbose=False)
+    host.trainer(precision).test(module, torch.utils.data.DataLoader(batches(1), batch_size=None), verbose=False)
     assert module.seen == [(torch.bfloat16, None)]
     assert_identical(weights(module), before)
 
@@ -143,9 +143,9 @@ def test_a_model_that_is_only_tested_stays_in_16_bits(one_host, precision):
 class Adapted(nn.Module):
     def __init__(self, dtype, then=None):
         super().__init__()
-        base = nn.Sequential(nn.Embedding(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 4))
+        base = nn.Sequential(nn.Embedding(8, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.Linear(16, 4))
         self.base = base.to(dtype).to(then or dtype).requires_grad_(False)
-        self.down, self.up = nn.Linear(8, 2, bias=False), nn.Linear(2, 8, bias=False)
+        self.down, self.up = nn.Linear(16, 2, bias=False), nn.Linear(2, 16, bias=False)
 
     def forward(self, x):
         x = self.base[:2](x.argmax(1))
@@ -154,7 +154,7 @@ class Adapted(nn.Module):
 
 @every
 @pytest.mark.parametrize("loaded", [torch.bfloat16, torch.float16], ids=str)
-def test_a_frozen_base_stays_as_it_was_loaded(one_host, precision, loaded):
+def test_a_frozen_base_stays_as_it_was_loaded(host, precision, loaded):
     def on_train_end(self):
         matrices = [p for p in self.net.base.parameters() if p.ndim == 2]
         assert {(p.dtype, p.untyped_storage().nbytes() / p.numel(), master_of(p)) for p in matrices} <= {
@@ -164,9 +164,9 @@ def test_a_frozen_base_stays_as_it_was_loaded(one_host, precision, loaded):
         self.seen = self(torch.eye(8, device=DEVICE)).detach().cpu()
 
     dtype, size = loaded, 2
-    run = one_host.fit(precision, one_host.module(lambda: Adapted(loaded), gentle, on_train_end=on_train_end))
+    run = host.fit(precision, host.module(lambda: Adapted(loaded), gentle, on_train_end=on_train_end))
     dtype, size = torch.float32, 4
-    oracle = one_host.fit(None, one_host.module(lambda: Adapted(loaded, dtype), gentle, on_train_end=on_train_end))
+    oracle = host.fit(None, host.module(lambda: Adapted(loaded, dtype), gentle, on_train_end=on_train_end))
     run.assert_like(oracle, 0.05)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, atol=0.02, rtol=0)
     assert_identical(*({k: v for k, v in one.items() if "base" in k} for one in (run.weights, run.start)))
@@ -174,14 +174,14 @@ def test_a_frozen_base_stays_as_it_was_loaded(one_host, precision, loaded):
 
 
 @every
-def test_a_16_bit_base_that_thaws_gets_its_digits_then(one_host, precision):
+def test_a_16_bit_base_that_thaws_gets_its_digits_then(host, precision):
     def on_train_batch_start(self, batch, index):
         if index == 2:
             thawed = self.net.base[2].requires_grad_()
             self.trainer.optimizers[0].add_param_group({"params": thawed.parameters()})
 
     run, oracle = (
-        one_host.fit(p, one_host.module(net, gentle, on_train_batch_start=on_train_batch_start))
+        host.fit(p, host.module(net, gentle, on_train_batch_start=on_train_batch_start))
         for p, net in [
             (precision, lambda: Adapted(torch.bfloat16)),
             (None, lambda: Adapted(torch.bfloat16, torch.float32)),
@@ -194,17 +194,21 @@ def test_a_16_bit_base_that_thaws_gets_its_digits_then(one_host, precision):
     )
 
 
-@half
-def test_averaging_into_a_frozen_16_bit_weight_gets_one_warning(one_host, precision):
+@every
+def test_averaging_into_a_frozen_16_bit_weight_loses_nothing(host, precision):
     @torch.no_grad()
     def on_train_batch_end(self, *_):
         self.load_state_dict(self.state_dict())
         self.net.base[2].weight.lerp_(self.net.up.weight @ self.net.down.weight, 0.001)
 
-    module = one_host.module(lambda: Adapted(torch.bfloat16), gentle, on_train_batch_end=on_train_batch_end)
-    with pytest.warns(RuntimeWarning, match=r"'net\.base\.2'.*Load its module in float32") as seen:
-        one_host.fit(precision, module)
-    assert len([one for one in seen if one.category is RuntimeWarning]) == 1
+    run, oracle = (
+        host.fit(p, host.module(lambda d=d: Adapted(torch.bfloat16, d), gentle, on_train_batch_end=on_train_batch_end))
+        for p, d in [(precision, None), (None, torch.float32)]
+    )
+    run.assert_like(oracle, 0.05)
+    assert [name for name, value in run.weights.items() if "base" in name and value.dtype is torch.float32] == [
+        "net.base.2.weight"
+    ]
 
 
 class Doubled(nn.Module):
@@ -230,15 +234,14 @@ SURGERIES = {
 @half
 @pytest.mark.parametrize("surgery", SURGERIES)
 @pytest.mark.parametrize("undone", [False, True])
-def test_pruning_and_parametrizations_in_the_middle_of_a_fit(one_host, precision, surgery, undone):
+def test_pruning_and_parametrizations_in_the_middle_of_a_fit(host, precision, surgery, undone):
     def on_train_batch_start(self, batch, index):
         if index == 1 or (index == 4 and undone):
-            SURGERIES[surgery][index > 1](self.net[0])
-        self.seen.append(set(stored_dtypes(self.net).values()))
+            SURGERIES[surgery][index > 1](self.net[2])
+        self.seen.append(set(stored_dtypes(self.net[2]).values()))
 
     run, oracle = (
-        one_host.fit(p, one_host.module(optimizer=adamw, on_train_batch_start=on_train_batch_start))
-        for p in (precision, None)
+        host.fit(p, host.module(optimizer=adamw, on_train_batch_start=on_train_batch_start)) for p in (precision, None)
     )
     torch.testing.assert_close(*(dict(one.module.named_parameters()) for one in (run, oracle)), atol=4e-3, rtol=0)
     assert all(torch.float32 not in dtypes for dtypes in run.module.seen)
@@ -246,20 +249,20 @@ def test_pruning_and_parametrizations_in_the_middle_of_a_fit(one_host, precision
 
 
 @half
-def test_lightnings_pruning_with_its_lottery_ticket(one_host, precision):
+def test_lightnings_pruning_with_its_lottery_ticket(host, precision):
     def pruning():
-        return [one_host.pl.callbacks.ModelPruning("l1_unstructured", amount=0.2, parameter_names=["weight"])]
+        return [host.pl.callbacks.ModelPruning("l1_unstructured", amount=0.2, parameter_names=["weight"])]
 
-    run, oracle = (one_host.fit(p, one_host.module(mlp), callbacks=pruning(), max_epochs=2) for p in (precision, None))
+    run, oracle = (host.fit(p, host.module(mlp), callbacks=pruning(), max_epochs=2) for p in (precision, None))
     torch.testing.assert_close(run.weights, oracle.weights, atol=5e-3, rtol=0)
 
 
 @every
-def test_what_hugging_face_keeps_in_float32(one_host, precision):
+def test_what_hugging_face_keeps_in_float32(host, precision):
     transformers = pytest.importorskip("transformers")
 
     def net():
-        sizes = dict(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, dropout_rate=0.0)
+        sizes = dict(vocab_size=8, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, dropout_rate=0.0)
         model = transformers.T5EncoderModel(transformers.T5Config(**sizes))
         with torch.no_grad():  # as in the larger T5 models, its results lie beyond float16's range
             model.encoder.block[0].layer[1].DenseReluDense.wo.weight.mul_(2e5)
@@ -269,7 +272,7 @@ def test_what_hugging_face_keeps_in_float32(one_host, precision):
         return mse(self.net(batch[1].argsort(1)).last_hidden_state[:, 0, :4], batch[2])
 
     run, oracle = (
-        one_host.fit(p, one_host.module(net, loss=loss, on_train_batch_end=note_dtypes), 2) for p in (precision, None)
+        host.fit(p, host.module(net, loss=loss, on_train_batch_end=note_dtypes), 2) for p in (precision, None)
     )
     assert run.plugin.skipped_steps == 0
     name = "net.encoder.final_layer_norm.weight"

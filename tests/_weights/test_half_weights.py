@@ -5,6 +5,7 @@ import math
 from collections import namedtuple
 
 from support.harness import (
+    Wide,
     adamw,
     assert_identical,
     batches,
@@ -36,13 +37,13 @@ def note_dtypes(self, *_):
 
 
 @pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
-def test_default_adam_and_every_other_optimizer_track_float32(one_host, precision, name):
+def test_default_adam_and_every_other_optimizer_track_float32(host, precision, name):
     def optimizer(params):
         return getattr(torch.optim, name)([p for p in params if p.ndim == 2 or name != "Muon"], lr=1e-3)
 
     # Several of these take the sign of a gradient, so one near zero may flip a whole step.
-    run, _ = one_host.compare(precision, skipped=[1], optimizer=optimizer, on_train_batch_start=note_dtypes, within=0.2)
-    assert set(run.module.seen[0].values()) == {HALF[precision]}
+    run, _ = host.compare(precision, skipped=[1], optimizer=optimizer, on_train_batch_start=note_dtypes, within=0.2)
+    assert run.module.seen[0]["2.weight"] is run.module.seen[0]["2.bias"] is HALF[precision]
     state = [v for one in run.optimizer_state[0].values() for v in one.values() if torch.is_tensor(v)]
     assert all(value.dtype is torch.float32 for value in state)
 
@@ -64,7 +65,7 @@ def test_without_masters_small_updates_are_lost(host, precision):
     tiny = dict(optimizer=lambda params: torch.optim.SGD(params, lr=1e-5))
     host.compare(precision, within=0.1, **tiny)
     run = host.fit(dict(precision=precision, master_weights=False), host.module(**tiny))
-    assert (run.weights["net.0.weight"] == run.start["net.0.weight"].to(HALF[precision])).float().mean() > 0.9
+    assert (run.weights["net.2.weight"] == run.start["net.2.weight"].to(HALF[precision])).float().mean() > 0.9
 
 
 class Gain(nn.Module):
@@ -91,12 +92,12 @@ SENSITIVE = {
 
 
 @pytest.mark.parametrize("kind", SENSITIVE)
-def test_sensitive_layers_keep_float32(one_host, precision, kind):
+def test_sensitive_layers_keep_float32(host, precision, kind):
     def net():
-        return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), SENSITIVE[kind](), nn.Linear(16, 4))
+        return nn.Sequential(Wide(8, 16), nn.Tanh(), SENSITIVE[kind](), Wide(16, 4))
 
     plugin = dict(precision=precision, keep_float32=["net.2"] if kind == "named" else None)
-    run, _ = one_host.compare(plugin, net=net, on_train_batch_start=note_dtypes, within=0.1)
+    run, _ = host.compare(plugin, net=net, on_train_batch_start=note_dtypes, within=0.1)
     for name, dtype in run.module.seen[0].items():
         assert dtype is (torch.float32 if name.startswith("2.") else HALF[precision]), name
 
@@ -107,8 +108,8 @@ def test_sync_batch_norm_keeps_float32_and_a_wrong_name_is_refused(host, precisi
     )
     with pytest.raises(ValueError, match=r"'net\.9'.*'net\.0'"):
         host.fit(dict(precision=precision, keep_float32=["net.9"]), module)
-    assert module.net[0].weight.dtype is torch.float32
-    assert host.fit(precision, module).module.seen[0]["1.weight"] is torch.float32
+    assert module.net[2].weight.dtype is torch.float32
+    assert host.fit(precision, module).module.seen[0]["3.weight"] is torch.float32
 
 
 Inputs = namedtuple("Inputs", "x extra")
@@ -119,26 +120,26 @@ class Busy(nn.Module):
 
     def __init__(self, recurrent):
         super().__init__()
-        self.table, self.head = nn.Embedding(4, 8), nn.Linear(8, 4, bias=False)
+        self.table, self.head = nn.Embedding(16, 16), nn.Linear(16, 16, bias=False)
         self.head.weight = self.table.weight
-        self.frozen = nn.Linear(8, 8).requires_grad_(False)
-        self.recurrent, self.mix = recurrent(8, 8), nn.Bilinear(8, 8, 8)
-        self.attention = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, activation="gelu")
-        self.register_buffer("offsets", torch.rand(8))
+        self.frozen = Wide(8, 16).requires_grad_(False)
+        self.recurrent, self.mix = recurrent(16, 16), nn.Bilinear(16, 8, 16)
+        self.attention = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, activation="gelu")
+        self.register_buffer("offsets", torch.rand(16))
 
     def forward(self, inputs):
         x = self.frozen(inputs.x) + self.table(inputs.extra["ids"][0]) + self.offsets
-        state = torch.zeros(1, 8, device=x.device)
+        state = torch.zeros(1, 16, device=x.device)
         hidden, _ = self.recurrent(x, (state, state) if isinstance(self.recurrent, nn.LSTM) else state)
-        return self.head(self.attention(self.mix(hidden, inputs.x))) / 4
+        return self.head(self.attention(self.mix(hidden, inputs.x)))[:, :4] / 4
 
 
 @pytest.mark.parametrize("recurrent", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("mixed", [False, True])
-def test_a_busy_model(one_host, precision, recurrent, mixed):
+def test_a_busy_model(host, precision, recurrent, mixed):
     data = [(i, Inputs(x, {"ids": [torch.arange(16) % 4]}), y) for i, x, y in batches(3)]
     precision = precision.replace("true", "mixed") if mixed else precision
-    run, oracle = (one_host.fit(plugin, one_host.module(lambda: Busy(recurrent)), data) for plugin in (precision, None))
+    run, oracle = (host.fit(plugin, host.module(lambda: Busy(recurrent)), data) for plugin in (precision, None))
     run.assert_like(oracle, 0.1)
     assert run.module.net.head.weight is run.module.net.table.weight
     assert_identical(run.weights["net.frozen.weight"], run.start["net.frozen.weight"])
@@ -170,11 +171,11 @@ def test_targets_stay_unrounded_and_the_model_works_outside_steps(host, precisio
 
 
 CHANGES = {
-    "data": lambda net: net[0].weight.data.clamp_(-0.1, 0.1),
+    "data": lambda net: net[2].weight.data.clamp_(-0.1, 0.1),
     "no_grad": lambda net: nn.init.constant_(net[2].weight, 0.125),
-    "zero": lambda net: net[0].weight.data[:8].zero_(),
+    "zero": lambda net: net[2].weight.data[:8].zero_(),
     "load": lambda net: net.load_state_dict({k: v * 0.7 for k, v in net.state_dict().items()}),
-    "assign": lambda net: setattr(net[0].weight, "data", net[0].weight.data.flip(0).t().contiguous().t()),
+    "assign": lambda net: setattr(net[2].weight, "data", net[2].weight.data.flip(0).t().contiguous().t()),
 }
 
 
@@ -208,19 +209,19 @@ def test_micro_batches_are_summed_in_float32(host, precision, manual):
         if index == 499:
             self.optimizers().step()
 
-    net = lambda: nn.Linear(2, 2, bias=False)  # noqa: E731
+    net = lambda: nn.Linear(16, 16, bias=False)  # noqa: E731
     module = host.module(
         net, lambda params: torch.optim.SGD(params, lr=1.0), manual=manual, training_step=training_step
     )
     run = host.fit(precision, module, [0] * 500, accumulate_grad_batches=1 if manual else 500)
     torch.testing.assert_close(
-        run.start["net.weight"] - run.weights["net.weight"], torch.full((2, 2), 1 + 499 * 2.0**-12)
+        run.start["net.weight"] - run.weights["net.weight"], torch.full((16, 16), 1 + 499 * 2.0**-12)
     )
 
 
 def test_tiny_gradients_are_never_unscaled_in_float16(host, precision):
     def on_before_optimizer_step(self, optimizer):
-        self.seen += [p.grad.dtype for p in self.trainer.precision_plugin.main_params(optimizer)]
+        self.seen += [p.grad.dtype for p in list(self.trainer.precision_plugin.main_params(optimizer))[2:4]]
 
     run, _ = host.compare(
         dict(precision=precision, init_scale=2.0**24),
@@ -233,10 +234,10 @@ def test_tiny_gradients_are_never_unscaled_in_float16(host, precision):
 
 def test_bytes_per_parameter_with_adamw(host, precision):
     def on_train_end(self):
-        state = self.trainer.optimizers[0].state
-        held = [(p, p.grad, master_of(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in self.parameters()]
+        state, params = self.trainer.optimizers[0].state, list(self.net[2].parameters())
+        held = [(p, p.grad, master_of(p), state[p]["exp_avg"], state[p]["exp_avg_sq"]) for p in params]
         with as_stored():
-            self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in self.parameters()))
+            self.seen.append(sum(t.nbytes for row in held for t in row) / sum(p.numel() for p in params))
 
     run = host.fit(precision, host.module(optimizer=adamw, on_train_end=on_train_end), gradient_clip_val=1.0)
     assert run.module.seen == [14 if precision == "bf16-true" else 16]
@@ -246,12 +247,12 @@ def test_bytes_per_parameter_with_adamw(host, precision):
 def test_a_group_that_is_added_during_a_fit_trains_as_in_float32(host, precision, when):
     def on_train_batch_start(self, batch, index):
         if index == when:
-            self.net[0].zero_grad()
-            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters(), "lr": 1e-4})
+            self.net[2].zero_grad()
+            self.trainer.optimizers[0].add_param_group({"params": self.net[2].parameters(), "lr": 1e-4})
 
     host.compare(
         precision,
-        configure_optimizers=lambda self: sgd(self.net[2].parameters()),
+        configure_optimizers=lambda self: sgd(self.net[4].parameters()),
         on_train_batch_start=on_train_batch_start,
     )
 
@@ -259,11 +260,11 @@ def test_a_group_that_is_added_during_a_fit_trains_as_in_float32(host, precision
 def test_finetuning_unfreezes_unrounded_weights(host, precision):
     class Thaw(host.pl.callbacks.BaseFinetuning):
         def freeze_before_training(self, module):
-            self.freeze(module.net[0])
+            self.freeze(module.net[2])
 
         def finetune_function(self, module, epoch, optimizer):
             if epoch == 1:
-                self.unfreeze_and_add_param_group(module.net[0], optimizer, lr=1e-4)
+                self.unfreeze_and_add_param_group(module.net[2], optimizer, lr=1e-4)
 
     def optimizer(params):
         return sgd(p for p in params if p.requires_grad)
@@ -295,11 +296,13 @@ def test_lazy_layers_and_an_optimizer_that_raises(host, precision):
     with pytest.raises(ZeroDivisionError):
         trainer.fit(module, torch.utils.data.DataLoader(batches(2), batch_size=None))
     assert_identical(weights(module), start)
-    assert trainer.optimizers[0].param_groups[0]["params"][0] is module.net[0].weight
+    assert trainer.optimizers[0].param_groups[0]["params"][2] is module.net[2].weight
 
-    lazy = host.module(lambda: nn.LazyLinear(4), on_train_batch_end=note_dtypes)
+    lazy = host.module(
+        lambda: nn.Sequential(nn.Linear(8, 16), nn.LazyLinear(16), nn.Linear(16, 4)), on_train_batch_end=note_dtypes
+    )
     host.trainer(precision).fit(lazy, torch.utils.data.DataLoader(batches(3), batch_size=None))
-    assert lazy.seen[-1]["weight"] is HALF[precision] and math.isfinite(lazy.net.weight.detach().sum())
+    assert lazy.seen[-1]["1.weight"] is HALF[precision] and math.isfinite(lazy.net[1].weight.detach().sum())
 
 
 def test_init_module_builds_float32_weights(host, precision):

@@ -31,7 +31,7 @@ def assert_no_difference(host, make, **options):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("adapters", [False, True])
-def test_a_language_model_with_gradient_checkpointing(one_host, reentrant, adapters):
+def test_a_language_model_with_gradient_checkpointing(host, reentrant, adapters):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
     def net():
@@ -42,7 +42,7 @@ def test_a_language_model_with_gradient_checkpointing(one_host, reentrant, adapt
     def loss(self, batch):
         return self.net(tokens := (20 * batch[1].abs()).long(), labels=tokens).loss
 
-    assert_no_difference(one_host, lambda: one_host.module(net, adamw, loss=loss))
+    assert_no_difference(host, lambda: host.module(net, adamw, loss=loss))
 
 
 class Recurrent(nn.Module):
@@ -55,12 +55,12 @@ class Recurrent(nn.Module):
         return self.heads[int(x.sum() > 0)](self.lstm(self.table((20 * x.abs()).long().t()))[0][-1])
 
 
-def test_a_sparse_table_a_recurrent_layer_and_a_head_that_a_batch_leaves_out(one_host):
-    assert_no_difference(one_host, lambda: one_host.module(Recurrent, lambda params: torch.optim.SGD(params, 0.1)))
+def test_a_sparse_table_a_recurrent_layer_and_a_head_that_a_batch_leaves_out(host):
+    assert_no_difference(host, lambda: host.module(Recurrent, lambda params: torch.optim.SGD(params, 0.1)))
 
 
-def test_layers_that_thaw_and_join_the_optimizer(one_host):
-    class Thaw(one_host.pl.callbacks.BaseFinetuning):
+def test_layers_that_thaw_and_join_the_optimizer(host):
+    class Thaw(host.pl.callbacks.BaseFinetuning):
         def freeze_before_training(self, module):
             self.freeze(module.net[2])
 
@@ -69,17 +69,17 @@ def test_layers_that_thaw_and_join_the_optimizer(one_host):
                 self.unfreeze_and_add_param_group(module.net[2], optimizer)
 
     optimizer = lambda params: adamw([p for p in params if p.requires_grad])  # noqa: E731
-    assert_no_difference(one_host, lambda: one_host.module(wide_mlp, optimizer), callbacks=[Thaw()], max_epochs=2)
+    assert_no_difference(host, lambda: host.module(wide_mlp, optimizer), callbacks=[Thaw()], max_epochs=2)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_best_checkpoint_of_a_run_with_an_average_and_an_audit(one_host):
+def test_the_best_checkpoint_of_a_run_with_an_average_and_an_audit(host):
     def fit(plugin, epochs, path=None):
         step = lambda self, batch, _: self.log("loss", mse(self(batch[1]), batch[2]), batch_size=16)  # noqa: E731
-        module = one_host.module(wide_mlp, adamw, validation_step=step, test_step=step)
-        saver = one_host.pl.callbacks.ModelCheckpoint(f"run{len(plugin)}", monitor="loss", save_last=True)
-        callbacks = [saver, one_host.pl.callbacks.WeightAveraging(), one_host.ours.PrecisionAudit()]
-        trainer = one_host.trainer(plugin, callbacks=callbacks, enable_checkpointing=True, max_epochs=epochs)
+        module = host.module(wide_mlp, adamw, validation_step=step, test_step=step)
+        saver = host.pl.callbacks.ModelCheckpoint(f"run{len(plugin)}", monitor="loss", save_last=True)
+        callbacks = [saver, host.pl.callbacks.WeightAveraging(), host.ours.PrecisionAudit()]
+        trainer = host.trainer(plugin, callbacks=callbacks, enable_checkpointing=True, max_epochs=epochs)
         trainer.fit(module, loader(), loader(), ckpt_path=path)
         return weights(module), trainer.test(module, loader(), ckpt_path="best", verbose=False)
 
@@ -90,10 +90,10 @@ def test_the_best_checkpoint_of_a_run_with_an_average_and_an_audit(one_host):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_the_tuner_saves_and_restores(one_host):
+def test_the_tuner_saves_and_restores(host):
     def suggestion(plugin):
-        module = one_host.module(wide_mlp, adamw, lr=0.1)
-        start, tuner = weights(module), one_host.pl.tuner.Tuner(one_host.trainer(plugin))
+        module = host.module(wide_mlp, adamw, lr=0.1)
+        start, tuner = weights(module), host.pl.tuner.Tuner(host.trainer(plugin))
         losses = tuner.lr_find(module, loader(30), num_training=20, min_lr=1e-4, max_lr=1e-2).results["loss"]
         torch.testing.assert_close(weights(module), start, rtol=2**-7, atol=0)  # a weight that has trained is rounded
         return losses
@@ -101,13 +101,13 @@ def test_the_tuner_saves_and_restores(one_host):
     assert suggestion(ALL) == suggestion(BOTH)
 
 
-def test_copies_of_the_optimizer_and_the_plugin_hold_nothing_of_the_run(one_host):
+def test_copies_of_the_optimizer_and_the_plugin_hold_nothing_of_the_run(host):
     def on_train_end(self):
         self.seen += [
             pickle.loads(pickle.dumps(one)) for one in (*self.trainer.optimizers, self.trainer.precision_plugin)
         ]
 
-    run = one_host.fit(ALL, one_host.module(wide_mlp, adamw, on_train_end=on_train_end))
+    run = host.fit(ALL, host.module(wide_mlp, adamw, on_train_end=on_train_end))
     optimizer, plugin = run.module.seen
     assert_identical([optimizer.state_dict()["state"]], run.optimizer_state)
     assert plugin.state_dict() == run.plugin.state_dict()
@@ -115,11 +115,14 @@ def test_copies_of_the_optimizer_and_the_plugin_hold_nothing_of_the_run(one_host
     assert "save_checkpoint" not in vars(run.trainer)
 
 
-def test_a_pretrained_file_is_not_kept_mapped(one_host):
-    torch.save(nn.Sequential(nn.Linear(8, 96), nn.LayerNorm(96), nn.Linear(96, 4)).state_dict(), "pretrained.pt")
+def test_a_pretrained_file_is_not_kept_mapped(host):
+    torch.save(
+        nn.Sequential(nn.Linear(8, 96), nn.LayerNorm(96), nn.Linear(96, 96), nn.Linear(96, 4)).state_dict(),
+        "pretrained.pt",
+    )
 
     def net():
-        model = nn.Sequential(nn.Linear(8, 96), nn.LayerNorm(96), nn.Linear(96, 4))
+        model = nn.Sequential(nn.Linear(8, 96), nn.LayerNorm(96), nn.Linear(96, 96), nn.Linear(96, 4))
         model.load_state_dict(torch.load("pretrained.pt", mmap=True), assign=True)
         return model
 
@@ -127,5 +130,5 @@ def test_a_pretrained_file_is_not_kept_mapped(one_host):
         with open("/proc/self/maps") as maps:
             return "pretrained.pt" in maps.read()
 
-    module = one_host.module(net, adamw, on_train_end=lambda self: self.seen.append(is_mapped()))
-    assert is_mapped() and one_host.fit(BOTH, module).module.seen == [False]
+    module = host.module(net, adamw, on_train_end=lambda self: self.seen.append(is_mapped()))
+    assert is_mapped() and host.fit(BOTH, module).module.seen == [False]

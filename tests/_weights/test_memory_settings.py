@@ -23,32 +23,32 @@ ROUNDED = dict(BOTH, state_bits=32)
 
 
 @pytest.mark.parametrize(("plugin", "low", "high"), [(CODED, 8, 8.4), (BOTH, 6, 6.4), (ROUNDED, 12, 12.1)])
-def test_bytes_per_parameter(one_host, plugin, low, high):
+def test_bytes_per_parameter(host, plugin, low, high):
     def net():
         return nn.Sequential(nn.Linear(8, 1024), nn.LayerNorm(1024), nn.Linear(1024, 1024), nn.Linear(1024, 4))
 
     before = stored_bytes()
-    module = one_host.module(net, adamw, on_train_batch_end=lambda self, *_: self.seen.append(stored_bytes()))
-    one_host.trainer(plugin, gradient_clip_val=1.0).fit(module, torch.utils.data.DataLoader(batches(3), None))
+    module = host.module(net, adamw, on_train_batch_end=lambda self, *_: self.seen.append(stored_bytes()))
+    host.trainer(plugin, gradient_clip_val=1.0).fit(module, torch.utils.data.DataLoader(batches(3), None))
     assert low <= (module.seen[-1] - before) / sum(p.numel() for p in module.parameters()) <= high
 
 
 @pytest.mark.parametrize("precision", [*HALF_PRECISIONS, "32-true"])
 @pytest.mark.parametrize("optimizer", [adamw, sgd])
 @pytest.mark.both
-def test_8_bits_train_like_float32_in_every_precision(one_host, precision, optimizer):
+def test_8_bits_train_like_float32_in_every_precision(host, precision, optimizer):
     plugin, clip = dict(precision=precision, state_bits=8), dict(gradient_clip_val=0.1)
-    run, _ = one_host.compare(plugin, 8, [0, 3], 0.05, clip, net=wide_mlp, optimizer=optimizer)
+    run, _ = host.compare(plugin, 8, [0, 3], 0.05, clip, net=wide_mlp, optimizer=optimizer)
     assert is_coded(run.trainer.optimizers[0]) and run.plugin.skipped_steps == 2
 
 
 @pytest.mark.both
-def test_a_rate_too_small_for_bfloat16_trains_with_stochastic_rounding(one_host):
+def test_a_rate_too_small_for_bfloat16_trains_with_stochastic_rounding(host):
     def progress(plugin):
-        module = one_host.module(wide_mlp, lambda params: torch.optim.AdamW(params, 1e-5))
+        module = host.module(wide_mlp, lambda params: torch.optim.AdamW(params, 1e-5))
         for p in module.parameters():
             p.data = p.data.bfloat16().float()
-        run = one_host.fit(plugin, module, batches(1) * 100)
+        run = host.fit(plugin, module, batches(1) * 100)
         return torch.cat([(value - run.start[name]).flatten() for name, value in run.weights.items()])
 
     true = progress(None)
@@ -72,10 +72,10 @@ def saved(host, plugin, optimizer=adamw):
 
 @pytest.mark.parametrize("plugin", [CODED, BOTH, ROUNDED, dict(precision="16-mixed", state_bits=8)], ids=str)
 @pytest.mark.parametrize("optimizer", [adamw, sgd, functools.partial(torch.optim.SGD, lr=0.1), FusedLion, FusedLAMB])
-def test_a_resume_is_bit_exact(one_host, plugin, optimizer):
-    saved(one_host, plugin, optimizer)
+def test_a_resume_is_bit_exact(host, plugin, optimizer):
+    saved(host, plugin, optimizer)
     resumed, whole = (
-        one_host.fit(plugin, one_host.module(wide_mlp, optimizer), 4, path, max_epochs=2) for path in ("a.ckpt", None)
+        host.fit(plugin, host.module(wide_mlp, optimizer), 4, path, max_epochs=2) for path in ("a.ckpt", None)
     )
     assert_identical([resumed.weights, resumed.optimizer_state], [whole.weights, whole.optimizer_state])
 
@@ -86,39 +86,39 @@ def test_a_resume_is_bit_exact(one_host, plugin, optimizer):
     ids=str,
 )
 @pytest.mark.both
-def test_a_checkpoint_resumes_with_other_settings(one_host, first, second):
-    saved(one_host, first)
+def test_a_checkpoint_resumes_with_other_settings(host, first, second):
+    saved(host, first)
     for own in torch.load("a.ckpt", weights_only=True)["optimizer_states"][0]["state"].values():
         assert {key: value.dtype for key, value in own.items()} == dict.fromkeys(
             ["step", "exp_avg", "exp_avg_sq"], torch.float32
         )
     states = []
-    module = one_host.module(wide_mlp, adamw, on_train_start=lambda self: states.append(is_coded(self.optimizers())))
-    run = one_host.fit(second, module, 4, "a.ckpt", max_epochs=2)
-    run.assert_like(one_host.fit(None, one_host.module(wide_mlp, adamw), 4, max_epochs=2), 0.05)
+    module = host.module(wide_mlp, adamw, on_train_start=lambda self: states.append(is_coded(self.optimizers())))
+    run = host.fit(second, module, 4, "a.ckpt", max_epochs=2)
+    run.assert_like(host.fit(None, host.module(wide_mlp, adamw), 4, max_epochs=2), 0.05)
     assert states == [second is CODED]
 
 
 @pytest.mark.parametrize(("first", "second"), [(BOTH, None), (None, BOTH), (BOTH, "16-mixed")], ids=str)
 @pytest.mark.parametrize("optimizer", [adamw, sgd])
-def test_stochastic_rounding_begins_or_ends_at_a_resume(one_host, first, second, optimizer):
-    saved(one_host, first, optimizer)
-    run = one_host.fit(second, one_host.module(wide_mlp, optimizer), 4, "a.ckpt", max_epochs=2)
-    run.assert_like(one_host.fit(None, one_host.module(wide_mlp, optimizer), 4, max_epochs=2), 0.2)
+def test_stochastic_rounding_begins_or_ends_at_a_resume(host, first, second, optimizer):
+    saved(host, first, optimizer)
+    run = host.fit(second, host.module(wide_mlp, optimizer), 4, "a.ckpt", max_epochs=2)
+    run.assert_like(host.fit(None, host.module(wide_mlp, optimizer), 4, max_epochs=2), 0.2)
 
 
-def test_code_that_reads_and_edits_moments_sees_float32(one_host):
+def test_code_that_reads_and_edits_moments_sees_float32(host):
     def on_train_batch_end(self, *_):
         for own in self.optimizers().state.values():
             self.seen.append(own["exp_avg_sq"].sqrt().mean())
             own["exp_avg"].zero_()
 
-    run, oracle = one_host.compare(CODED, net=wide_mlp, optimizer=adamw, on_train_batch_end=on_train_batch_end)
+    run, oracle = host.compare(CODED, net=wide_mlp, optimizer=adamw, on_train_batch_end=on_train_batch_end)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=0.05, atol=0)
 
 
-def test_a_copy_of_the_optimizer_and_the_optimizer_after_the_fit_are_torchs_own(one_host):
-    run = one_host.fit(BOTH, one_host.module(wide_mlp, adamw))
+def test_a_copy_of_the_optimizer_and_the_optimizer_after_the_fit_are_torchs_own(host):
+    run = host.fit(BOTH, host.module(wide_mlp, adamw))
     torch.save(optimizer := run.trainer.optimizers[0], file := io.BytesIO())
     assert b"precision_plugin" not in file.getvalue()
     results = []
@@ -131,7 +131,7 @@ def test_a_copy_of_the_optimizer_and_the_optimizer_after_the_fit_are_torchs_own(
     assert all(p.dtype is torch.float32 for p in run.module.parameters())
 
 
-def test_layers_that_thaw_and_groups_that_are_added_get_codes_too(one_host):
+def test_layers_that_thaw_and_groups_that_are_added_get_codes_too(host):
     def configure_optimizers(self):
         self.net[2].requires_grad_(False)
         return adamw([p for p in self.parameters() if p.requires_grad])
@@ -142,14 +142,14 @@ def test_layers_that_thaw_and_groups_that_are_added_get_codes_too(one_host):
 
     methods = dict(configure_optimizers=configure_optimizers, on_train_batch_start=on_train_batch_start)
     for plugin, within in ((CODED, 0.05), (BOTH, 0.2)):
-        run, _ = one_host.compare(plugin, 8, within=within, net=wide_mlp, **methods)
+        run, _ = host.compare(plugin, 8, within=within, net=wide_mlp, **methods)
         assert is_coded(run.trainer.optimizers[0])
 
 
-def test_frozen_weights_keep_their_digits_under_stochastic_rounding(one_host):
-    module = one_host.module(wide_mlp, adamw)
+def test_frozen_weights_keep_their_digits_under_stochastic_rounding(host):
+    module = host.module(wide_mlp, adamw)
     module.net[2].requires_grad_(False)
-    run = one_host.fit(BOTH, module)
+    run = host.fit(BOTH, module)
     assert_identical(run.weights["net.2.weight"], run.start["net.2.weight"])
 
 
@@ -194,9 +194,9 @@ def test_the_precision_may_come_from_the_trainer(host):
         (dict(BOTH, stochastic_rounding="maybe"), "stochastic_rounding"),
     ],
 )
-def test_bad_settings_fail_at_construction(one_host, arguments, message):
+def test_bad_settings_fail_at_construction(host, arguments, message):
     with pytest.raises(ValueError, match=message):
-        one_host.AmpPrecision(**arguments)
+        host.AmpPrecision(**arguments)
 
 
 @pytest.mark.parametrize(
@@ -209,11 +209,11 @@ def test_bad_settings_fail_at_construction(one_host, arguments, message):
         (ROUNDED, lambda params: Lookahead(adamw(params)), "cannot stand in for Lookahead"),
     ],
 )
-def test_an_optimizer_that_cannot_do_it_is_refused_before_anything_is_lost(one_host, plugin, optimizer, message):
-    module = one_host.module(wide_mlp, optimizer, on_train_batch_start=lambda self, *_: self.seen.append(1))
+def test_an_optimizer_that_cannot_do_it_is_refused_before_anything_is_lost(host, plugin, optimizer, message):
+    module = host.module(wide_mlp, optimizer, on_train_batch_start=lambda self, *_: self.seen.append(1))
     start = copy.deepcopy(module.state_dict())
     with pytest.raises(ValueError, match=message):
-        one_host.fit(plugin, module)
+        host.fit(plugin, module)
     assert not module.seen
     assert_identical(module.state_dict(), start)
 

@@ -95,31 +95,31 @@ RECIPES = {
     [(CODED, adamw, 0.08), (BOTH, adamw, 0.2), (dict(BOTH, skip_spikes=6), two_adams, 0.2)],
     ids=["8 bits", "6 bytes", "all at once"],
 )
-def test_a_recipe(one_host, recipe, plugin, optimizer, within):
+def test_a_recipe(host, recipe, plugin, optimizer, within):
     def fit(plugin):
-        methods, options = RECIPES[recipe](one_host.pl)
-        module = one_host.module(**{"net": wide_mlp, "optimizer": optimizer, **methods})
-        return one_host.fit(plugin, module, 4, max_epochs=3, **options)
+        methods, options = RECIPES[recipe](host.pl)
+        module = host.module(**{"net": wide_mlp, "optimizer": optimizer, **methods})
+        return host.fit(plugin, module, 4, max_epochs=3, **options)
 
     fit(plugin).assert_like(fit(None), within)
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "16-true", "bf16-true"])
-def test_sparse_adam_beside_adamw(one_host, precision):
-    one_host.compare(precision, 6, [2], net=Sparse, optimizer=sparse_and_dense)
+def test_sparse_adam_beside_adamw(host, precision):
+    host.compare(precision, 6, [2], net=Sparse, optimizer=sparse_and_dense)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("plugin", [CODED, BOTH], ids=["8 bits", "6 bytes"])
-def test_a_fit_after_a_search_for_the_rate(one_host, plugin):
+def test_a_fit_after_a_search_for_the_rate(host, plugin):
     def fit(plugin):
-        module, trainer = one_host.module(wide_mlp, adamw), one_host.trainer(plugin, max_epochs=2)
+        module, trainer = host.module(wide_mlp, adamw), host.trainer(plugin, max_epochs=2)
         loader = torch.utils.data.DataLoader(batches(6), None)
-        one_host.pl.tuner.Tuner(trainer).lr_find(module, loader, max_lr=0.1, num_training=20, update_attr=False)
+        host.pl.tuner.Tuner(trainer).lr_find(module, loader, max_lr=0.1, num_training=20, update_attr=False)
         trainer.fit(module, loader)
         return weights(module)
 
-    assert_same_update(fit(plugin), fit(None), weights(one_host.module(wide_mlp)), 0.2)
+    assert_same_update(fit(plugin), fit(None), weights(host.module(wide_mlp)), 0.2)
 
 
 @pytest.mark.filterwarnings("ignore:precision-plugin skipped")

@@ -4,7 +4,7 @@ import copy
 
 from support import loops
 from support.devices import DEVICE
-from support.harness import assert_identical, batches
+from support.harness import assert_identical, batches, wide_mlp
 from support.storage import BOTH
 
 import pytest
@@ -52,8 +52,8 @@ def fit(host, plugin=ROUNDED, **module):
     ],
     ids=["adamw", "lamb", "combined"],
 )
-def test_an_optimizer_that_wants_masters_rounds_at_random_too(one_host, plugin, make):
-    assert_moved_by_five_digits(fit(one_host, plugin, optimizer=make).module.net)
+def test_an_optimizer_that_wants_masters_rounds_at_random_too(host, plugin, make):
+    assert_moved_by_five_digits(fit(host, plugin, optimizer=make).module.net)
 
 
 @pytest.mark.parametrize("front_end", ["fabric", "amp"])
@@ -76,11 +76,11 @@ def test_each_new_optimizer_draws_new_bits(front_end, every, kind):
     assert_moved_by_five_digits(net)
 
 
-def test_state_that_is_cleared_draws_new_bits(one_host):
+def test_state_that_is_cleared_draws_new_bits(host):
     def on_train_batch_end(self, *_):
         self.trainer.optimizers[0].state.clear()
 
-    run = fit(one_host, optimizer=lambda params: torch.optim.Adam(params, RATE), on_train_batch_end=on_train_batch_end)
+    run = fit(host, optimizer=lambda params: torch.optim.Adam(params, RATE), on_train_batch_end=on_train_batch_end)
     assert_moved_by_five_digits(run.module.net)
 
 
@@ -91,10 +91,8 @@ def one_each(self, batch, index):
         optimizer.step()
 
 
-def test_optimizers_of_one_parameter_each_draw_different_bits(one_host):
-    run = fit(
-        one_host, optimizer=lambda params: [FusedSGD([p], RATE) for p in params], manual=True, training_step=one_each
-    )
+def test_optimizers_of_one_parameter_each_draw_different_bits(host):
+    run = fit(host, optimizer=lambda params: [FusedSGD([p], RATE) for p in params], manual=True, training_step=one_each)
     assert_moved_by_five_digits(run.module.net)
     assert (run.module.net[0].weight == run.module.net[1].weight).float().mean() < 0.3
 
@@ -110,25 +108,45 @@ def test_optimizers_of_one_parameter_each_draw_different_bits(one_host):
     ],
     ids=["data", "in place", "new data", "foreach", "view"],
 )
-def test_what_user_code_writes_is_rounded_at_random(one_host, write):
+def test_what_user_code_writes_is_rounded_at_random(host, write):
     @torch.no_grad()
     def on_train_batch_end(self, *_):
         for p in self.parameters():
             write(p)
 
-    run = fit(one_host, optimizer=lambda params: torch.optim.SGD(params, 1e-12), on_train_batch_end=on_train_batch_end)
+    run = fit(host, optimizer=lambda params: torch.optim.SGD(params, 1e-12), on_train_batch_end=on_train_batch_end)
     assert_moved_by_five_digits(run.module.net)
 
 
-def test_a_resume_draws_the_same_bits_for_writes_and_for_fresh_state(one_host):
+@pytest.mark.parametrize("window", [1, 50], ids=["at a rate of zero", "between two steps"])
+def test_the_same_small_write_adds_up_while_no_step_moves_the_weight(host, window):
+    def on_train_batch_end(self, *_):
+        for p in self.parameters() if self.global_step else ():  # until the first step they have masters
+            p.data.sub_(RATE)
+
+    methods = dict(loss=lambda self, _: slope_of_one(self.net), on_train_batch_end=on_train_batch_end)
+    module = host.module(ones, lambda params: torch.optim.SGD(params, 0.0), **methods)
+    assert_moved_by_five_digits(
+        host.fit(ROUNDED, module, STEPS + window - 1, accumulate_grad_batches=window).module.net
+    )
+
+
+def test_a_weight_that_is_frozen_in_the_middle_of_an_accumulation_window(host):
+    freeze = lambda self, batch, index: self.net[2].requires_grad_(index < 3) and None  # noqa: E731
+    large = lambda params: torch.optim.SGD(params, 1.0)  # noqa: E731
+    module = dict(net=wide_mlp, optimizer=large, on_train_batch_start=freeze)
+    host.compare(ROUNDED, within=0.15, trainer=dict(accumulate_grad_batches=2), **module)
+
+
+def test_a_resume_draws_the_same_bits_for_writes_and_for_fresh_state(host):
     def on_train_batch_start(self, batch, index):
-        self.net[0].weight.data.mul_(1 - RATE)
+        self.net[2].weight.data.mul_(1 - RATE)
         if index == 2:
             self.trainer.optimizers[0].state.clear()
 
     def run(epochs, path=None):
-        module = one_host.module(on_train_batch_start=on_train_batch_start)
-        return one_host.fit(ROUNDED, module, batches(4), path, max_epochs=epochs)
+        module = host.module(on_train_batch_start=on_train_batch_start)
+        return host.fit(ROUNDED, module, batches(4), path, max_epochs=epochs)
 
     run(1).trainer.save_checkpoint("a.ckpt")
     assert_identical(run(3, "a.ckpt").weights, run(3).weights)

@@ -31,7 +31,7 @@ def _threads_take_turns_often():
 
 @PLUGINS
 @pytest.mark.parametrize("read", READS)
-def test_a_thread_that_reads_the_weights(one_host, plugin, read):
+def test_a_thread_that_reads_the_weights(host, plugin, read):
     stop, reader = threading.Event(), []
 
     def watch(net):
@@ -47,23 +47,23 @@ def test_a_thread_that_reads_the_weights(one_host, plugin, read):
         if DEVICE != "cpu":  # Lightning then moves the module to the host, which no reader bears in float32 either
             hooks["on_train_end"] = lambda _: stop.set() or reader[0].result()
         try:
-            run = one_host.fit(plugin, one_host.module(wide_mlp, adamw, **hooks), 40)
+            run = host.fit(plugin, host.module(wide_mlp, adamw, **hooks), 40)
         finally:
             stop.set()
     assert reader[0].result() > 5
-    assert_identical(run.weights, one_host.fit(plugin, one_host.module(wide_mlp, adamw), 40).weights)
+    assert_identical(run.weights, host.fit(plugin, host.module(wide_mlp, adamw), 40).weights)
 
 
 @PLUGINS
 @pytest.mark.parametrize("optimizer", [adamw, torch.optim.RMSprop])
-def test_two_trainers_in_two_threads(one_host, plugin, optimizer):
+def test_two_trainers_in_two_threads(host, plugin, optimizer):
     def loss(self, batch):
         return mse(self(batch[1]), batch[2]) + self.net[2].weight.square().mean()
 
     setting_up, both_ready = threading.Lock(), threading.Barrier(2)
 
     def fit(make=adamw if plugin is BOTH else optimizer, **hooks):
-        return one_host.fit(plugin, one_host.module(wide_mlp, make, loss=loss, **hooks), 30).weights
+        return host.fit(plugin, host.module(wide_mlp, make, loss=loss, **hooks), 30).weights
 
     def in_turn():
         """Lightning patches DataLoader while it sets up, so only the training itself may overlap."""

@@ -11,6 +11,7 @@ from support.devices import DEVICE, SIMULATED
 from support.harness import (
     HALF_PRECISIONS,
     Toy,
+    Wide,
     assert_identical,
     assert_same_update,
     batches,
@@ -83,7 +84,7 @@ UPDATES = [lerp_each, through_data, assigned, through_views, by_index, as_vector
 @half
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("made_in", ["setup", "on_train_start"])
-def test_an_average_of_the_weights_has_their_float32_digits(one_host, precision, update, made_in):
+def test_an_average_of_the_weights_has_their_float32_digits(host, precision, update, made_in):
     def make(self, *_, **__):
         self.means = [p.detach().clone().to(DEVICE) for p in self.parameters()]
 
@@ -91,7 +92,7 @@ def test_an_average_of_the_weights_has_their_float32_digits(one_host, precision,
         with torch.no_grad():
             update(self.means, list(self.parameters()))
 
-    run, oracle = one_host.compare(precision, optimizer=slow, on_train_batch_end=on_train_batch_end, **{made_in: make})
+    run, oracle = host.compare(precision, optimizer=slow, on_train_batch_end=on_train_batch_end, **{made_in: make})
     found, expected = (dict(zip(run.start, (m.cpu() for m in one.module.means), strict=True)) for one in (run, oracle))
     assert_same_update(found, expected, run.start, 0.05)
 
@@ -109,7 +110,7 @@ class Pair(nn.Module):
 @half
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("where", ["hook", "state_dict", "held from the start", "step"])
-def test_a_teacher_follows_its_student_as_in_float32(one_host, precision, update, where):
+def test_a_teacher_follows_its_student_as_in_float32(host, precision, update, where):
     if where in ("state_dict", "held from the start") and update in (assigned, as_vectors):
         pytest.skip("in float32 this does not reach the model")
 
@@ -129,34 +130,34 @@ def test_a_teacher_follows_its_student_as_in_float32(one_host, precision, update
         return self.loss(batch)
 
     methods = dict(training_step=training_step) if where == "step" else dict(on_train_batch_end=follow)
-    one_host.compare(precision, net=Pair, optimizer=slow, setup=setup, within=0.1, **methods)
+    host.compare(precision, net=Pair, optimizer=slow, setup=setup, within=0.1, **methods)
 
 
 @half
-def test_a_write_between_two_forwards_of_one_step_reaches_the_second(one_host, precision):
+def test_a_write_between_two_forwards_of_one_step_reaches_the_second(host, precision):
     def loss(self, batch):
-        row = self.net[0].weight[3].data
+        row = self.net[2].weight[3].data
         with torch.no_grad():
             before = self(batch[1])
         row += 1.0
         return mse(self(batch[1]) - before, batch[2])
 
-    one_host.compare(precision, loss=loss, count=3)
+    host.compare(precision, loss=loss, count=3)
 
 
 @half
-def test_a_cast_to_the_weights_dtype_keeps_the_digits(one_host, precision):
+def test_a_cast_to_the_weights_dtype_keeps_the_digits(host, precision):
     def loss(self, batch):
         weight = self.net[2].weight
         weight.data = (weight.data * 0.9999).to(weight.dtype)
         return mse(self(batch[1]), batch[2])
 
-    one_host.compare(precision, loss=loss, optimizer=lambda params: torch.optim.SGD(params, 1e-4))
+    host.compare(precision, loss=loss, optimizer=lambda params: torch.optim.SGD(params, 1e-4))
 
 
 @half
 @pytest.mark.parametrize("inside", [False, True])
-def test_torchs_averaged_model(one_host, precision, inside):
+def test_torchs_averaged_model(host, precision, inside):
     def make(self, *_, **__):
         average = AveragedModel(self.net, multi_avg_fn=get_ema_multi_avg_fn(0.99)).requires_grad_(False)
         self.seen = [average]
@@ -167,7 +168,7 @@ def test_torchs_averaged_model(one_host, precision, inside):
         self.seen[0].update_parameters(self.net)
 
     methods = {"setup" if inside else "on_train_start": make, "on_train_batch_end": on_train_batch_end}
-    run, oracle = (one_host.fit(p, one_host.module(optimizer=slow, **methods)) for p in (precision, None))
+    run, oracle = (host.fit(p, host.module(optimizer=slow, **methods)) for p in (precision, None))
     assert_same_update(weights(run.module.seen[0].module), weights(oracle.module.seen[0].module), weights(mlp0()), 0.05)
 
 
@@ -177,23 +178,23 @@ def mlp0():
 
 
 @half
-def test_what_a_hook_sees(one_host, precision):
+def test_what_a_hook_sees(host, precision):
     def on_train_start(self):
-        p, x = self.net[0].weight, torch.ones(2, 8, device=DEVICE)
+        p, x = self.net[2].weight, torch.ones(2, 8, device=DEVICE)
         made = [torch.zeros_like(p), p.new_ones(2), p.clone(), p.detach(), p.data, p.T, p[0], x.type_as(p), p * 1]
         facts = p.dtype, p.element_size(), p.nbytes, p.type(), p.is_leaf, p.float() is p, repr(p), p.tolist()
         self.seen = [[t.detach().cpu().clone() for t in made], self(x).detach().cpu()], facts
         assert isinstance(p, nn.Parameter) and p.data_ptr() == p.data.data_ptr()
 
-    run, oracle = (one_host.fit(p, one_host.module(on_train_start=on_train_start), 1) for p in (precision, None))
+    run, oracle = (host.fit(p, host.module(on_train_start=on_train_start), 1) for p in (precision, None))
     assert_identical(run.module.seen[0], oracle.module.seen[0])
     assert run.module.seen[1] == oracle.module.seen[1]
 
 
 @half
-def test_a_callback_may_call_the_model_in_any_way(one_host, precision):
+def test_a_callback_may_call_the_model_in_any_way(host, precision):
     def on_train_batch_end(self, outputs, batch, index):
-        x, first = batch[1], self.net[0].weight
+        x, first = batch[1], self.net[2].weight
         with torch.inference_mode():
             found = [self(x), self(x.to(torch.float16).float())]
         found += torch.autograd.grad(self(x).square().sum(), [first], materialize_grads=True)
@@ -202,24 +203,24 @@ def test_a_callback_may_call_the_model_in_any_way(one_host, precision):
         found += torch.func.grad(lambda v: torch.func.functional_call(self.net, v, x).sum())(values).values()
         self.seen = [t.float().cpu().clone() for t in found]
 
-    run, oracle = one_host.compare(precision, optimizer=slow, on_train_batch_end=on_train_batch_end)
+    run, oracle = host.compare(precision, optimizer=slow, on_train_batch_end=on_train_batch_end)
     torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=0.01, atol=1e-3)
 
 
 @half
-def test_programs_that_mix_in_half_tensors_of_their_own_go_on_working(one_host, precision):
+def test_programs_that_mix_in_half_tensors_of_their_own_go_on_working(host, precision):
     dtype = torch.bfloat16 if "bf" in precision else torch.float16
 
     def on_train_end(self):
-        p, x = self.net[0].weight, torch.ones(2, 8, dtype=dtype, device=DEVICE)
+        p, x = self.net[2].weight, torch.ones(2, 16, dtype=dtype, device=DEVICE)
         with torch.no_grad():
             self.seen = [functional.linear(x, p), torch.zeros_like(p, dtype=dtype).lerp_(p, 1.0), p.clone()]
             p.lerp_(torch.zeros_like(p, dtype=dtype), 0.5)
 
-    run = one_host.fit(precision, one_host.module(on_train_end=on_train_end), 1)
+    run = host.fit(precision, host.module(on_train_end=on_train_end), 1)
     product, rounded, value = (t.cpu() for t in run.module.seen)
     torch.testing.assert_close(product, value.sum(1).expand(2, -1))
-    assert_identical([rounded, run.weights["net.0.weight"]], [value.to(dtype), value / 2])
+    assert_identical([rounded, run.weights["net.2.weight"]], [value.to(dtype), value / 2])
 
 
 PENALTIES = {
@@ -231,13 +232,13 @@ PENALTIES = {
 
 @half
 @pytest.mark.parametrize("penalty", PENALTIES)
-def test_a_penalty_sees_how_little_a_weight_has_moved(one_host, precision, penalty):
+def test_a_penalty_sees_how_little_a_weight_has_moved(host, precision, penalty):
     def loss(self, batch):
-        self.start = getattr(self, "start", self.net[0].weight.detach().clone())
-        return mse(self(batch[1]), batch[2]) + 200 * PENALTIES[penalty](self.net[0].weight, self.start)
+        self.start = getattr(self, "start", self.net[2].weight.detach().clone())
+        return mse(self(batch[1]), batch[2]) + 200 * PENALTIES[penalty](self.net[2].weight, self.start)
 
-    one_host.compare(precision, optimizer=slow, loss=loss)
-    one_host.compare(precision, optimizer=slow, loss=lambda self, b: checkpoint(loss, self, b, use_reentrant=False))
+    host.compare(precision, optimizer=slow, loss=loss)
+    host.compare(precision, optimizer=slow, loss=lambda self, b: checkpoint(loss, self, b, use_reentrant=False))
 
 
 class ByName(torch.optim.Optimizer):
@@ -259,22 +260,22 @@ class ByName(torch.optim.Optimizer):
 
 
 @half
-def test_an_optimizer_meets_the_users_own_parameters(one_host, precision):
+def test_an_optimizer_meets_the_users_own_parameters(host, precision):
     def net():
         model = mlp()
-        model[0].weight.boost = 20
+        model[2].weight.boost = 20
         return model
 
-    run, _ = one_host.compare(precision, net=net, optimizer=ByName, skipped=[2])
-    assert vars(run.module.net[0].weight) == {"boost": 20}
+    run, _ = host.compare(precision, net=net, optimizer=ByName, skipped=[2])
+    assert vars(run.module.net[2].weight) == {"boost": 20}
 
 
 @half
 @pytest.mark.parametrize("options", [dict(foreach=True), dict(foreach=False)], ids=str)
-def test_torchs_own_loops(one_host, precision, options):
-    one_host.compare(precision, optimizer=lambda params: torch.optim.RAdam(params, 1e-3, weight_decay=0.1, **options))
+def test_torchs_own_loops(host, precision, options):
+    host.compare(precision, optimizer=lambda params: torch.optim.RAdam(params, 1e-3, weight_decay=0.1, **options))
     fused = lambda params: torch.optim.SGD(params, 1e-3, fused=True)  # noqa: E731
-    one_host.compare(dict(precision=precision, fuse_optimizers=False), optimizer=fused)
+    host.compare(dict(precision=precision, fuse_optimizers=False), optimizer=fused)
 
 
 class Mixed(nn.Module):
@@ -282,7 +283,7 @@ class Mixed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.first, self.norm, self.kept = nn.Linear(8, 8), nn.RMSNorm(8), nn.Linear(8, 4)
+        self.first, self.norm, self.kept = Wide(8, 8), nn.RMSNorm(8), Wide(8, 4)
 
     def forward(self, x):
         return self.kept(self.norm(self.first(x)))
@@ -296,7 +297,7 @@ def assert_ordinary(module):
 
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("where", ["on_train_batch_end", "on_before_optimizer_step", "training_step"])
-def test_a_copy_is_an_ordinary_module(one_host, precision, where):
+def test_a_copy_is_an_ordinary_module(host, precision, where):
     def look(self, *args):
         both = self.net, self.trainer.optimizers[0]
         data = pickle.dumps(both)
@@ -309,22 +310,22 @@ def test_a_copy_is_an_ordinary_module(one_host, precision, where):
         return Toy.training_step(self, *args) if where == "training_step" else None
 
     plugin = dict(precision=precision, keep_float32=["net.kept"], cache_casts=True)
-    module = one_host.module(Mixed, **{where: look})
-    run = one_host.fit(plugin, module, 3)
+    module = host.module(Mixed, **{where: look})
+    run = host.fit(plugin, module, 3)
     assert len(module.seen) == 6
     assert_ordinary(module)
-    run.assert_like(one_host.fit(None, one_host.module(Mixed), 3))
+    run.assert_like(host.fit(None, host.module(Mixed), 3))
 
 
-def test_a_saved_module_opens_without_this_package(one_host):
+def test_a_saved_module_opens_without_this_package(host):
     def net():
-        return nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8), nn.Linear(8, 4))
+        return nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16), nn.RMSNorm(16), nn.Linear(16, 4))
 
     def on_train_end(self):
         torch.save((self.net, self.trainer.optimizers[0]), "both.pt")
 
-    plugin = dict(precision="bf16-true", keep_float32=["net.2"])
-    run = one_host.fit(plugin, one_host.module(net, on_train_end=on_train_end))
+    plugin = dict(precision="bf16-true", keep_float32=["net.3"])
+    run = host.fit(plugin, host.module(net, on_train_end=on_train_end))
     code = "import sys, torch; sys.modules['precision_plugin'] = None\n"
     code += "net, _ = torch.load('both.pt', 'cpu', weights_only=False); torch.save(net(torch.ones(8)), 'output.pt')"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -332,7 +333,7 @@ def test_a_saved_module_opens_without_this_package(one_host):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-def test_a_copy_keeps_the_users_hooks_and_parametrizations(one_host, precision):
+def test_a_copy_keeps_the_users_hooks_and_parametrizations(host, precision):
     def net():
         model = Mixed()
         nn.utils.parametrizations.weight_norm(model.kept)
@@ -342,8 +343,8 @@ def test_a_copy_keeps_the_users_hooks_and_parametrizations(one_host, precision):
     def on_train_end(self):
         self.seen = copy.deepcopy([self.net])
 
-    module = one_host.module(net, on_train_end=on_train_end)
-    one_host.fit(dict(precision=precision, keep_float32=["net.kept"]), module, 2)
+    module = host.module(net, on_train_end=on_train_end)
+    host.fit(dict(precision=precision, keep_float32=["net.kept"]), module, 2)
     twin = module.seen[0].cpu()
     assert (len(twin.kept._forward_hooks), len(twin.kept._forward_pre_hooks)) == (1, 0)
     assert vars(twin.kept).keys() == vars(module.net.kept).keys()
@@ -352,39 +353,39 @@ def test_a_copy_keeps_the_users_hooks_and_parametrizations(one_host, precision):
 
 @needs_torchscript
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
-def test_torchscript_during_a_fit(one_host, precision):
+def test_torchscript_during_a_fit(host, precision):
     def on_train_batch_end(self, outputs, batch, index):
         net = copy.deepcopy(self.net) if "true" in precision else self.net
         assert_identical(torch.jit.script(net)(batch[1]), self(batch[1]))
         self.seen.append(len(self.net.kept._forward_pre_hooks))
 
-    module = one_host.module(Mixed, on_train_batch_end=on_train_batch_end)
+    module = host.module(Mixed, on_train_batch_end=on_train_batch_end)
     kept = module.net.kept
-    one_host.fit(dict(precision=precision, keep_float32=["net.kept"], cache_casts=True), module, 2)
+    host.fit(dict(precision=precision, keep_float32=["net.kept"], cache_casts=True), module, 2)
     assert module.seen == [1, 1] and module.net.kept is kept
 
 
 @half
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
-def test_after_an_exception_the_model_is_the_users_with_what_was_added(one_host, precision, error):
+def test_after_an_exception_the_model_is_the_users_with_what_was_added(host, precision, error):
     def training_step(self, batch, index):
         if index == 1:
-            self.seen, self.net[2] = [self.net[2]], nn.Linear(16, 4, device=DEVICE)
+            self.seen, self.net[2] = [self.net[2]], nn.Linear(16, 16, device=DEVICE)
         if index == 3:
-            self.view = self.net[0].weight[:2]
+            self.view = self.net[2].weight[:2]
             raise error
         return self.loss(batch)
 
-    module = one_host.module(training_step=training_step)
+    module = host.module(training_step=training_step)
     with pytest.raises((ZeroDivisionError, SystemExit)):
-        one_host.fit(precision, module)
+        host.fit(precision, module)
     assert_ordinary(module)
     assert_ordinary(module.seen[0])
-    assert_identical(module.view + 0, module.net[0].weight[:2])
+    assert_identical(module.view + 0, module.net[2].weight[:2])
 
 
 @half
-def test_tied_weights_are_saved_once(one_host, precision):
+def test_tied_weights_are_saved_once(host, precision):
     def net():
         model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 4))
         model[2].weight = model[1].weight
@@ -396,12 +397,12 @@ def test_tied_weights_are_saved_once(one_host, precision):
         for saved in (torch.load("tied.ckpt")["state_dict"], torch.load(io.BytesIO(file.getvalue()))):
             self.seen.append(saved["net.1.weight"].data_ptr() == saved["net.2.weight"].data_ptr())
 
-    assert one_host.fit(precision, one_host.module(net, slow, on_train_end=on_train_end), 1).module.seen == [True] * 2
+    assert host.fit(precision, host.module(net, slow, on_train_end=on_train_end), 1).module.seen == [True] * 2
 
 
 @half
 @pytest.mark.parametrize("lookup", ["module", "index", "sparse", "padded"])
-def test_an_embedding_that_is_used_8192_times_is_summed_in_float32(one_host, precision, lookup):
+def test_an_embedding_that_is_used_8192_times_is_summed_in_float32(host, precision, lookup):
     def net():
         return nn.Embedding(4, 8, sparse=lookup == "sparse", padding_idx=1 if lookup == "padded" else None)
 
@@ -409,23 +410,23 @@ def test_an_embedding_that_is_used_8192_times_is_summed_in_float32(one_host, pre
         ids = (torch.arange(8192, device=DEVICE).view(64, -1) % 1000 == 0).long()
         return mse(self.net.weight[ids] if lookup == "index" else self.net(ids), 3.0)
 
-    one_host.compare(precision, net=net, loss=loss, count=2, optimizer=lambda params: torch.optim.SGD(params, 1.0))
+    host.compare(precision, net=net, loss=loss, count=2, optimizer=lambda params: torch.optim.SGD(params, 1.0))
 
 
 @half
 @pytest.mark.parametrize("use", ["layer", "transposed", "hoisted"])
-def test_a_weight_that_is_used_2000_times(one_host, precision, use):
+def test_a_weight_that_is_used_2000_times(host, precision, use):
     def loss(self, batch):
-        x, weight = batch[1][:1], self.net.weight
+        x, weight = batch[1][:1].repeat(1, 2), self.net.weight
         hoisted = weight.T
         uses = dict(layer=lambda: self.net(x), transposed=lambda: x @ weight.t(), hoisted=lambda: x @ hoisted)
         return mse(torch.stack([uses[use]() for _ in range(2000)]), 3.0)
 
-    one_host.compare(precision, net=lambda: nn.Linear(8, 4, bias=False), loss=loss, count=1, optimizer=sgd)
+    host.compare(precision, net=lambda: nn.Linear(16, 16, bias=False), loss=loss, count=1, optimizer=sgd)
 
 
 @half
-def test_a_custom_function_gets_the_dtype_that_its_forward_got(one_host, precision):
+def test_a_custom_function_gets_the_dtype_that_its_forward_got(host, precision):
     seen = []
 
     class Product(torch.autograd.Function):
@@ -444,15 +445,15 @@ def test_a_custom_function_gets_the_dtype_that_its_forward_got(one_host, precisi
             return grad @ weight, grad.T @ x
 
     def forward(self, x):
-        return Product.apply(self.net[1](self.net[0](x)), self.net[2].weight)
+        return Product.apply(self.net[:2](x), self.net[2].weight)[:, :4]
 
-    one_host.compare(precision, forward=forward)
+    host.compare(precision, net=lambda: nn.Sequential(Wide(8, 16), nn.Tanh(), Wide(16, 4)), forward=forward)
 
 
 @half
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
-def test_compiled_code_reads_and_writes_true_weights(one_host, precision, backend):
+def test_compiled_code_reads_and_writes_true_weights(host, precision, backend):
     if backend == "inductor" and precision == "16-true":
         pytest.skip("slow, and the same")
     if backend == "inductor" and SIMULATED:
@@ -460,9 +461,9 @@ def test_compiled_code_reads_and_writes_true_weights(one_host, precision, backen
 
     def training_step(self, batch, *_):
         with torch.no_grad():
-            self.net.teacher[0].weight.lerp_(self.net.student[0].weight, 0.01)
-            self.net.teacher[2].weight.data.lerp_(self.net.student[2].weight.data, 0.01)
-        return mse(self(batch[0]), batch[1]) + 200 * (self.net.student[0].weight - self.first).square().sum()
+            self.net.teacher[2].weight.lerp_(self.net.student[2].weight, 0.01)
+            self.net.teacher[2].bias.data.lerp_(self.net.student[2].bias.data, 0.01)
+        return mse(self(batch[0]), batch[1]) + 200 * (self.net.student[2].weight - self.first).square().sum()
 
     def on_train_epoch_end(self):
         self.seen.append(self(torch.ones(2, 8, device=DEVICE)).detach().cpu())
@@ -471,34 +472,32 @@ def test_compiled_code_reads_and_writes_true_weights(one_host, precision, backen
     runs = []
     for plugin in (precision, None):
         torch.compiler.reset()
-        module = one_host.module(Pair, slow, training_step=training_step, on_train_epoch_end=on_train_epoch_end)
-        module.first = module.net.student[0].weight.detach().clone().to(DEVICE)
+        module = host.module(Pair, slow, training_step=training_step, on_train_epoch_end=on_train_epoch_end)
+        module.first = module.net.student[2].weight.detach().clone().to(DEVICE)
         compiled = torch.compile(module, backend=backend, disable=plugin is None)
-        runs.append(one_host.fit(plugin, compiled, [batch[1:] for batch in batches(4)]))
+        runs.append(host.fit(plugin, compiled, [batch[1:] for batch in batches(4)]))
         runs[-1].module, runs[-1].start = module, {k.removeprefix("_orig_mod."): v for k, v in runs[-1].start.items()}
     runs[0].assert_like(runs[1], 0.1)
-    assert torch.float32 not in runs[0].module.types.values()
+    assert torch.float32 not in [dtype for name, dtype in runs[0].module.types.items() if ".2." in name]
     torch.testing.assert_close(runs[0].module.seen, runs[1].module.seen, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
-def test_a_graph_that_the_user_has_traced_reads_true_weights(one_host, precision):
+def test_a_graph_that_the_user_has_traced_reads_true_weights(host, precision):
     class Reader(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer = nn.Linear(8, 4)
+            self.layer = nn.Linear(16, 16)
 
         def forward(self, x):
-            return self.layer(x), self.layer.weight * 1
+            return self.layer(x.repeat(1, 2))[:, :4], self.layer.weight * 1
 
     def training_step(self, batch, index):
         output, weight = self.net(batch[1])
         self.seen.append(weight.detach().cpu())
         return mse(output, batch[2])
 
-    run = one_host.fit(
-        precision, one_host.module(lambda: torch.fx.symbolic_trace(Reader()), training_step=training_step), 1
-    )
+    run = host.fit(precision, host.module(lambda: torch.fx.symbolic_trace(Reader()), training_step=training_step), 1)
     assert_identical(run.module.seen, [run.start["net.layer.weight"]])
 
 
@@ -506,59 +505,59 @@ def test_a_graph_that_the_user_has_traced_reads_true_weights(one_host, precision
 @pytest.mark.parametrize(
     "like",
     [
-        lambda t, net: t.to(net[0].weight.dtype),
+        lambda t, net: t.to(net[2].weight.dtype),
         lambda t, net: t.to(next(net.parameters()).dtype),
-        lambda t, net: t.type_as(net[0].weight),
-        lambda t, net: t.to(net[0].weight),
-        lambda t, net: t.type(net[0].weight.type()),
-        lambda t, net: t.to(net[0].weight.T.dtype),
-        lambda t, net: net[0].weight.new_tensor(t.tolist()),
-        lambda t, net: t.to(torch.result_type(net[0].weight, 1.0)),
+        lambda t, net: t.type_as(net[2].weight),
+        lambda t, net: t.to(net[2].weight),
+        lambda t, net: t.type(net[2].weight.type()),
+        lambda t, net: t.to(net[2].weight.T.dtype),
+        lambda t, net: net[2].weight.new_tensor(t.tolist()),
+        lambda t, net: t.to(torch.result_type(net[2].weight, 1.0)),
     ],
     ids=["dtype", "first", "type_as", "to", "type", "view", "new_tensor", "result_type"],
 )
-def test_what_is_cast_to_a_weights_dtype_is_float32(one_host, precision, like):
+def test_what_is_cast_to_a_weights_dtype_is_float32(host, precision, like):
     def look(self, *_):
         self.seen.append(like(torch.tensor([2049], device=self.device), self.net).cpu().numpy().tolist())
 
-    module = one_host.module(on_before_backward=look, loss=lambda self, batch: look(self) or mse(self(batch[1]), 0))
-    one_host.fit(precision, module, 1)
+    module = host.module(on_before_backward=look, loss=lambda self, batch: look(self) or mse(self(batch[1]), 0))
+    host.fit(precision, module, 1)
     type(module).validation_step = look
-    one_host.trainer(precision).validate(module, torch.utils.data.DataLoader([0]), verbose=False)
+    host.trainer(precision).validate(module, torch.utils.data.DataLoader([0]), verbose=False)
     assert module.seen == [[2049.0]] * 3
 
 
 def decayed_in_compiled_code(host, view):
     def training_step(self, batch, *_):
         with torch.no_grad():
-            view(self.net[0].weight).mul_(1 - 1e-4)
+            view(self.net[2].weight).mul_(1 - 1e-4)
         return 0 * mse(self(batch[0]), batch[1])
 
     torch.compiler.reset()
     module = host.module(training_step=training_step)
     host.fit("bf16-true", torch.compile(module, backend="aot_eager"), [batch[1:] for batch in batches(3)])
-    return module.net[0].weight.detach()
+    return module.net[2].weight.detach()
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("view", [lambda w: w[1], lambda w: w.view(-1), lambda w: w.data], ids=["row", "flat", "data"])
-def test_compiled_code_writes_through_views(one_host, view):
-    found, expected = decayed_in_compiled_code(one_host, view), one_host.module().net[0].weight.detach()
+def test_compiled_code_writes_through_views(host, view):
+    found, expected = decayed_in_compiled_code(host, view), host.module().net[2].weight.detach()
     view(expected).mul_((1 - 1e-4) ** 3)
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("view", [lambda w: w.T, lambda w: w.t()[1:], lambda w: w.permute(1, 0).detach()])
-def test_compiled_code_is_refused_a_write_through_a_transpose(one_host, view):
+def test_compiled_code_is_refused_a_write_through_a_transpose(host, view):
     with pytest.raises(RuntimeError, match="Write into the weight itself"):
-        decayed_in_compiled_code(one_host, view)
+        decayed_in_compiled_code(host, view)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_product_with_a_transposed_frozen_weight_stays_in_the_graph(one_host):
+def test_a_product_with_a_transposed_frozen_weight_stays_in_the_graph(host):
     def forward(self, x):
-        return self.net[0](x).tanh() @ self.net[2].weight.T + self.net[2].bias
+        return self.net[3:](self.net[:2](x) @ self.net[2].weight.T + self.net[2].bias)
 
     def frozen():
         (net := mlp())[2].requires_grad_(False)
@@ -566,17 +565,17 @@ def test_a_product_with_a_transposed_frozen_weight_stays_in_the_graph(one_host):
 
     torch.compiler.reset()
     compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
-    run = one_host.fit("bf16-true", one_host.module(frozen, forward=compiled))
-    run.assert_like(one_host.fit(None, one_host.module(frozen, forward=forward)))
+    run = host.fit("bf16-true", host.module(frozen, forward=compiled))
+    run.assert_like(host.fit(None, host.module(frozen, forward=forward)))
 
 
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_scripting_the_live_model_is_an_error_whose_fix_works(one_host):
+def test_scripting_the_live_model_is_an_error_whose_fix_works(host):
     def on_train_end(self):
         with pytest.raises(RuntimeError, match=r"torch.jit.script\(copy.deepcopy"):
             torch.jit.script(self.net)
         self.seen.append(weights(torch.jit.script(copy.deepcopy(self.net))))
 
-    run = one_host.fit("bf16-true", one_host.module(on_train_end=on_train_end))
+    run = host.fit("bf16-true", host.module(on_train_end=on_train_end))
     assert_identical(run.module.seen, [weights(run.module.net)])

@@ -11,7 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support.devices import DEVICE
 from support.faults import masked, planted
-from support.harness import adamw, assert_identical, assert_same_update, mlp, mse, normed_mlp, overflow, sgd, weights
+from support.harness import (
+    Wide,
+    adamw,
+    assert_identical,
+    assert_same_update,
+    mlp,
+    mse,
+    normed_mlp,
+    overflow,
+    sgd,
+    weights,
+)
 from support.loops import LEVELS, WITHIN, backward, critic, data, initialize, made, scales, train_critic
 from support.reference import Larc
 
@@ -46,9 +57,7 @@ def test_a_critic_with_three_losses(level):
 def test_a_shared_embedding_under_o2_clipped_through_master_params(half):
     def net():
         table = nn.Embedding(16, 8)
-        return nn.ModuleDict(
-            dict(encoder=nn.Sequential(table, nn.Linear(8, 8)), decoder=nn.Sequential(table, nn.Linear(8, 4)))
-        )
+        return nn.ModuleDict(dict(encoder=nn.Sequential(table, Wide(8, 8)), decoder=nn.Sequential(table, Wide(8, 4))))
 
     def run(level):
         both = made(net)
@@ -91,10 +100,10 @@ def test_larc_around_sgd_with_two_losses(level, wrapper, wrap_first):
 @pytest.mark.both
 def test_a_gan_that_grows_and_initializes_again(levels):
     def run(levels):
-        nets = made(lambda: nn.ModuleList([mlp(), nn.Sequential(nn.Linear(4, 1))]))
+        nets = made(lambda: nn.ModuleList([mlp(), nn.Sequential(Wide(4, 1))]))
         for stage, level in enumerate(levels):
             torch.manual_seed(stage)
-            nets[0].append(nn.Linear(4, 4).to(DEVICE))
+            nets[0].append(Wide(4, 4).to(DEVICE))
             (g, d), optimizers = initialize(level, list(nets), [sgd(net.parameters()) for net in nets], num_losses=2)
             for number, x, y in data(3, without=[] if level else [1]):
                 for optimizer, loss_id in zip(optimizers, (0, 1), strict=True):
@@ -105,7 +114,7 @@ def test_a_gan_that_grows_and_initializes_again(levels):
             assert not level or g[-1].weight.dtype is (torch.float16 if level == "O2" else torch.float32)
         return weights(nets)
 
-    start = weights(made(lambda: nn.ModuleList([mlp(), nn.Sequential(nn.Linear(4, 1))])))
+    start = weights(made(lambda: nn.ModuleList([mlp(), nn.Sequential(Wide(4, 1))])))
     assert_same_update(run(levels), run((None, None)), start, 0.01)
     assert scales() == [256, 256]
 
@@ -184,13 +193,13 @@ def test_apexs_state_loads_by_order():
 )
 def test_levels_and_overrides_also_in_a_worker_thread(options, linear, norm, inner, output, scale):
     model, seen = made(normed_mlp), []
-    model[2].register_forward_hook(lambda module, args, result: seen.append(result.dtype))
+    model[4].register_forward_hook(lambda module, args, result: seen.append(result.dtype))
     assert amp.initialize(model, **options) is model
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(model, data()[0][1]).result()
-    found = [model[0].weight.dtype, model[1].weight.dtype, *seen, result.dtype]
+    found = [model[2].weight.dtype, model[3].weight.dtype, *seen, result.dtype]
     assert found == [getattr(torch, name) for name in (linear, norm, inner, output)] and scales() == [scale]
-    assert model.state_dict()["0.weight"].dtype is torch.float32 and not torch.is_autocast_enabled(DEVICE)
+    assert model.state_dict()["2.weight"].dtype is torch.float32 and not torch.is_autocast_enabled(DEVICE)
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -217,7 +226,7 @@ def test_a_norms_weight_that_its_parent_casts_is_cast_again_too():
 
 
 def test_nested_inputs_and_outputs_are_cast_and_an_error_leaves_autocast_off():
-    class Nested(nn.Linear):
+    class Nested(Wide):
         def forward(self, pair, *, extra):
             assert pair[0].dtype is extra["x"].dtype is torch.float16 and pair[1].dtype is torch.int64
             return {"out": [super().forward(pair[0] + extra["x"])]}
@@ -280,7 +289,7 @@ def test_decorators_and_disable_casts_act_under_o1_only(level):
     amp.register_promote_function(library, "c")
     model, _ = set_up(level)
     seen = []
-    model[1].register_forward_hook(lambda module, args, result: seen.append(result.dtype))
+    model[3].register_forward_hook(lambda module, args, result: seen.append(result.dtype))
     half, full = torch.ones(1).half(), torch.ones(1)
     results = [library.a(full), library.b(half), library.c(half, full), library.c(half)]
     h, f = torch.float16, torch.float32
@@ -351,7 +360,7 @@ def test_a_weight_written_within_a_forward_is_cast_again(cache_casts):
             return self.inner(x)
 
     model = Twice()
-    model.inner = nn.Linear(3, 1, bias=False)
+    model.inner = Wide(3, 1, bias=False)
     amp.initialize(model.to(DEVICE), opt_level="O1", cache_casts=cache_casts)
     assert model(torch.ones(1, 3, device=DEVICE)).item() == 6 and torch.is_autocast_cache_enabled()
 

@@ -44,30 +44,30 @@ def test_every_way_of_reading_gives_float32_moments_that_can_be_edited(read):
 
 @pytest.mark.parametrize("state_bits", [8, 32])
 @pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
-def test_a_checkpoint_that_lacks_a_moment_is_refused(one_host, key, state_bits):
-    one_host.fit(None, one_host.module(wide_mlp, adamw), 2).trainer.save_checkpoint("a.ckpt")
+def test_a_checkpoint_that_lacks_a_moment_is_refused(host, key, state_bits):
+    host.fit(None, host.module(wide_mlp, adamw), 2).trainer.save_checkpoint("a.ckpt")
     saved = torch.load("a.ckpt", weights_only=True)
     del saved["optimizer_states"][0]["state"][2][key]
     torch.save(saved, "a.ckpt")
-    module = one_host.module(wide_mlp, adamw)
+    module = host.module(wide_mlp, adamw)
     with pytest.raises(ValueError, match=rf"\(96, 96\) lacks '{key}'"):
-        one_host.fit(dict(precision="bf16-true", state_bits=state_bits), module, 2, "a.ckpt", max_epochs=2)
+        host.fit(dict(precision="bf16-true", state_bits=state_bits), module, 2, "a.ckpt", max_epochs=2)
     assert_identical(dict(module.state_dict()), dict(saved["state_dict"]))
 
 
 @pytest.mark.parametrize("rows", [10, 2000])
 @pytest.mark.parametrize("then", [dict(precision="32-true", state_bits=8), None], ids=["8 bits", "no plugin"])
-def test_nesterov_momentum_on_a_sparse_embedding(one_host, rows, then):
+def test_nesterov_momentum_on_a_sparse_embedding(host, rows, then):
     def module():
-        return one_host.module(
+        return host.module(
             lambda: nn.Embedding(rows, 4, sparse=True),
             lambda params: torch.optim.SGD(params, 0.1, momentum=0.9, nesterov=True),
             loss=lambda self, batch: mse(self((batch[1][:, 0].abs() * 3).long().clamp(max=9)), batch[2]),
         )
 
-    one_host.fit(dict(precision="32-true", state_bits=8), module()).trainer.save_checkpoint("a.ckpt")
-    run = one_host.fit(then, module(), ckpt_path="a.ckpt", max_epochs=2)
-    run.assert_like(one_host.fit(None, module(), max_epochs=2), 0.02)
+    host.fit(dict(precision="32-true", state_bits=8), module()).trainer.save_checkpoint("a.ckpt")
+    run = host.fit(then, module(), ckpt_path="a.ckpt", max_epochs=2)
+    run.assert_like(host.fit(None, module(), max_epochs=2), 0.02)
 
 
 @pytest.mark.parametrize("factor", [1, 30, 1000])

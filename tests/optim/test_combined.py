@@ -1,6 +1,7 @@
 """Several optimizers as one. The oracle steps torch's own optimizers by hand, in float32."""
 
 import copy
+import functools
 import pickle
 
 from support import loops
@@ -34,9 +35,9 @@ def muon_and_adamw(params):
     return Combined(torch.optim.Muon(matrices, lr=0.02), adamw(rest))
 
 
-def by_hand(make, data, clip=None, schedule=None):
+def by_hand(make, data, clip=None, schedule=None, net=mlp):
     torch.manual_seed(0)
-    net = torch.nn.ModuleDict(dict(net=mlp())).to(DEVICE)
+    net = torch.nn.ModuleDict(dict(net=net())).to(DEVICE)
     parts = make(net.parameters()).optimizers
     schedulers = [schedule(part) for part in parts if schedule]
     for _, x, y in data:
@@ -51,13 +52,14 @@ def by_hand(make, data, clip=None, schedule=None):
 
 @pytest.mark.parametrize("plugin", [None, "32-true", EXACT, *HALF_PRECISIONS], ids=str)
 @pytest.mark.parametrize("make", [muon_and_adamw, sgd_and_rmsprop])
-def test_one_clip_and_one_skip_serve_all_parts(one_host, plugin, make):
+def test_one_clip_and_one_skip_serve_all_parts(host, plugin, make):
     skipped = [] if plugin in (None, "32-true") else [0, 3]
-    run = one_host.fit(plugin, one_host.module(optimizer=make, overflows=skipped), gradient_clip_val=0.1)
+    net = functools.partial(mlp, 10)  # with fewer columns than a batch has rows, its gradients have full rank
+    run = host.fit(plugin, host.module(net, make, skipped), gradient_clip_val=0.1)
     within = tolerance(run.plugin.precision)
     if make is muon_and_adamw and skipped:
         within = max(0.06, 3 * within)  # Muon works in bfloat16, and magnifies a gradient's faint directions
-    assert_same_update(run.weights, by_hand(make, batches(6, skipped), 0.1), run.start, within)
+    assert_same_update(run.weights, by_hand(make, batches(6, skipped), 0.1, net=net), run.start, within)
     assert getattr(run.plugin, "skipped_steps", 0) == len(skipped)
 
 
@@ -91,14 +93,14 @@ def scheduled(host, make, schedule, **options):
 
 @pytest.mark.parametrize("name", SCHEDULES)
 @pytest.mark.parametrize("plugin", [None, EXACT], ids=["no plugin", "plugin"])
-def test_one_scheduler_serves_all_parts_and_their_rates_are_logged(one_host, name, plugin):
+def test_one_scheduler_serves_all_parts_and_their_rates_are_logged(host, name, plugin):
     skipped = [2] if plugin else []
-    run = one_host.fit(
+    run = host.fit(
         plugin,
-        scheduled(one_host, sgd_and_adamw, SCHEDULES[name], overflows=skipped),
-        logger=one_host.pl.loggers.CSVLogger("."),
+        scheduled(host, sgd_and_adamw, SCHEDULES[name], overflows=skipped),
+        logger=host.pl.loggers.CSVLogger("."),
         log_every_n_steps=1,
-        callbacks=[monitor := one_host.pl.callbacks.LearningRateMonitor(log_momentum=True)],
+        callbacks=[monitor := host.pl.callbacks.LearningRateMonitor(log_momentum=True)],
     )
     assert_same_update(run.weights, by_hand(sgd_and_adamw, batches(6, skipped), None, SCHEDULES[name]), run.start, 1e-4)
     assert [len(set(rates)) > 2 for rates in monitor.lrs.values()] == [True, True]
@@ -110,10 +112,10 @@ def coded_and_muon(params):
 
 
 @pytest.mark.parametrize("plugin", [None, "16-mixed", "16-true", dict(precision="bf16-true", state_bits=8)], ids=str)
-def test_a_resume_is_bit_exact(one_host, plugin):
+def test_a_resume_is_bit_exact(host, plugin):
     def fit(path=None, **options):
-        module = scheduled(one_host, coded_and_muon, SCHEDULES["step"], net=wide_mlp)
-        return one_host.fit(plugin, module, 3, path, **options)
+        module = scheduled(host, coded_and_muon, SCHEDULES["step"], net=wide_mlp)
+        return host.fit(plugin, module, 3, path, **options)
 
     fit().trainer.save_checkpoint("a.ckpt")
     resumed, whole = fit("a.ckpt", max_epochs=2), fit(max_epochs=2)
@@ -188,9 +190,9 @@ def test_its_state_loads_unrounded_under_amp(kind, wrap, loads_first):
     assert_identical(made(saved)[1].state_dict()["state"], saved["state"])
 
 
-def test_a_subclass_and_a_nested_wrapper_follow_float32(one_host):
+def test_a_subclass_and_a_nested_wrapper_follow_float32(host):
     def make(params):
         params = list(params)
         return Named(adamw(params[:2]), LARC(sgd(params[2:])))
 
-    one_host.compare("16-true", skipped=[1], optimizer=make, trainer=dict(gradient_clip_val=0.3))
+    host.compare("16-true", skipped=[1], optimizer=make, trainer=dict(gradient_clip_val=0.3))

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from support.devices import DEVICE
-from support.harness import assert_identical, batches
+from support.harness import assert_identical, batches, half_ended_mlp
 from support.reference import Lamb, Larc, Lion, NovoGrad
 
 import pytest
@@ -326,10 +326,10 @@ def test_an_optimizer_with_masters_keeps_small_updates_across_a_resume(dtype, ou
     ],
     ids=["lion", "novograd", "lamb", "adagrad", "torch's adagrad"],
 )  # fmt: skip
-def test_each_rule_trains_skips_and_resumes_under_the_plugin(one_host, precision, ours, theirs):
+def test_each_rule_trains_skips_and_resumes_under_the_plugin(host, precision, ours, theirs):
     def fit(plugin, make, data, path=None, **options):
-        module = one_host.module(optimizer=functools.partial(make, lr=0.01), overflows=[0, 2])
-        return one_host.fit(plugin, module, data, path, gradient_clip_val=0.1, **options)
+        module = host.module(half_ended_mlp, functools.partial(make, lr=0.01), overflows=[0, 2])
+        return host.fit(plugin, module, data, path, gradient_clip_val=0.1, **options)
 
     whole = fit(precision, ours, 5, max_epochs=2)
     whole.assert_like(fit(None, theirs, batches(5, [0, 2]), max_epochs=2), 0.25 if ours is optim.FusedLion else None)

@@ -138,11 +138,11 @@ def test_every_argument_is_documented():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("fault", ["mask", "sum", "root", "input", "BCELoss"])
-def test_the_troubleshooting_page_quotes_real_messages(one_host, fault):
+def test_the_troubleshooting_page_quotes_real_messages(host, fault):
     def without_figures(text):
         return re.sub(r"-?\d[\d.e+-]*", "#", " ".join(text.replace("\n>", " ").split()))
 
     with pytest.raises(FloatingPointError) as error:
-        one_host.fit(dict(max_consecutive_skips=4), one_host.module(**FAULTS[fault][0]), accelerator="cpu")
+        host.fit(dict(max_consecutive_skips=4), host.module(**FAULTS[fault][0]), accelerator="cpu")
     message = str(error.value).split("last good step. ")[1]
     assert without_figures(message) in without_figures((ROOT / "docs/troubleshooting.md").read_text())

@@ -3,7 +3,7 @@
 import math
 
 from support.devices import DEVICE
-from support.harness import mse
+from support.harness import Wide, half_ended_mlp, mse
 
 import torch
 from torch import nn
@@ -40,7 +40,7 @@ def planted(function):
     def harmless(x):
         return x + x.masked_fill(torch.arange(16, device=x.device) > 8, -math.inf).softmax(-1).to(x.dtype)
 
-    return lambda: nn.Sequential(nn.Linear(8, 16), nn.Sequential(Apply(harmless), Apply(function)), nn.Linear(16, 4))
+    return lambda: nn.Sequential(Wide(8, 16), nn.Sequential(Apply(harmless), Apply(function)), Wide(16, 4))
 
 
 def with_loss(function):
@@ -90,7 +90,12 @@ FAULTS = {
         "the loss, outside any module",
         "epsilon",
     ),
-    "BCELoss": (with_loss(bce), "backward", "the loss, outside any module", "BCEWithLogitsLoss"),
+    "BCELoss": (
+        dict(with_loss(bce), net=half_ended_mlp),
+        "backward",
+        "the loss, outside any module",
+        "BCEWithLogitsLoss",
+    ),
 }
 
 

@@ -1,6 +1,5 @@
 """A small real model under a real Trainer, and the comparison with its float32 twin."""
 
-import contextlib
 import copy
 import importlib
 import math
@@ -13,13 +12,6 @@ import pytest
 import torch
 from torch import nn
 
-# The toy models have 8 inputs and 4 outputs, and are there to run in 16 bits. The fixture `thin_layers` gives a test
-# the real limit. A process that runs without the package has nothing to change.
-with contextlib.suppress(ImportError):
-    from precision_plugin._weights import exemptions
-
-    THIN, exemptions.THIN = exemptions.THIN, 0
-
 HALF_PRECISIONS = ["16-mixed", "bf16-mixed", "16-true", "bf16-true"]
 # Float32 arithmetic under a scale of powers of two: any error in the bookkeeping shows in full.
 EXACT = dict(precision="32-true", loss_scale="dynamic", fuse_optimizers=True)
@@ -31,17 +23,39 @@ def tolerance(precision):
     return {"16": 0.01, "bf16": 0.05, "32": 1e-4}[precision.split("-")[0]]
 
 
-def mlp():
-    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+# The toy data has 8 inputs and 4 outputs. So a model's first and last layers are thin, and run in float32 as they do
+# for users. Only its middle runs in 16 bits, and a test of half weights must look there: at index 2 of an `mlp`.
+
+
+def mlp(width=16):
+    return nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 4))
 
 
 def normed_mlp():
-    return nn.Sequential(nn.Linear(8, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4))
+    middle = nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), *middle, nn.Tanh(), nn.Linear(16, 4))
 
 
 def wide_mlp():
     """Its middle layer is large enough for moments in 8 bits."""
-    return nn.Sequential(nn.Linear(8, 96), nn.Tanh(), nn.Linear(96, 96), nn.Tanh(), nn.Linear(96, 4))
+    return mlp(96)
+
+
+class Wide(nn.Linear):
+    """A layer that is not thin, for a place with few inputs or outputs. It pads the former and drops the latter."""
+
+    def __init__(self, inputs, outputs, bias=True):
+        super().__init__(max(inputs, 16), max(outputs, 16), bias)
+        self.outputs = outputs
+
+    def forward(self, x):
+        x = nn.functional.pad(x, (0, self.in_features - x.shape[-1]))
+        return nn.functional.linear(x, self.weight, self.bias)[..., : self.outputs].contiguous()
+
+
+def half_ended_mlp():
+    """Its last layer is not thin, so its output is half."""
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), Wide(16, 4))
 
 
 def sgd(params):

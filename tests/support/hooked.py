@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from support.harness import Wide
+
 import torch
 from torch import nn
 
@@ -34,7 +36,7 @@ class Way(NamedTuple):
 class Hooked(nn.Module):
     def __init__(self, way=None):
         super().__init__()
-        self.first, self.last, self.way = nn.Linear(8, 16), nn.Linear(16, 4), way or Way()
+        self.first, self.last, self.way = Wide(8, 16), Wide(16, 4), way or Way()
         self.seen, self.kept = [], []
         if self.way.set_up:
             self.way.set_up(self)

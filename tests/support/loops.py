@@ -40,7 +40,7 @@ def scales():
 
 
 def critic():
-    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1, bias=False))
+    return mlp()[:4].append(nn.Linear(16, 1, bias=False))
 
 
 def train_critic(level, wrap=lambda model: model, shift=0.0, overflows=(), without=()):

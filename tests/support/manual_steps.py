@@ -1,6 +1,7 @@
 """Training steps for manual optimization."""
 
 from support.harness import (
+    Wide,
     mlp,
     mse,
     sgd,
@@ -15,7 +16,7 @@ class Pair(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.shared, self.a, self.b = nn.Linear(8, 8), mlp(), mlp()
+        self.shared, self.a, self.b = Wide(8, 8), mlp(), mlp()
 
     def losses(self, batch):
         hidden = self.shared(batch[1])

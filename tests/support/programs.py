@@ -1,6 +1,6 @@
 """Draws programs of backward, clip, step and zero_grad, and runs them."""
 
-from support.harness import mse, overflow
+from support.harness import Wide, mse, overflow
 
 import torch
 from hypothesis import strategies as st
@@ -75,6 +75,6 @@ def interpreter(host, owners, program):
         groups = [[p for layer in owned for p in self.net[layer].parameters()] for owned in owners]
         return [torch.optim.SGD(params, lr=0.5, momentum=0.5, dampening=0.1) for params in groups]
 
-    net = lambda: nn.ModuleList(nn.Linear(8, 8) for _ in range(LAYERS))  # noqa: E731
+    net = lambda: nn.ModuleList(Wide(8, 8) for _ in range(LAYERS))  # noqa: E731
     module = host.module(net, manual=True, training_step=training_step, configure_optimizers=configure_optimizers)
     return module, halvings, left_out

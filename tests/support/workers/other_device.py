@@ -29,7 +29,7 @@ def test_it_trains(precision, optimizer, manual):
     run = host.fit(precision, host.module(overflows=[1], **module), 4, **place(), **clip)
     run.assert_like(oracle)
     assert (run.plugin.backend, run.plugin.skipped_steps) == ("torch", 1)
-    assert products == {torch.bfloat16 if "bf" in precision else torch.float16}
+    assert products == {torch.float32, torch.bfloat16 if "bf" in precision else torch.float16}  # edges and middle
 
 
 def tick(*_):
@@ -57,7 +57,7 @@ def two_losses(self, batch, index):
 
 
 def look(self, optimizer):
-    self.seen.append(self.net[0].weight.grad.norm())
+    self.seen.append(self.net[2].weight.grad.norm())
 
 
 PROGRAMS = {
@@ -140,4 +140,4 @@ def test_step_counts_are_saved_and_left_on_the_host():
 
     run = host.fit("bf16-mixed", host.module(optimizer=adamw, on_train_end=on_train_end), 2, **place())
     assert run.module.seen == [{TOY}, {torch.device("cpu")}]
-    assert [own["step"].tolist() for own in run.trainer.optimizers[0].state.values() if own["step"].is_cpu] == [2] * 4
+    assert [own["step"].tolist() for own in run.trainer.optimizers[0].state.values() if own["step"].is_cpu] == [2] * 6

@@ -20,8 +20,8 @@ from support import loops
 from support.faults import Apply, masked
 from support.harness import (
     EXACT,
-    THIN,
     Host,
+    Wide,
     adamw,
     assert_identical,
     assert_same_update,
@@ -47,12 +47,12 @@ from lightning_fabric.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
 
 from precision_plugin._checkpoint import as_apex
 from precision_plugin._gradients.scales import ScaleState
 from precision_plugin._kernels.compiled import CompiledPlan
 from precision_plugin._step.parts import parts_of
-from precision_plugin._weights import exemptions
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 host = Host()
@@ -149,7 +149,7 @@ def pruning_under_ddp():
 
 def ddp_goes_on_averaging_after_user_code_has_written_the_weights():
     def on_train_batch_end(self, *_):
-        self.net[0].weight.data = self.net[0].weight.data * 0.999
+        self.net[2].weight.data = self.net[2].weight.data * 0.999
         self.net.float().load_state_dict(self.net.state_dict())
 
     for plugin in ("16-true", "bf16-true"):
@@ -162,7 +162,8 @@ def ddp_goes_on_averaging_after_user_code_has_written_the_weights():
 def ddp_a_model_that_was_loaded_in_16_bits():
     def net(dtype):
         model = mlp().bfloat16().to(dtype)
-        model[0].requires_grad_(False)
+        model[:3].requires_grad_(False)
+        model.insert(3, nn.Linear(16, 16).bfloat16().to(dtype))
         return model
 
     def slow(params):
@@ -171,6 +172,70 @@ def ddp_a_model_that_was_loaded_in_16_bits():
     oracle = fit(None, host.module(lambda: net(torch.float32), slow), own_batches(4))
     for plugin in ("16-mixed", "bf16-mixed", "16-true", "bf16-true"):
         check(fit(plugin, host.module(lambda: net(torch.bfloat16), slow), own_batches(4)), oracle, 0, {})
+
+
+def slow(params):
+    return torch.optim.SGD(params, 1e-3)
+
+
+def loaded_in(dtype, frozen=False):
+    model = mlp().bfloat16().to(dtype)
+    model[2].requires_grad_(not frozen)
+    return model
+
+
+def ddp_goes_on_averaging_after_a_cast_of_the_live_model():
+    oracle = fit(None, host.module(optimizer=slow), own_batches(5))
+    for plugin in ("16-mixed", "bf16-mixed", "bf16-true"):
+        module = host.module(optimizer=slow, on_train_batch_end=lambda self, *_: self.net.half() and None)
+        check(fit(plugin, module, own_batches(5)), oracle, 0, {})
+
+
+def ddp_a_frozen_16_bit_layer_that_is_written_or_thaws():
+    """DDP knows nothing of a layer that was frozen when it began, so both ranks get the same data."""
+
+    def write(self, *_):
+        self.net[2].weight.data.mul_(1 - 1e-4)
+
+    thaw = dict(on_train_batch_start=lambda self, batch, index: self.net[2].requires_grad_(index > 0) and None)
+    read = dict(on_before_optimizer_step=lambda self, _: self.net[2].weight.norm())
+    for methods in (dict(on_train_batch_end=write), thaw | read):
+        oracle = fit(None, host.module(lambda: loaded_in(torch.float32, frozen=True), slow, **methods), 5)
+        for plugin in ("16-mixed", "bf16-mixed", "bf16-true"):
+            module = host.module(lambda: loaded_in(torch.bfloat16, frozen=True), slow, **methods)
+            check(fit(plugin, module, 5), oracle, 0, {})
+
+
+def fsdp2_a_model_that_was_loaded_in_16_bits():
+    thaw = lambda self, batch, index: self.net[2].requires_grad_(index > 0) and None  # noqa: E731
+    for frozen in (False, True):
+        methods = dict(configure_model=shard, **(dict(on_train_batch_start=thaw) if frozen else {}))
+        build = functools.partial(loaded_in, frozen=frozen)
+        oracle = fit(None, host.module(lambda b=build: b(torch.float32), slow, **methods), own_batches(5), fsdp())
+        for plugin in ("16-mixed", "bf16-mixed", "bf16-true"):
+            module = host.module(lambda b=build: b(torch.bfloat16), slow, **methods)
+            check(fit(plugin, module, own_batches(5), fsdp()), oracle, 0, {})
+
+
+def stochastic_rounding_with_bucket_views_and_a_reused_block():
+    def training_step(self, batch, index):
+        x = self.net[0](batch[1])
+        for block in list(self.net[2:4]) * 5:
+            x = x + 0.1 * checkpoint(block, x, use_reentrant=False).tanh()
+        self.manual_backward(mse(self.net[-1](x), batch[2]))
+        if index % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def module():
+        net = lambda: wide_mlp().insert(3, nn.Linear(96, 96))  # noqa: E731
+        return host.module(net, lambda params: torch.optim.SGD(params, 0.01), manual=True, training_step=training_step)
+
+    plugin = dict(precision="bf16-true", stochastic_rounding=True)
+    run, oracle = (fit(one, module(), own_batches(12), ddp(gradient_as_bucket_view=True)) for one in (plugin, None))
+    assert_ranks_agree(run.weights)
+    found, true = ((one.weights["net.2.weight"] - oracle.start["net.2.weight"]).flatten() for one in (run, oracle))
+    assert float(found @ true / (true @ true)) == pytest.approx(1, abs=0.1)  # random rounding adds only noise
 
 
 def ddp_unused_parameters():
@@ -185,7 +250,7 @@ def ddp_unused_parameters():
 def ddp_a_hook_that_spoils_one_ranks_gradient():
     def on_after_backward(self):
         if (RANK, self.global_step) == (1, 2):
-            self.net[0].bias.grad[0] = math.inf
+            self.net[2].bias.grad[0] = math.inf
 
     run = fit("16-mixed", host.module(on_after_backward=on_after_backward), own_batches(5))
     check(run, fit(None, host.module(), own_batches(5, [2])), 1, {0: 512})
@@ -266,11 +331,9 @@ def averaging_by_hand_in_the_background():
 
 
 def thin_edges():
-    net = lambda: nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Linear(16, 4))  # noqa: E731
-    with unittest.mock.patch.object(exemptions, "THIN", THIN):
-        for plugin in ("16-mixed", "16-true", "bf16-true"):
-            automatic(plugin, ddp, net=net)
-            automatic(plugin, fsdp, net=net, configure_model=shard)
+    for plugin in ("16-mixed", "16-true", "bf16-true"):
+        automatic(plugin, ddp)
+        automatic(plugin, fsdp, configure_model=shard)
 
 
 def ddp_a_loss_that_shrinks():
@@ -346,7 +409,7 @@ def ddp_a_toggled_gan_with_a_penalty():
 
 
 def ddp_stops_on_all_ranks_with_the_diagnosis():
-    net = lambda: nn.Sequential(nn.Linear(8, 4), Apply(masked if RANK else nn.Tanh()))  # noqa: E731
+    net = lambda: nn.Sequential(Wide(8, 4), Apply(masked if RANK else nn.Tanh()))  # noqa: E731
     module = host.module(net)
     start = weights(module)
     with warnings.catch_warnings(), pytest.raises(FloatingPointError, match=r"forward.*module 'net\.1'.*mask"):
@@ -400,7 +463,7 @@ def shard(self):
 
 def narrow():
     """With one output row, rank 1's shard of the last layer is empty."""
-    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+    return mlp()[:4].append(nn.Linear(16, 1))
 
 
 def fsdp2():
@@ -419,7 +482,7 @@ def fsdp2_half_weights():
     for plugin, make, accumulate in itertools.product(["16-true", "bf16-true"], [sgd, adamw], [1, 2]):
         automatic(plugin, fsdp, accumulate, net=narrow, optimizer=make, configure_model=shard)
         module, seen = host.module(configure_model=shard), set()
-        module.net[0].register_forward_hook(lambda layer, *_, seen=seen: seen.add(layer.weight.dtype))
+        module.net[2].register_forward_hook(lambda layer, *_, seen=seen: seen.add(layer.weight.dtype))
         run = fit(plugin, module, own_batches(2), fsdp())
         assert seen == {torch.float16 if plugin == "16-true" else torch.bfloat16}
         assert {p.dtype for p in run.module.parameters()} == {torch.float32}
@@ -528,7 +591,7 @@ def fsdp2_an_inf_in_one_shard():
         self.zero_grad()
         self.manual_backward(self.loss(batch))
         if (RANK, batch[0]) == (1, 2):
-            self.net[0].weight.grad.to_local()[0, 0] = math.inf
+            self.net[2].weight.grad.to_local()[0, 0] = math.inf
         self.clip_gradients(self.optimizers(), 0.1, "norm")
         self.optimizers().step()
 
@@ -639,6 +702,8 @@ SCENARIOS = [
     hooks_see_true_gradients, ddp_the_users_own_backwards, ddp_a_loss_that_shrinks,
     fsdp2_holds_back_the_gradients_of_several_losses, thin_edges, averaging_by_hand_in_the_background,
     compact_checkpoints, accumulation_with_stochastic_rounding, ranks_agree_on_auto,
+    ddp_goes_on_averaging_after_a_cast_of_the_live_model, ddp_a_frozen_16_bit_layer_that_is_written_or_thaws,
+    fsdp2_a_model_that_was_loaded_in_16_bits, stochastic_rounding_with_bucket_views_and_a_reused_block,
 ]  # fmt: skip
 
 if __name__ == "__main__":

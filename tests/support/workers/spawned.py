@@ -25,3 +25,5 @@ if __name__ == "__main__":
     assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (512, 1)
     assert_identical([run.weights] * 2, [torch.load(f"rank{rank}.pt") for rank in range(2)])
     run.assert_like(host.fit(None, data=batches(6, without=[1])))
+    host.fit(run.plugin, Spawned(), 1, strategy="ddp_spawn", devices=2, use_distributed_sampler=False)
+    assert (run.plugin.get_scale(), run.plugin.skipped_steps) == (1024, 0)  # a new model starts with new state
