@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from precision_plugin._tools.audit import audit
 
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport", "audit"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 sys.meta_path.insert(0, _released_names.Finder())
 
