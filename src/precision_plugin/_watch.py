@@ -1,6 +1,5 @@
 """For as long as any run lasts, finds the user's own backwards, hooks and optimizers, and tells the run of each."""
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -56,7 +55,7 @@ class _Wrappers:
         entry_points.watch_hooks(undo, user_code.wrap_hook, note_retained)
         entry_points.watch_zero_grad(undo, _after_zero_grad)
         entry_points.keep_out_of_graphs(undo, _any_is_scaled)
-        entry_points.wrap_functions(undo, functools.partial(user_code.wrap_function, _any_is_scaled))
+        entry_points.wrap_functions(undo, user_code.function_runner(_any_is_scaled))
 
 
 class _Thread(threading.local):

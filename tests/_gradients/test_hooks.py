@@ -227,6 +227,39 @@ def test_a_function_that_casts_its_result_to_half_keeps_small_gradients(host):
     host.compare(dict(loss_scale=2.0**30), loss=loss, optimizer=lambda params: torch.optim.SGD(params, 1e5))
 
 
+class Limit(torch.autograd.Function):
+    limit = 1.0
+
+    @classmethod
+    def forward(cls, ctx, x):
+        return x.float() * 1
+
+    @classmethod
+    def backward(cls, ctx, grad):
+        return grad.clamp(-cls.limit, cls.limit)
+
+
+class TightLimit(Limit):
+    limit = 0.002
+
+
+class HalvedLimit(TightLimit):
+    limit = 0.004
+
+    @classmethod
+    def backward(cls, ctx, grad):
+        return super().backward(ctx, grad) / 2
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(("function", "expected"), [(Limit, 1.0), (TightLimit, 0.002), (HalvedLimit, 0.002)])
+def test_a_backward_that_is_a_class_method_gets_its_own_class(host, precision, function, expected):
+    host.compare(precision, within=0.05, forward=lambda self, x: function.apply(self.net(x)))
+    x = torch.ones(1, requires_grad=True)
+    function.apply(x).backward()
+    assert x.grad.item() == pytest.approx(expected)
+
+
 @pytest.mark.cpu
 def test_a_run_leaves_torch_and_the_hooks_as_they_were():
     """In a process of its own, where no other run is under way."""

@@ -1,6 +1,5 @@
 """Wraps hooks and autograd Functions, so that a backward under a scale hands them true gradients."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -84,12 +83,11 @@ def _has_half(*values: Any) -> bool:
     return any([dtype is half for dtype in dtypes for half in HALF])
 
 
-def wrap_function(is_scaled: Callable[[], bool], kind: type, backward: Callable[..., Any]) -> Callable[..., Any]:
+def function_runner(is_scaled: Callable[[], bool]) -> Callable[..., Any]:
     """A Function that has kept half tensors may hand them to a kernel of its own, so its gradients stay scaled."""
     is_scaled = torch.compiler.assume_constant_result(is_scaled)
 
-    @functools.wraps(backward)
-    def wrapper(context: Any, *grads: Any) -> Any:
+    def run(kind: type, backward: Callable[..., Any], context: Any, grads: Any) -> Any:
         if not torch.compiler.is_compiling():
             return _eager(kind, backward, context, grads)
         if is_scaled() and not _has_half(context.saved_tensors):
@@ -100,7 +98,7 @@ def wrap_function(is_scaled: Callable[[], bool], kind: type, backward: Callable[
                 return mapped(results, lambda result: scaled_again(result, scale, given))
         return backward(context, *grads)
 
-    return wrapper
+    return run
 
 
 def _eager(kind: type, backward: Callable[..., Any], context: Any, grads: Any) -> Any:

@@ -103,8 +103,24 @@ def keep_out_of_graphs(undo: ExitStack, is_needed: Callable[[], bool]) -> None:
     _replace(undo, transform, "create", staticmethod(create))
 
 
-def wrap_functions(undo: ExitStack, wrap: Callable[[type, Any], Any]) -> None:
-    """The `backward` of each autograd Function, present or future, that is neither torch's nor ours."""
+def _routed(kind: type, original: Any, run: Callable[..., Any]) -> Any:
+    """A class method stays one, so that it still gets the subclass through which it is called."""
+    if isinstance(original, classmethod):
+        function = original.__func__
+
+        def method(cls: type, context: Any, *grads: Any) -> Any:
+            return run(cls, functools.partial(function, cls), context, grads)
+
+        return classmethod(functools.wraps(function)(method))
+    backward = original.__func__ if isinstance(original, staticmethod) else original
+    return staticmethod(functools.wraps(backward)(lambda context, *grads: run(kind, backward, context, grads)))
+
+
+def wrap_functions(undo: ExitStack, run: Callable[..., Any]) -> None:
+    """Route the `backward` of each autograd Function, present or future, that is neither torch's nor ours.
+
+    `run` gets the Function, its backward, the context and the gradients.
+    """
     wrapped: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
     def adopt(kind: type, /, **_: Any) -> None:
@@ -114,12 +130,14 @@ def wrap_functions(undo: ExitStack, wrap: Callable[[type, Any], Any]) -> None:
             and kind not in wrapped
             and not kind.__module__.startswith(("torch.", "precision_plugin."))
         ):
-            wrapped[kind] = name
-            setattr(kind, name, staticmethod(wrap(kind, getattr(kind, name))))
+            wrapped[kind], routed = name, _routed(kind, vars(kind)[name], run)
+            routed.original = vars(kind)[name]  # kept on the class, which thus stays collectable
+            setattr(kind, name, routed)
 
     def restore() -> None:
         for kind, name in list(wrapped.items()):
-            setattr(kind, name, staticmethod(getattr(kind, name).__wrapped__))
+            if original := getattr(vars(kind).get(name), "original", None):  # unless the user has replaced it since
+                setattr(kind, name, original)
 
     kinds = Function.__subclasses__()
     for kind in kinds:
