@@ -103,9 +103,8 @@ def _expanded(saved: Any) -> Any:
     if is_compact(saved):
         saved = readable(saved)
         state = {key: own.decoded() if isinstance(own, CodedState) else own for key, own in saved["state"].items()}
-        return {key: _expanded(part) if _is_plugin_state(part) else part for key, part in saved.items()} | {
-            "state": state
-        }
+        others = {key: _expanded(part) if _is_plugin_state(part) else part for key, part in saved.items()}
+        return {**others, "state": state}
     if type(saved) is list:
         return [_expanded(part) for part in saved]
     if not isinstance(saved, MutableMapping):

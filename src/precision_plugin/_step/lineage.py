@@ -26,9 +26,11 @@ class Lineage:
 
     def is_new_model(self, optimizer: Optimizer) -> bool:
         """Whether it trains none of the known parameters. Two models may well share a frozen base."""
+        if not self.has_trained:
+            return False
         trained = {id(p) for p in parameters(optimizer) if p.requires_grad}
         known: list[Iterable[Tensor]] = [*map(own_parameters, self._layers), *map(parameters, self._optimizers)]
-        return self.has_trained and bool(trained) and trained.isdisjoint(id(p) for some in known for p in some)
+        return bool(trained) and trained.isdisjoint(id(p) for some in known for p in some)
 
     def add(self, optimizer: Optimizer, models: Iterable[nn.Module]) -> None:
         own, layers = set(map(id, parameters(optimizer))), [layer for model in models for layer in model.modules()]
