@@ -1,5 +1,8 @@
 """`from_pretrained` gives back all that a model has learnt, whichever of its weights stayed in 16 bits."""
 
+import copy
+import pickle
+
 from support.devices import DEVICE
 from support.harness import assert_identical, weights
 from support.huggingface import arguments, calling, forget_accelerate, llama, rows, run
@@ -28,6 +31,11 @@ def slow(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1e-3)
 
 
+def save_with_a_copy(model, folder):
+    model.save_pretrained(folder)
+    copy.deepcopy(model).save_pretrained(f"copy {folder}")
+
+
 def assert_loads_whole(folder, model):
     expected = {name: value.float() for name, value in weights(model).items()}
     assert any(not torch.equal(value, value.bfloat16().float()) for value in expected.values())
@@ -50,12 +58,13 @@ def test_under_hugging_faces_trainer(precision):
 def test_under_lightnings_trainer(host, precision):
     methods = dict(
         loss=lambda self, _: self.net(TEXT, labels=TEXT).loss,
-        on_train_end=lambda self: self.net.save_pretrained("during"),
+        on_train_end=lambda self: save_with_a_copy(self.net, "during"),
     )
     net = host.fit(precision, host.module(with_a_frozen_embedding, configure_optimizers=slow, **methods), 2).module.net
-    net.save_pretrained("after")
-    assert_loads_whole("during", net)
-    assert_loads_whole("after", net)
+    save_with_a_copy(net, "after")
+    for folder in ("during", "copy during", "after", "copy after"):
+        assert_loads_whole(folder, net)
+    assert b"precision_plugin" not in pickle.dumps(copy.deepcopy(net))
 
 
 @precisions

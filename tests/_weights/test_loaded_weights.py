@@ -76,6 +76,78 @@ def test_views_that_were_taken_before_the_first_write_follow_the_weight(host, pr
 
 
 @some
+@pytest.mark.parametrize("trains", [False, True])
+def test_views_that_were_taken_before_the_run_follow_the_weight(host, precision, trains):
+    def net(dtype):
+        model = frozen_middle(dtype).to(DEVICE).requires_grad_(trains)
+        model[0].requires_grad_()
+        model.held = [model[2].weight.data[:8], model.state_dict()["2.weight"].T[:, 8:]]
+        return model
+
+    def on_train_batch_end(self, *_):
+        for view in self.net.held:
+            view.mul_(1 - 1e-4)
+
+    run, _ = beside_float32(host, precision, net, on_train_batch_end=on_train_batch_end)
+    assert {type(view) for view in run.module.net.held} == {torch.Tensor}
+
+
+@some
+@pytest.mark.parametrize("write", ["through_data", "in_place", "by_foreach"])
+def test_frozen_weights_that_share_memory_are_widened_together(host, precision, write):
+    def net(dtype):
+        model = frozen_middle(dtype).to(DEVICE)
+        model.transposed = nn.Parameter(model[2].weight.data.T[4:], requires_grad=False)
+        return model
+
+    write_it = lambda self, *_: WRITES[write](self.net[2], TARGET)  # noqa: E731
+    run, _ = beside_float32(host, precision, net, 0.02, on_train_batch_end=write_it)
+    assert_identical(run.weights["net.transposed"], run.weights["net.2.weight"].T[4:])
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_write_through_a_view_that_a_compiled_graph_has_taken(host, backend):
+    @torch.compile(backend=backend)
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        weight = self.net[2].weight
+        weight[:4].mul_(1 - 1e-4)
+        weight.detach()[4:8].copy_(weight[4:8].clone() * (1 - 1e-4))
+        weight.T[:, 8:].sub_(1e-5)
+
+    torch.compiler.reset()
+    beside_float32(host, "bf16-mixed", within=0.02, on_train_batch_end=on_train_batch_end)
+
+
+def test_a_whole_graph_may_read_views_of_a_frozen_weight(host):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def forward(self, x):
+        first, second = self.net[2].weight.chunk(2)
+        hidden = self.net[:2](x) + self.net[2].bias[None].expand(len(x), -1)
+        return self.net[3:](hidden @ torch.cat([second, first]).T)
+
+    torch.compiler.reset()
+    run, _ = beside_float32(host, "bf16-mixed", forward=forward)
+    assert run.weights["net.2.weight"].dtype is BF16
+
+
+@some
+def test_a_clone_that_the_forward_writes_into_passes_on_its_gradient(host, precision):
+    def net(dtype):
+        model = frozen_middle(dtype)
+        model.delta = nn.Parameter(torch.zeros(16, 16))
+        return model
+
+    def forward(self, x):
+        weight = self.net[2].weight.clone()
+        weight += self.net.delta
+        return self.net[4](nn.functional.linear(self.net[0](x), weight))
+
+    run, _ = beside_float32(host, precision, net, forward=forward)
+    assert run.weights["net.2.weight"].dtype is BF16 and run.weights["net.delta"].any()
+
+
+@some
 def test_a_write_during_validation(host, precision):
     def validation_step(self, batch, index):
         WRITES["through_data"](self.net[2], TARGET)

@@ -1,6 +1,7 @@
 """The ways in which user code moves a layer's weight a little towards a target, as a weight average does."""
 
 import torch
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 RATE = 1e-4  # so a move is far smaller than a half weight's last digit
 
@@ -55,10 +56,30 @@ def _swapped_out_and_back(layer, target):
     _through_data(layer, target)
 
 
+@torch.no_grad()
+def _from_a_clone(layer, target):
+    average = layer.weight.clone()
+    average.mul_(1 - RATE).add_(target, alpha=RATE)
+    layer.weight.copy_(average)
+
+
+@torch.no_grad()
+def _as_a_vector(layer, target):
+    vector = parameters_to_vector(layer.parameters())
+    vector_to_parameters(vector * (1 - RATE) + RATE * torch.cat([target.flatten(), layer.bias]), layer.parameters())
+
+
+def _by_numpy(layer, target):
+    if not layer.weight.is_cpu:
+        return _through_data(layer, target)
+    values = layer.weight.detach().numpy()
+    values += RATE * (target.numpy() - values)
+
+
 WRITES = {
     write.__name__[1:]: write
     for write in (
         _through_data, _in_place, _assigned, _augmented, _through_the_state_dict, _loaded, _by_foreach, _row_by_row,
-        _into_out, _swapped_out_and_back,
+        _into_out, _swapped_out_and_back, _from_a_clone, _as_a_vector, _by_numpy,
     )
 }  # fmt: skip

@@ -157,6 +157,6 @@ class Models:
         for root in roots:
             self._shapes.pop(root, None)
             for model in pretrained.models_in(root) if self._weights.has_begun else ():
-                pretrained.keep_safe_after_the_run(model)
+                pretrained.keep_safe(model)
         if not self._shapes:
             autocast_rules.let_go(self)

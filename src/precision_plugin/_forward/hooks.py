@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from precision_plugin._forward.dtype_errors import explain
 from precision_plugin._shims import methods
 from precision_plugin._shims.modules import REPLICATE, copy_tables, own_parameters, run_always_called_hooks
+from precision_plugin._weights import pretrained
 from precision_plugin._weights.true_weights import TrueWeight
 
 # Python and torch look these up on the instance.
@@ -26,6 +27,7 @@ def _ordinary(module: nn.Module) -> Any:
     vars(twin).update(vars(module))
     methods.unwrap_all(twin)
     copy_tables(twin, without=_ids(module))
+    pretrained.keep_safe(module, twin)
     return twin
 
 

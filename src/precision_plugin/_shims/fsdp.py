@@ -7,9 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from precision_plugin._shims.tensors import sharded_like
+
 
 def is_fully_sharded(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def set_shard(tensor: Any, shard: Tensor) -> None:
+    """Give a DTensor, or a plain tensor, this rank's values in another dtype. It keeps its identity."""
+    if (like := sharded_like(tensor)) is None:
+        tensor.data = shard
+        return
+    new: Any = like(shard)
+    tensor.data, tensor._local_tensor, tensor._spec = new, shard, new._spec
 
 
 class Unit:
@@ -44,8 +55,8 @@ class Unit:
         for place, one in enumerate(self.key.fsdp_params):
             if place in stored:
                 p = getattr(one._module_info.module, one._module_info.param_name)
-                grad, p.grad, new = p.grad, None, p.detach().to(stored[place])
-                p.data, p._local_tensor, p._spec = new, new._local_tensor, new._spec
+                grad, p.grad = p.grad, None
+                set_shard(p, p._local_tensor.to(stored[place]))
                 if p.grad_dtype is not p.dtype:  # once set, it no longer follows the dtype
                     p.grad_dtype = None
                 p.grad = None if grad is None else grad.to(p.dtype)

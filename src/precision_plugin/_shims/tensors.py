@@ -50,6 +50,11 @@ def is_aliased(tensor: Tensor) -> bool:
     return _storage_users(tensor) > _ALONE
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """A sparse tensor has none, and nor has the wrapper that `torch.func` puts around a tensor."""
+    return bool(private("torch._C:_has_storage")(tensor))
+
+
 def is_view_of(tensor: Tensor, other: Tensor) -> bool:
     return bool(private("torch._C:_is_alias_of")(tensor, other))
 

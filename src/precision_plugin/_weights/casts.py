@@ -46,7 +46,6 @@ class CastGuard:
         if not self._has_warned:
             self._has_warned = True
             logging.getLogger("precision_plugin").warning(_CAST_REFUSED, wanted.dtype)
-        for p in [p for p in weights if type(p) is nn.Parameter]:
-            run.take_any_operands(p)
+        run.take_any_operands([p for p in weights if type(p) is nn.Parameter])
         own = {id(tensor): tensor for tensor in (*params, *(p.grad for p in params), *own_buffers(module))}
         return apply(lambda tensor: tensor.to(wanted.device) if id(tensor) in own else convert(tensor), *args, **kwargs)

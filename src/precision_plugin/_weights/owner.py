@@ -6,7 +6,7 @@ came in float32. `casts.py` holds the same rule for a cast of the model.
 """
 
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from precision_plugin._trees import HALF
 from precision_plugin._weights import loaded_weights, shards, store, true_weights
 from precision_plugin._weights.exemptions import Exemptions
 from precision_plugin._weights.store import STORE, true_copy
-from precision_plugin._weights.true_weights import ApexWeight, LoadedWeight, TrueWeight
+from precision_plugin._weights.true_weights import ApexWeight, LoadedView, LoadedWeight, TrueWeight
 
 
 class _Given(NamedTuple):
@@ -60,19 +60,6 @@ def _flatten(module: nn.Module) -> None:
     """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
     if isinstance(module, nn.RNNBase):
         module.flatten_parameters()
-
-
-def _widen_together(params: list[Tensor]) -> None:
-    """Half parameters that share memory share it in float32 too, if one of them trains."""
-    by_storage = defaultdict(list)
-    for p in params:
-        by_storage[p.untyped_storage().data_ptr(), p.dtype].append(p)
-    for tied in [some for some in by_storage.values() if any(p.requires_grad for p in some)]:
-        begin = min(int(p.storage_offset()) for p in tied)
-        end = max(int(p.storage_offset()) + layouts.span(p) for p in tied)
-        whole = tied[0].as_strided((end - begin,), (1,), begin).float()
-        for p in tied:
-            true_weights.give_back(p, whole.as_strided(p.shape, p.stride(), p.storage_offset() - begin))
 
 
 class Weights(store.Store):
@@ -121,8 +108,11 @@ class Weights(store.Store):
         self._decided[root] = True
         with self.lock, unobserved():
             ordinary = list(filter(is_ordinary, root.parameters()))
-            if may_change and self.training:
-                _widen_together([p for p in ordinary if p.dtype in HALF and id(p) in exemptions.shared])
+            gathered = {id(p) for module in sharded for p in own_parameters(module)}
+            self.take_any_operands(half := [p for p in ordinary if p.dtype in HALF and id(p) not in gathered])
+            for p in half if may_change else ():
+                if self._needs_more_digits(p) and loaded_weights.has_views(p):  # which go on sharing its memory
+                    loaded_weights.memory_of(p).widen()  # type: ignore[union-attr]
             storages = Counter(p.untyped_storage().data_ptr() for p in ordinary)
             for module in root.modules():
                 own = [] if module in sharded else own_parameters(module)
@@ -130,11 +120,10 @@ class Weights(store.Store):
                 fresh = [p for p in own if is_ordinary(p) and (p not in self._decided or p.dtype in HALF)]
                 dtypes = [p.dtype for p in fresh]
                 for p in fresh:
-                    stays = p.dtype in HALF and not (self._policy.widens or (p.requires_grad and self.training))
+                    stays = p.dtype in HALF and not self._needs_more_digits(p)
                     if stays and not (may_change and id(p) in exemptions.needs_float32):
                         self._decided.pop(p, None)
                         self._frozen[p] = True
-                        self.take_any_operands(p, is_watched=id(p) not in exemptions.shared)
                     elif id(p) not in exemptions.shared:
                         dtype = exemptions.dtype_of(p) if may_change else p.dtype
                         self._convert(p, module, dtype, storages[p.untyped_storage().data_ptr()] > 1)
@@ -143,18 +132,20 @@ class Weights(store.Store):
                 if dtypes != [p.dtype for p in fresh]:
                     _flatten(module)
 
+    def _needs_more_digits(self, p: Tensor) -> bool:
+        return self._policy.widens or (p.requires_grad and self.training)
+
     def watch_writes(self, model: nn.Module) -> None:
         """Treat its half weights as frozen ones, which become float32 when a write needs that."""
-        for p in model.parameters():
-            if type(p) is nn.Parameter and p.dtype in HALF:
-                self.take_any_operands(p)
+        self.take_any_operands([p for p in model.parameters() if type(p) is nn.Parameter and p.dtype in HALF])
 
-    def take_any_operands(self, p: Tensor, is_watched: bool = True) -> None:
-        """A weight that shares its memory is not watched for writes, since widening it would untie it."""
-        self._given.setdefault(p, _ONLY_CLASS)
-        p.__class__ = LoadedWeight
-        if is_watched:
-            vars(p)[STORE] = self
+    @on_stored
+    def take_any_operands(self, params: list[Any]) -> None:
+        """Make them LoadedWeights, and watch the half ones for writes."""
+        for p in params:
+            self._given.setdefault(p, _ONLY_CLASS)
+            p.__class__, vars(p)[STORE] = LoadedWeight, self
+        loaded_weights.watch(params, self, LoadedView)
 
     def _convert(self, p: Tensor, module: nn.Module, dtype: torch.dtype, shares_storage: bool) -> None:
         self._decided[p], policy = self._frozen.pop(p, True), self._policy
@@ -173,7 +164,7 @@ class Weights(store.Store):
         value = None if p.dtype is dtype else true_copy(p) if p.dtype in HALF or shares_storage else p.data
         if loaded_weights.has_views(p):
             value = true_copy(p) if value is None else value
-            loaded_weights.release_views(p, value)
+        loaded_weights.release(p, value)
         self.may_be_packed = True
         vars(p)[STORE], p.__class__ = self, ApexWeight if policy.shows_half else TrueWeight
         if value is not None:
@@ -248,6 +239,8 @@ class Weights(store.Store):
         with self.lock, unobserved():
             for p in params:
                 true_weights.give_back(p, self.open(p, [p]) if isinstance(p, TrueWeight) else p.data)
+            if strays:
+                loaded_weights.release_all(self)
             widened = [p for p in params if given[p].dtype in HALF and p.dtype is torch.float32]
             trained = any(not torch.equal(p, p.to(given[p].dtype).float()) for p in widened)
             for p in widened:

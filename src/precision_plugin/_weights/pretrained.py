@@ -20,9 +20,12 @@ from precision_plugin._weights.true_weights import LoadedWeight, TrueWeight, sho
 SAVE = "save_pretrained"
 
 
+def _is_pretrained(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
 def models_in(root: nn.Module) -> list[nn.Module]:
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return [] if kind is None else [module for module in root.modules() if isinstance(module, kind)]
+    return list(filter(_is_pretrained, root.modules()))
 
 
 def _has_more_digits(p: Tensor, dtype: torch.dtype) -> bool:
@@ -49,7 +52,7 @@ def save_unrounded(model: nn.Module, save: Callable[..., Any], *args: Any, **kwa
         return save(*args, **kwargs)
 
 
-def keep_safe_after_the_run(model: nn.Module) -> None:
-    """The run may have left it with two dtypes. Its copies and pickles have the plain method."""
-    if _misleading_weight(model) is not None:
-        methods.wrap(model, SAVE, save_unrounded)
+def keep_safe(model: nn.Module, twin: nn.Module | None = None) -> None:
+    """For a model that may have two dtypes and is to be without our hooks: after its run, or as a shallow `twin`."""
+    if _is_pretrained(model) and _misleading_weight(model) is not None:
+        vars(model if twin is None else twin).setdefault(SAVE, methods.KeptInCopies(model, SAVE, save_unrounded))

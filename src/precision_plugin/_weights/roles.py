@@ -26,6 +26,8 @@ class Role(Enum):
     DIFFERENTIATE = auto()
     WRITE = auto()  # in place
     ARITHMETIC = auto()  # what a weight average is made of
+    COPY = auto()  # what a weight average begins as
+    NUMPY = auto()  # hands the memory to code whose writes torch does not show
     READ = auto()  # everything else
 
 
@@ -55,6 +57,8 @@ _NAMES = {
     Role.WRITE: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__ __ifloordiv__",
     Role.ARITHMETIC: """add sub mul div lerp addcmul addcdiv __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
         __truediv__ _foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_lerp""",
+    Role.COPY: "clone cat concat concatenate stack",
+    Role.NUMPY: "numpy __array__",
     Role.READ: "real",
 }
 _ACCESSORS = ("__get__", "__set__", "__delete__")

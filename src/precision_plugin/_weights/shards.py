@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from precision_plugin._policy import Policy
-from precision_plugin._shims.fsdp import Unit, units
+from precision_plugin._shims.fsdp import units
 from precision_plugin._trees import HALF
+from precision_plugin._weights import loaded_shards
 from precision_plugin._weights.exemptions import Exemptions
 
 _given: "weakref.WeakKeyDictionary[Any, tuple[Any, list[int]]]" = weakref.WeakKeyDictionary()
@@ -27,12 +28,14 @@ def owners(root: nn.Module) -> set[nn.Module]:
 
 
 def widen_trained(root: nn.Module) -> None:
-    """The shards that came in 16 bits. Those that we round at random ourselves stay."""
+    """The shards that came in 16 bits. Frozen ones are watched for writes, and those that we round at random stay."""
     for unit in units(root):
         rounded = _given[unit.key][1] if unit.key in _given else []
         half = [place for place, p in enumerate(unit.params) if p.dtype in HALF and p.requires_grad]
         if places := [place for place in half if place not in rounded]:
+            loaded_shards.stop_watching(unit)
             unit.change(unit.dtypes, dict.fromkeys(places, torch.float32))
+        loaded_shards.watch(unit)
 
 
 def convert(root: nn.Module, policy: Policy, exemptions: Exemptions, training: bool) -> None:
@@ -46,7 +49,8 @@ def convert(root: nn.Module, policy: Policy, exemptions: Exemptions, training: b
 
 
 def restore(root: nn.Module) -> None:
-    changed: list[Unit] = [unit for unit in units(root) if unit.key in _given] if _given else []
-    for unit in changed:
-        dtypes, places = _given.pop(unit.key)
-        unit.change(dtypes, dict.fromkeys(places, torch.float32))
+    for unit in units(root):
+        loaded_shards.stop_watching(unit)
+        if unit.key in _given:
+            dtypes, places = _given.pop(unit.key)
+            unit.change(dtypes, dict.fromkeys(places, torch.float32))

@@ -118,8 +118,8 @@ class LoadedWeight(Loaded, _Weight):
     """A weight that came in 16 bits, or was cast to them. It is all that it seems, and takes operands of any dtype."""
 
 
-class _LoadedView(Loaded, _Intercepted, Tensor):
-    """Of a LoadedWeight. Its copies and pickles are plain tensors."""
+class LoadedView(Loaded, _Intercepted, Tensor):
+    """A view or a clone of a LoadedWeight. Its deep copies and pickles are plain tensors."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with as_stored():
@@ -143,7 +143,7 @@ class _View(_Intercepted, Tensor):
         return self.detach().clone()
 
 
-_OURS = {TrueWeight, ApexWeight, LoadedWeight, _View, _LoadedView}
+_OURS = {TrueWeight, ApexWeight, LoadedWeight, _View, LoadedView}
 allow_foreach(TrueWeight)
 
 
@@ -214,7 +214,7 @@ def _uncompiled(role: Role, function: Function, types: Any, args: Any, kwargs: A
             if target is not None and role is Role.WRITE:
                 return loaded_weights.write_each(function, args, kwargs)
         elif role is Role.SET_DATA and isinstance(args[0], LoadedWeight):
-            loaded_weights.note_new_data(*args)
+            return loaded_weights.set_data(args[0], _as_data(args[1]))
         weights: list[Tensor] = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, TrueWeight | _View)]
         if not weights:
             return _with_loaded(role, call, args, kwargs)
@@ -352,8 +352,13 @@ def _true(weight: Tensor, root: Any, roots: list[Tensor]) -> Tensor:
     return sums.in_place_of(weight, with_version_of(weight, value))
 
 
+def _as_data(value: Tensor) -> Tensor:
+    """For `weight.data = value`."""
+    return _true(value, _root(value), [_root(value)]) if isinstance(value, TrueWeight | _View) else value
+
+
 def _set_data(weight: Any, value: Tensor) -> None:
-    value = (_true(value, _root(value), [_root(value)]) if type(value) in _OURS else value).data
+    value = _as_data(value).data
     with weight._amp_store.lock, unobserved():
         if value.dtype not in (torch.float32, *HALF) or value.layout is not torch.strided:
             give_back(weight, value)
@@ -368,7 +373,7 @@ def _set_data(weight: Any, value: Tensor) -> None:
 def give_back(p: Tensor, value: Tensor) -> None:
     """Make it a plain parameter with this data."""
     with as_stored():
-        loaded_weights.release_views(p, None if value.dtype is p.dtype else value)
+        loaded_weights.release(p, None if value.dtype is p.dtype else value)
     set_dtype(p, value)
     p.__class__ = nn.Parameter if isinstance(p, _Weight) else type(p)
     if STORE in vars(p):
@@ -418,11 +423,15 @@ def _with_loaded(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
         return call(args, kwargs).float()  # autocast cannot mix the two half dtypes
     if role is Role.ARITHMETIC and loaded_weights.has_no_half_activation(args, kwargs) and not callers.is_compiler():
         return call(*widened((args, kwargs)))
+    if role is Role.NUMPY and first.is_cpu and (memory := loaded_weights.memory_of(first)) is not None:
+        memory.widen()
     result = _retried_in_one_dtype(role, call, args, kwargs)
     if role is Role.DETACH and (saving := _saving.get()):
         saving.as_loaded += [result] if result.dtype in HALF else []
-    elif role in (Role.DETACH, Role.VIEW) and loaded_weights.is_watched(first) and not callers.is_compiler():
-        loaded_weights.watch_views(result, first, _LoadedView)
+    elif role in (Role.DETACH, Role.VIEW, Role.COPY) and not callers.is_compiler():
+        copies = role is Role.COPY and loaded_weights.has_no_half_activation(args, kwargs)
+        if (memory := loaded_weights.memory_of(first)) is not None:
+            loaded_weights.watch_results(result, first, memory, LoadedView, copies)
     return result
 
 
@@ -461,7 +470,7 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
         is_fixed = torch.is_grad_enabled() and ours[0].requires_grad
         may_write = role == "DETACH" and (function is not Tensor.detach or not torch.is_grad_enabled())
         may_write = may_write or (role == "VIEW" and len(weights) > 0 and not is_fixed and not _is_transpose(function))
-        is_view = any([isinstance(t, (_View, _LoadedView)) for t in ours])
+        is_view = any([isinstance(t, _View) for t in ours])
         if not (writes or may_write or is_view or role in ("SET_DATA", "SET_GRAD", "DIFFERENTIATE")):
             shows_half = not weights or isinstance(weights[0], ApexWeight)
             if role == "DTYPE":
@@ -472,7 +481,11 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
                 args, kwargs = mapped((args, kwargs), _joined)
             if role == "PRODUCT" and not torch.is_autocast_enabled(ours[0].device.type):
                 args, kwargs = widened((args, kwargs))
+            if role in ("ARITHMETIC", "COPY") and loaded_weights.has_no_half_activation(args, kwargs):
+                args, kwargs = widened((args, kwargs))
             result = function(*args, **kwargs)  # Dynamo can change the class of a new view only
+            if role in ("VIEW", "DETACH") and not weights and not is_fixed:  # a write into it then leaves the graph
+                return mapped(result, lambda view: view[...].as_subclass(LoadedView))
             return result[...].as_subclass(_ReadOnly) if role == "VIEW" and weights and not is_fixed else result
     return _eager(Role[role], function, (), args, kwargs)
 

@@ -217,6 +217,41 @@ def fsdp2_a_model_that_was_loaded_in_16_bits():
             check(fit(plugin, module, own_batches(5), fsdp()), oracle, 0, {})
 
 
+def fsdp2_a_frozen_16_bit_layer_that_is_written():
+    @torch.no_grad()
+    def by_foreach(p):
+        torch._foreach_lerp_([p], [torch.zeros_like(p)], 1e-4)
+
+    writes = [
+        lambda p: p.data.mul_(1 - 1e-4),
+        lambda p: p.detach().copy_(p * (1 - 1e-4)),
+        lambda p: p.to_local().mul_(1 - 1e-4),
+        by_foreach,
+    ]
+
+    def module(dtype, write):
+        def on_train_batch_end(self, *_):
+            write(self.net[2].weight)
+
+        methods = dict(configure_model=shard, on_train_batch_end=on_train_batch_end)
+        optimizer = lambda params: torch.optim.SGD([p for p in params if p.requires_grad], 1e-3, 0.5)  # noqa: E731
+        return host.module(lambda: loaded_in(dtype, frozen=True), optimizer, **methods)
+
+    for write, plugin in itertools.product(writes, ("16-mixed", "bf16-true")):
+        oracle = fit(None, module(torch.float32, write), own_batches(5), fsdp())
+        check(fit(plugin, module(torch.bfloat16, write), own_batches(5), fsdp()), oracle, 0, {})
+
+    # What has been written survives a resume into 16 bits, and a layer that is only read stays in them.
+    for sharded_files, write in itertools.product((False, True), (writes[0], torch.Tensor.norm)):
+        oracle = fit(None, module(torch.float32, write), own_batches(3), fsdp(), max_epochs=2)
+        first = fit("bf16-mixed", module(torch.bfloat16, write), own_batches(3), fsdp(sharded_files))
+        first.trainer.save_checkpoint(path := f"written-{sharded_files}-{write is writes[0]}.ckpt")
+        run = fit("bf16-mixed", module(torch.bfloat16, write), own_batches(3), fsdp(sharded_files), path, max_epochs=2)
+        check(run, oracle, 0, {})
+        assert run.module.net[2].weight.dtype is (torch.float32 if write is writes[0] else torch.bfloat16)
+        assert type(run.module.net[2].weight) is type(oracle.module.net[2].weight)
+
+
 def stochastic_rounding_with_bucket_views_and_a_reused_block():
     def training_step(self, batch, index):
         x = self.net[0](batch[1])
@@ -704,6 +739,7 @@ SCENARIOS = [
     compact_checkpoints, accumulation_with_stochastic_rounding, ranks_agree_on_auto,
     ddp_goes_on_averaging_after_a_cast_of_the_live_model, ddp_a_frozen_16_bit_layer_that_is_written_or_thaws,
     fsdp2_a_model_that_was_loaded_in_16_bits, stochastic_rounding_with_bucket_views_and_a_reused_block,
+    fsdp2_a_frozen_16_bit_layer_that_is_written,
 ]  # fmt: skip
 
 if __name__ == "__main__":
