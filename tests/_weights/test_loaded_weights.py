@@ -105,6 +105,18 @@ def test_frozen_weights_that_share_memory_are_widened_together(host, precision, 
     assert_identical(run.weights["net.transposed"], run.weights["net.2.weight"].T[4:])
 
 
+@some
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_flat_buffer_of_the_weights_stays_their_memory(host, precision, trains):
+    def net(dtype):
+        model = frozen_middle(dtype).to(DEVICE)
+        model.flat = nn.utils.parameters_to_vector(model[2].parameters())
+        nn.utils.vector_to_parameters(model.flat, model[2].requires_grad_(trains).parameters())
+        return model
+
+    beside_float32(host, precision, net, on_train_batch_end=lambda self, *_: self.net.flat.mul_(1 - 1e-4))
+
+
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_a_write_through_a_view_that_a_compiled_graph_has_taken(host, backend):
     @torch.compile(backend=backend)

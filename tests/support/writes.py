@@ -67,6 +67,7 @@ def _from_a_clone(layer, target):
 def _as_a_vector(layer, target):
     vector = parameters_to_vector(layer.parameters())
     vector_to_parameters(vector * (1 - RATE) + RATE * torch.cat([target.flatten(), layer.bias]), layer.parameters())
+    layer.bias.data = layer.bias.data.clone()  # Accelerate saves only one of the tensors that have one storage
 
 
 def _by_numpy(layer, target):

@@ -1,6 +1,7 @@
 """Subclasses, versions, shards, and operations on lists of tensors."""
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,6 +54,14 @@ def is_aliased(tensor: Tensor) -> bool:
 def has_storage(tensor: Tensor) -> bool:
     """A sparse tensor has none, and nor has the wrapper that `torch.func` puts around a tensor."""
     return bool(private("torch._C:_has_storage")(tensor))
+
+
+def other_views(params: list[Tensor]) -> list[Tensor]:
+    """The plain tensors on the storages of these parameters. torch counts a storage's users, but does not list them."""
+    storages = {(p.untyped_storage().data_ptr(), p.dtype) for p in params if is_aliased(p)}
+    plain = [one for one in gc.get_objects() if type(one) is Tensor] if storages else []
+    stored = [one for one in plain if has_storage(one) and not one.requires_grad]
+    return [one for one in stored if (one.untyped_storage().data_ptr(), one.dtype) in storages]
 
 
 def is_view_of(tensor: Tensor, other: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from precision_plugin._kernels import layouts
 from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import own_parameters
-from precision_plugin._shims.tensors import as_stored
+from precision_plugin._shims.tensors import as_stored, has_storage, other_views
 from precision_plugin._weights.store import open_value
 
 # Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
@@ -97,11 +98,14 @@ def _listed(modules: list[nn.Module], attribute: str) -> Iterator[nn.Module | Te
                     yield part
 
 
-def _overlapping(params: list[Tensor]) -> set[int]:
-    """Rounding would give each of them memory of its own."""
+def _overlapping(params: list[Tensor], policy: Policy) -> set[int]:
+    """Those that overlap each other, or a flat buffer of the user's. Rounding would give each memory of its own."""
     with as_stored():
         memory = [p if (value := open_value(p)) is None else value for p in params]
-        return {id(params[index]) for index in layouts.overlapping(memory)}
+        plain = [p for p in params if policy.half_weights and type(p) in layouts.PLAIN and has_storage(p)]
+        users = Counter(p.untyped_storage().data_ptr() for p in plain)
+        memory += other_views([p for p in plain if users[p.untyped_storage().data_ptr()] > 1])
+        return {id(params[index]) for index in layouts.overlapping(memory) if index < len(params)}
 
 
 class Exemptions:
@@ -129,7 +133,7 @@ class Exemptions:
         self.unrounded |= {id(p) for module in guarded for p in own_parameters(module) if not is_lazy(p) and not p.ndim}
         for part in [*listed, *strict, *(() if policy.shows_half else self.thin)]:
             self.unrounded |= set(map(id, part.parameters() if isinstance(part, nn.Module) else [part]))
-        self.shared = _overlapping(list(root.parameters()))
+        self.shared = _overlapping(list(root.parameters()), policy)
         self._dtype = policy.compute_dtype if policy.half_weights else torch.float32
 
     def dtype_of(self, p: Tensor) -> torch.dtype:

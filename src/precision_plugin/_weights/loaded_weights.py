@@ -7,7 +7,6 @@ every tensor that shows it follows. A clone of a weight is treated in the same w
 All functions here expect `as_stored`.
 """
 
-import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts
-from precision_plugin._shims.tensors import as_shown, has_storage, is_aliased, is_view_of, unobserved
+from precision_plugin._shims.tensors import as_shown, has_storage, is_view_of, other_views, unobserved
 from precision_plugin._trees import HALF, mapped, tensors_in, widened
 from precision_plugin._weights.roles import Role, name_of
 from precision_plugin._weights.store import STORE, Store, set_dtype
@@ -104,14 +103,6 @@ def memory_of(tensor: object) -> Memory | None:
     return vars(tensor).get(_MEMORY)
 
 
-def _other_views(weights: list[Tensor]) -> list[Tensor]:
-    """Those that user code took before the run. torch counts the users of a storage, but does not list them."""
-    storages = {(p.untyped_storage().data_ptr(), p.dtype) for p in weights if is_aliased(p)}
-    plain = [one for one in gc.get_objects() if type(one) is Tensor] if storages else []
-    half = [one for one in plain if one.dtype in HALF and has_storage(one) and not one.requires_grad]
-    return [one for one in half if (one.untyped_storage().data_ptr(), one.dtype) in storages]
-
-
 def _overlapping_groups(tensors: list[Tensor]) -> list[list[Tensor]]:
     by_storage, groups = defaultdict(list), list[list[Tensor]]()
     for tensor in tensors:
@@ -129,7 +120,7 @@ def _overlapping_groups(tensors: list[Tensor]) -> list[list[Tensor]]:
 def watch(weights: list[Tensor], store: Store, view_class: type[Tensor]) -> None:
     """Begin to watch those that are half, with the views of them that exist already."""
     new = [p for p in weights if p.dtype in HALF and _MEMORY not in vars(p)]
-    for group in _overlapping_groups(new + _other_views(new)):
+    for group in _overlapping_groups(new + other_views(new)):
         if any([isinstance(one, nn.Parameter) for one in group]):
             Memory(store, group)
             for view in [one for one in group if type(one) is Tensor]:
