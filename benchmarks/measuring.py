@@ -19,7 +19,8 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
-from precision_plugin._forward import autocast_rules
+from precision_plugin._autocast import registration
+from precision_plugin._compat import scope
 from precision_plugin._kernels.choice import VARIABLE, backend_for, choice_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -57,14 +58,13 @@ def torch_back_end() -> Iterator[None]:
 @contextlib.contextmanager
 def fast_half_products() -> Iterator[None]:
     """Lend a peer our half products for a CPU that has none, where its time is not what is measured."""
-    holder = torch.nn.Module()
-    autocast_rules.hold(holder, torch.bfloat16)
-    yield
-    autocast_rules.let_go(holder)
+    registration.register("cpu", torch.bfloat16)
+    with scope.entered(has_rules=False, is_scaled=False):
+        yield
 
 
 def torchs_half_products() -> contextlib.AbstractContextManager[object]:
-    return unittest.mock.patch.object(autocast_rules, "cpu_multiplies", return_value=True)
+    return unittest.mock.patch.object(registration, "cpu_multiplies", return_value=True)
 
 
 class Moment:

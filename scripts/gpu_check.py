@@ -74,7 +74,9 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
         return [f"tests/{name}.py" for name in names]
 
     kernels = tests("_kernels/test_kernels", "_kernels/test_coded_kernels")
-    training = tests("_lightning/test_automatic", "_lightning/test_manual", "_weights/test_half_weights")
+    training = tests(
+        "_hosts/lightning/test_automatic", "_hosts/lightning/test_manual", "_half_weights/test_half_weights"
+    )
     training += tests("test_checkpoints", "test_fabric", "amp/test_amp")
     marked = "(cuda or gpu or both)"
     models = ["toy-gpt2", "toy-resnet"] if simulated else ["gpt2", "resnet50"]

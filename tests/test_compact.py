@@ -20,7 +20,7 @@ from lightning_fabric import Fabric
 from torch import nn
 
 from precision_plugin import fabric
-from precision_plugin._tools.cli import main
+from precision_plugin._extras.cli import main
 from precision_plugin.optim import Combined, FusedAdamW, FusedLion
 
 COMPACT = dict(BOTH, compact_checkpoints=True)

@@ -1,19 +1,19 @@
 """Mixed precision for PyTorch Lightning that stays right, with fused optimizers underneath."""
 
 import importlib
-import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from precision_plugin import _released_names
+from precision_plugin._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from precision_plugin._extras.audit import audit
     from precision_plugin._pytorch_lightning import AmpPrecision, PrecisionAudit, PrecisionReport
-    from precision_plugin._tools.audit import audit
 
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport", "audit"]
-__version__ = "0.4.0"
 
-sys.meta_path.insert(0, _released_names.Finder())
+# The pickles of earlier releases name private modules that have since moved. This folder has a stub for each.
+__path__.append(str(Path(__file__).parent / "_released"))
 
 
 def __getattr__(name: str) -> Any:
@@ -21,6 +21,6 @@ def __getattr__(name: str) -> Any:
     if name == "huggingface":
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
-        home = "_tools.audit" if name == "audit" else "_pytorch_lightning"
+        home = "_extras.audit" if name == "audit" else "_pytorch_lightning"
         return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,3 @@
-from precision_plugin._tools.cli import main
+from precision_plugin._extras.cli import main
 
 raise SystemExit(main())

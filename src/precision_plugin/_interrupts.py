@@ -4,27 +4,25 @@ import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in 
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+@dataclass
 class _Guard:
     """A handler that passes the first signal on later. A second goes through at once, in case the step hangs."""
 
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self.handler, self.holds, self._pending = handler, True, False
+    handler: Callable[..., Any]
+    holds: bool = True
+    is_pending: bool = False
 
     def __call__(self, number: int, frame: Any) -> None:
-        self._pending = self.holds and not self._pending
-        if not self._pending:
+        self.is_pending = self.holds and not self.is_pending
+        if not self.is_pending:
             self.handler(number, frame)
-
-    def let_through(self) -> None:
-        self.holds = False
-        if self._pending:
-            self(_signal.SIGINT, None)
 
 
 def _handler() -> Any:
@@ -45,7 +43,9 @@ def uninterrupted(function: Callable[_P, _R]) -> Callable[_P, _R]:
         finally:
             if _handler() is guard:  # user code may have set its own
                 _signal.signal(_signal.SIGINT, handler)
-            guard.let_through()
+            guard.holds = False
+            if guard.is_pending:
+                guard(_signal.SIGINT, None)
 
     return wrapper
 
@@ -55,7 +55,9 @@ def interruptible(function: Callable[[], _R]) -> _R:
     if not isinstance(guard := _handler(), _Guard) or not guard.holds:
         return function()
     try:
-        guard.let_through()
+        guard.holds = False
+        if guard.is_pending:
+            guard(_signal.SIGINT, None)
         return function()
     finally:
         guard.holds = True

@@ -2,10 +2,10 @@
 
 import pytorch_lightning as pl
 
-from precision_plugin._lightning.base import DirectSaving
-from precision_plugin._lightning.trainer import CheckedLoading, TrainerPlugin
-from precision_plugin._tools.audit_callback import AuditCallback
-from precision_plugin._tools.report import ReportCallback
+from precision_plugin._extras.audit_callback import AuditCallback
+from precision_plugin._extras.report import ReportCallback
+from precision_plugin._hosts.lightning.base import DirectSaving
+from precision_plugin._hosts.lightning.trainer import CheckedLoading, TrainerPlugin
 
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport"]
 
@@ -19,6 +19,8 @@ class AmpPrecision(TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[mi
 
     _lightning = pl
     _default_io = _CheckpointIO
+    # MixedPrecision's own versions of these two are for its GradScaler.
+    pre_backward, clip_gradients = pl.plugins.Precision.pre_backward, pl.plugins.Precision.clip_gradients
 
 
 class PrecisionAudit(AuditCallback, pl.Callback):

@@ -70,4 +70,6 @@ def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = _FLOA
 
 def widened(data: Any) -> Any:
     """With float32 tensors in the place of half ones."""
+    if isinstance(data, Tensor):
+        return data.to(torch.float32) if data.dtype in HALF else data
     return cast(data, torch.float32, HALF)

@@ -12,13 +12,14 @@ from lightning_fabric.plugins import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin import _loops
-from precision_plugin._gradients.scales import LossId
-from precision_plugin._lightning.base import DirectSaving, PluginBase, refuse_unsupported, unwrap
+from precision_plugin._core.scales import LossId
+from precision_plugin._core.step.calls import StepOptions
+from precision_plugin._engine import check_set_up
+from precision_plugin._hosts import loops
+from precision_plugin._hosts.lightning.base import DirectSaving, PluginBase, refuse_unsupported, unwrap
 from precision_plugin._shims.lightning import fabric_allows_backward, shards_later, wrap_strategy
 from precision_plugin._shims.modules import is_distributed
 from precision_plugin._shims.tensors import is_sharded
-from precision_plugin._step.calls import StepOptions
 from precision_plugin._trees import cast
 from precision_plugin.optim._stepping import parameters
 
@@ -67,7 +68,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
                 wrap_strategy(strategy, ["save_checkpoint"], self._save)
                 if shards_later(strategy):
                     return module
-        _loops.adopt(self._engine, module)
+        loops.adopt(self._engine, module)
         return module
 
     def _with_module(self, strategy: Any, set_up: Callable[[Any], nn.Module], module: nn.Module) -> nn.Module:
@@ -76,13 +77,13 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         elif isinstance(module, nn.DataParallel):
             self._engine.add_data_parallel(module)
         elif shards_later(strategy) and self._engine.policy.half_weights:
-            _loops.adopt(self._engine, module)
+            loops.adopt(self._engine, module)
         return module
 
     def _checked_first(self, strategy: Any, set_up: Any, module: nn.Module, optimizers: list[Any], *more: Any) -> Any:
         """Fabric shows us the optimizers only after the module. If one is refused, the module is given back."""
         try:
-            self._engine.check(self._engine.policy, [module], optimizers)
+            check_set_up(self._engine.policy, [module], optimizers)
         except ValueError:
             self._engine.remove_model(module)
             raise

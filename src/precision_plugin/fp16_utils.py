@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin._engine import Engine
-from precision_plugin._forward import fitting
-from precision_plugin._forward.regions import Region
+from precision_plugin._autocast.models import add_hooks
+from precision_plugin._autocast.regions import Region
+from precision_plugin._core.step.calls import StepOptions
+from precision_plugin._engine import new_engine, unpickled_engine
 from precision_plugin._policy import make_policy
-from precision_plugin._step.calls import StepOptions
+from precision_plugin._store import give_masters, stored_dtype, unrounded_copy, write
 from precision_plugin._trees import HALF
-from precision_plugin._weights.store import give_masters, stored_dtype, true_copy, write
 from precision_plugin.optim._base import OptimizerWrapper
 from precision_plugin.optim._stepping import parameters
 
@@ -24,8 +24,8 @@ _SCALE_ARGUMENTS = {"init_scale": "init_scale", "scale_window": "growth_interval
 
 def network_to_half(network: nn.Module) -> nn.Module:
     """Give the network half weights and inputs, in place. Normalisation layers stay in float32."""
-    Engine(make_policy("16-true", shows_half=True)).add_model(network)
-    fitting.add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
+    new_engine(make_policy("16-true", shows_half=True)).add_model(network)
+    add_hooks(network, Region(torch.float16, torch.float16, torch.float16).install(network))
     return network
 
 
@@ -70,14 +70,14 @@ class FP16_Optimizer(OptimizerWrapper):
             **{_SCALE_ARGUMENTS[name]: value for name, value in arguments.items()},
         )
         super().__init__(init_optimizer)
-        self._engine = Engine(policy, steps_end_batches=True)
+        self._engine = new_engine(policy, steps_end_batches=True)
         self._engine.add_optimizer(init_optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_engine": self._engine.pickled()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_engine": Engine.unpickled(*state["_engine"])})
+        super().__setstate__({**state, "_engine": unpickled_engine(*state["_engine"])})
         self._engine.add_optimizer(self.optimizer)
 
     @property
@@ -116,7 +116,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return {
             "loss_scaler": self._engine.state_dict(),
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": [[true_copy(p) for p in group] for group in self._half_groups()],
+            "fp32_from_fp16": [[unrounded_copy(p) for p in group] for group in self._half_groups()],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from precision_plugin._arguments import refuse_unknown
-from precision_plugin._engine import Engine
-from precision_plugin._gradients.scales import LossId
+from precision_plugin._core.scales import LossId
+from precision_plugin._engine import check_set_up
 from precision_plugin._hardware import fastest_precision
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._policy import AUTO, Policy, make_policy
@@ -24,7 +24,7 @@ except ModuleNotFoundError as error:
         'precision_plugin.huggingface needs accelerate: pip install "precision-plugin[huggingface]"'
     ) from error
 
-from precision_plugin._huggingface.accelerator import Link
+from precision_plugin._hosts.huggingface.accelerator import Link
 
 __all__ = ["Attachment", "attach"]
 
@@ -105,7 +105,7 @@ def attach(target: Any, precision: str | int | None = None, **plugin_arguments: 
     link = Link(accelerator, policy)
     _attached.add(accelerator)
     if is_trainer:
-        from precision_plugin._huggingface.trainer import Runs  # Accelerate's users need no transformers
+        from precision_plugin._hosts.huggingface.trainer import Runs  # Accelerate's users need no transformers
 
         Runs(target, link)
     return Attachment(link)
@@ -123,7 +123,7 @@ def _check_trainer(trainer: Any, policy: Policy) -> None:
             )
     if any(map(is_sharded, trainer.model.parameters())):
         raise ValueError(f"attach does not work with a model that is loaded in shards. {_SHARDING}.")
-    Engine.check(policy, [trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)], [])
+    check_set_up(policy, [trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)], [])
 
 
 def _policy(accelerator: Accelerator, precision: object, arguments: dict[str, Any]) -> Policy:

@@ -8,10 +8,10 @@ except ModuleNotFoundError as error:
         "With pytorch_lightning, use `from precision_plugin import AmpPrecision`."
     ) from error
 
-from precision_plugin._lightning.base import DirectSaving
-from precision_plugin._lightning.trainer import CheckedLoading, TrainerPlugin
-from precision_plugin._tools.audit_callback import AuditCallback
-from precision_plugin._tools.report import ReportCallback
+from precision_plugin._extras.audit_callback import AuditCallback
+from precision_plugin._extras.report import ReportCallback
+from precision_plugin._hosts.lightning.base import DirectSaving
+from precision_plugin._hosts.lightning.trainer import CheckedLoading, TrainerPlugin
 
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport"]
 
@@ -25,6 +25,8 @@ class AmpPrecision(TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[mi
 
     _lightning = pl
     _default_io = _CheckpointIO
+    # MixedPrecision's own versions of these two are for its GradScaler.
+    pre_backward, clip_gradients = pl.plugins.Precision.pre_backward, pl.plugins.Precision.clip_gradients
 
 
 class PrecisionAudit(AuditCallback, pl.Callback):

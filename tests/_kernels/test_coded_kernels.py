@@ -13,7 +13,7 @@ from torch.nn import Parameter
 from precision_plugin import _kernels
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.formats import join, master_of
-from precision_plugin._weights.store import give_masters
+from precision_plugin._store import give_masters
 from precision_plugin.optim import FusedAdamW, FusedLAMB, FusedLion, FusedSGD
 from precision_plugin.optim._stepping import Update
 

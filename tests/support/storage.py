@@ -6,7 +6,7 @@ import torch
 from torch.nn import Parameter
 
 from precision_plugin._kernels.formats import master_of, split
-from precision_plugin._weights.store import give_masters
+from precision_plugin._store import give_masters
 
 CODED = dict(precision="bf16-true", state_bits=8)
 BOTH = dict(CODED, stochastic_rounding=True)

@@ -56,17 +56,16 @@ class Step:
         self._rule, self._state = rule, state
         self._plans: dict[torch.device, Plan] = {}
         self.rest = groups  # what no back end takes
-        while not differentiable and (device := self._next_device()) is not None:
+        while not differentiable:
+            devices = (p.device for group in self.rest for p in group.params if p.grad is not None)
+            if (device := next((one for one in devices if one not in self._plans), None)) is None:
+                break
             self._plans[device] = plan = backend_for(device, rule).plan(rule, self.rest, state)
             self.rest = plan.rest
 
-    def _next_device(self) -> torch.device | None:
-        devices = (p.device for group in self.rest for p in group.params if p.grad is not None)
-        return next((device for device in devices if device not in self._plans), None)
-
-    def total(self) -> Tensor | None:
+    def total(self, factor: float = 1.0) -> Tensor | None:
         """Pass one's row 0, if it can be had without checking the gradients again."""
-        return next(iter(self._plans.values())).total() if len(self._plans) == 1 and not self.rest else None
+        return next(iter(self._plans.values())).total(factor) if len(self._plans) == 1 and not self.rest else None
 
     def update(self, control: Control) -> None:
         for plan in self._plans.values():

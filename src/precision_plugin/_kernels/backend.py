@@ -52,8 +52,8 @@ class Plan(Protocol):
 
     rest: list[Group]  # the parameters that it does not take, among them all whose state is missing
 
-    def total(self) -> Tensor | None:
-        """Row 0 of pass one over the tensors that it takes, if the plan makes that cheaper than `measure`."""
+    def total(self, factor: float) -> Tensor | None:
+        """Pass one over the tensors that it takes, and its row 0. None if that would be no cheaper than `measure`."""
 
     def update(self, control: Control) -> None:
         """Pass two."""
@@ -64,7 +64,6 @@ class Backend(Protocol):
 
     name: str
     device: torch.device
-    unscales_in_place: bool  # then a step that leaves the gradients as they are must copy them
 
     def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:
         """Pass one: multiply the gradients in place by `factor`, and sum them up.

@@ -103,7 +103,7 @@ class Choice:
         return self._candidates[0]
 
     def backend(self, rule: Rule | None) -> Backend:
-        backend = self.checked(rule)
+        backend = self._candidates[0] if rule in self._checked else self.checked(rule)
         if self._failed:
             self._failed = False
             _warn_once(self.reason)

@@ -1,5 +1,6 @@
 """What the CPU's and CUDA's back ends share: the extension plans their launches, and they run them."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from types import ModuleType
@@ -18,16 +19,12 @@ from precision_plugin._shims.tensors import settled_shard
 _DLPACK_DEVICE = {"cpu": 1, "cuda": 2}
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 class Compiled(ABC):
     name: str
-    unscales_in_place = False
 
     def __init__(self, extension: ModuleType, device: torch.device) -> None:
         self.device = device
+        self.empty = functools.partial(torch.empty, device=device)
         where = _DLPACK_DEVICE[device.type], device.index or 0
         self._viewer = extension.Viewer(Tensor, layouts.PLAIN, where, settled_shard)
 
@@ -40,19 +37,14 @@ class Compiled(ABC):
 
     def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:
         table = self._viewer.plan_grads(list(grads))
-        block, sums = self.upload(table), self.empty((1 + len(table), COLUMNS), torch.float64)
-        number, tensor = (1.0, self.here(factor, torch.float32)) if isinstance(factor, Tensor) else (factor, None)
-        self.run(table.pass_one(block.data_ptr(), sums.data_ptr(), True, number, _address(tensor)))
+        block, sums = self.upload(table), self.empty((1 + len(table), COLUMNS), dtype=torch.float64)
+        tensor = factor.to(self.device, torch.float32) if isinstance(factor, Tensor) else None
+        number, address = (factor, 0) if tensor is None else (1.0, tensor.data_ptr())
+        self.run(table.pass_one(block.data_ptr(), sums.data_ptr(), True, number, address))
         return sums, table.rejected
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> "CompiledPlan":
         return CompiledPlan(self, self._viewer.plan_step(rule.name, groups, state, ATTRIBUTE), groups)
-
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-    def here(self, tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-        return None if tensor is None else tensor.to(self.device, dtype)
 
 
 class CompiledPlan:
@@ -65,18 +57,19 @@ class CompiledPlan:
             rejected[table.group_of(row)].append(table.weights[row])
         self.rest = [groups[index]._replace(params=params) for index, params in rejected.items()]
 
-    def total(self) -> Tensor:
-        total = self._backend.empty((COLUMNS,), torch.float64)
-        self._backend.run(self._table.pass_one(self._block.data_ptr(), total.data_ptr(), False, 1.0, 0))
+    def total(self, factor: float) -> Tensor:
+        total = self._backend.empty((COLUMNS,), dtype=torch.float64)
+        self._backend.run(self._table.pass_one(self._block.data_ptr(), total.data_ptr(), False, factor, 0))
         return total
 
     def update(self, control: Control) -> None:
-        here = self._backend.here
-        tensors = (
-            here(control.measured, torch.float64),
-            here(control.grad_scale, torch.float32),
-            here(control.found_inf, torch.float32),
+        given = (
+            (control.measured, torch.float64),
+            (control.grad_scale, torch.float32),
+            (control.found_inf, torch.float32),
         )
+        tensors = [None if tensor is None else tensor.to(self._backend.device, dtype) for tensor, dtype in given]
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         numbers = control.unscale, control.max_norm, control.max_value, control.write_grads
         increment_version(self._table.weights)
-        self._backend.run(self._table.pass_two(self._block.data_ptr(), *map(_address, tensors), *numbers))
+        self._backend.run(self._table.pass_two(self._block.data_ptr(), *addresses, *numbers))

@@ -16,7 +16,7 @@ class Cpu(Compiled):
         self._driver = extension.cpu_drivers()[instruction_set]
 
     def upload(self, table: Any) -> Tensor:
-        block = self.empty((table.block_bytes,), torch.uint8)
+        block = self.empty((table.block_bytes,), dtype=torch.uint8)
         table.copy_table(block.data_ptr())
         return block
 

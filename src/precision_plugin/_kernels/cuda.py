@@ -68,7 +68,7 @@ class Cuda(Compiled):
         return super().plan(rule, groups, state)
 
     def upload(self, table: Any) -> Tensor:
-        block = self.empty((table.block_bytes,), torch.uint8)
+        block = self.empty((table.block_bytes,), dtype=torch.uint8)
         if table.table_bytes <= self._extension.PARCEL_BYTES or self._gpu.capturing():
             self._launch_all(functools.partial(table.send_table, block.data_ptr()))
         else:

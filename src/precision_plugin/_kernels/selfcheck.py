@@ -63,7 +63,7 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
     plan = backend.plan(rule, *ours)
     if plan.rest:
         raise ArithmeticError("ordinary tensors are not taken")
-    total = plan.total()  # as in a step, one plan serves both passes
+    total = plan.total(1.0)  # as in a step, one plan serves both passes
     if total is None:
         total = backend.measure([p.grad for p in ours[0][0].params], 1.0, peaks=False)[0][0]
     control = Control(total, unscale=0.125, max_norm=50.0, write_grads=True)

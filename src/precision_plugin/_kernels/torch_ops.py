@@ -64,11 +64,11 @@ class TorchOps:
     name = "torch"
 
     def __init__(self, device: torch.device, fused: bool) -> None:
-        self.device, self.unscales_in_place = device, fused
+        self.device, self._fused = device, fused
         self._dtype = _widest_float(device)
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> TorchPlan:
-        return TorchPlan(self.device, self.unscales_in_place, rule, groups, state)
+        return TorchPlan(self.device, self._fused, rule, groups, state)
 
     @torch.no_grad()
     def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:

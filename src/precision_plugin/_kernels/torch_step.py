@@ -137,7 +137,7 @@ class TorchPlan:
             self._lists.append((group, lists.take([index for index, fit in enumerate(fits) if fit])))
         return [p for p, fit in zip(params, fits, strict=True) if not fit]
 
-    def total(self) -> None:
+    def total(self, factor: float) -> None:
         return None
 
     @torch.no_grad()

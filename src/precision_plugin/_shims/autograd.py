@@ -3,8 +3,8 @@
 import functools
 import importlib
 import re
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,13 +16,8 @@ ACCUMULATOR = private("torch._C:_functions.AccumulateGrad")  # the autograd node
 TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 
 
-def running_backward() -> int:
-    """The id of the one that this thread works on, or -1."""
-    return int(private("torch._C:_current_graph_task_id")())
-
-
 def in_backward() -> bool:
-    return running_backward() != -1
+    return bool(private("torch._C:_current_graph_task_id")() != -1)
 
 
 def in_python_backward() -> bool:
@@ -69,18 +64,28 @@ def outside_transforms(tensor: Tensor) -> Tensor:
     return private("torch:_remove_batch_dim")(tensor, 1, 1, 0) if functorch.is_legacy_batchedtensor(tensor) else tensor
 
 
-def is_recorded(outputs: Any) -> bool:
-    """Whether this backward will be played again, by a compiler or a CUDA graph.
+def is_traced(outputs: Any) -> bool:
+    """Whether a compiler is recording the backward of these outputs, which then have no values."""
+    if not (private("torch._guards:TracingContext").try_get() or private("torch._C:_len_torch_dispatch_stack")()):
+        return False
+    tensors = [one for one in outputs if isinstance(one, Tensor)]
+    if any([private("torch._subclasses.fake_tensor:is_fake")(one) or one.is_meta for one in tensors]):
+        return True
+    return private("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None
 
-    It must then do the same each time, and cannot ask for values.
-    """
-    if private("torch._guards:TracingContext").try_get() or private("torch._C:_len_torch_dispatch_stack")():
-        tensors = [one for one in outputs if isinstance(one, Tensor)]
-        if any([private("torch._subclasses.fake_tensor:is_fake")(one) or one.is_meta for one in tensors]):
-            return True
-        if private("torch.fx.experimental.proxy_tensor:get_proxy_mode")() is not None:
-            return True
-    return any([getattr(one, "is_cuda", False) for one in outputs]) and torch.cuda.is_current_stream_capturing()
+
+def leave_graph_if_dynamo_asks(reason: str, hint: str) -> None:
+    """Break the graph if Dynamo is trying out a call on fake tensors. It does so before it puts the call in a graph."""
+    if private("torch._dynamo.utils:get_current_node")() is not None:
+        private("torch._dynamo.exc:unimplemented")(gb_type="Scale", context="", explanation=reason, hints=[hint])
+
+
+def is_foreign_operator(function: Any) -> bool:
+    """Whether it is an extension's operator or a Triton kernel, as opposed to an operator of torch's own."""
+    namespace = getattr(function, "_qualified_op_name", "").partition("::")[0] or getattr(function, "namespace", "aten")
+    if namespace == "higher_order":
+        return "triton" in function.name()
+    return namespace not in ("aten", "prims", "profiler", "precision_plugin") and "c10d" not in namespace
 
 
 def _checkpoints_hook() -> Any:
@@ -146,25 +151,6 @@ def excluding(key: str) -> Callable[[], AbstractContextManager[Any]]:
     """What makes a context that turns off this key. For autocast it is many times as fast as `torch.autocast`."""
     keys = private("torch._C:DispatchKeySet")(getattr(private("torch._C:DispatchKey"), key))
     return functools.partial(private("torch._C:_ExcludeDispatchKeyGuard"), keys)
-
-
-@contextmanager
-def backward_compiled_without_autocast() -> Iterator[None]:
-    """Else torch.compile takes the backward to run under the autocast of its forward."""
-    config = private("torch._functorch.config")  # whose own `patch` leaks a little at each use
-    before, config.backward_pass_autocast = config.backward_pass_autocast, "off"
-    try:
-        yield
-    finally:
-        config.backward_pass_autocast = before
-
-
-def tell_device_thread(grad: Tensor) -> None:
-    """The same as a hook, for the thread that runs a GPU's backward, since each thread has its own config.
-
-    It stays so. What that thread compiles is a checkpoint's forward, whose backward is never under autocast.
-    """
-    private("torch._functorch.config").backward_pass_autocast = "off"
 
 
 def never_compile(function: Any) -> None:

@@ -4,8 +4,6 @@ import sys
 import traceback
 from typing import Any
 
-import torch
-
 from precision_plugin._shims import private
 
 _COMPILER = ("torch._inductor", "torch._functorch._aot", "torch._subclasses", "torch._dynamo.variables")
@@ -56,30 +54,13 @@ def place_in_user_code() -> str:
 def is_repeated_forward() -> bool:
     """Whether a forward that an activation checkpoint repeats is asking, and not a backward within that forward."""
     names = (_module_of(frame) for frame, _ in traceback.walk_stack(_caller()))
-    ends = ("torch.utils.checkpoint", "precision_plugin._shims.backwards")
+    ends = ("torch.utils.checkpoint", "precision_plugin._compat.backward_entry")
     return next((name for name in names if name in ends), None) == ends[0]
 
 
 def is_checkpoint() -> bool:
     """Whether an activation checkpoint is asking, which compares what autograd has saved with what it has repeated."""
     return _module_of(_caller()) == "torch.utils.checkpoint"
-
-
-def is_module_to() -> bool:
-    """Whether `Module.to`, `cuda` or the like is asking, which will make the result the parameter's data."""
-    return getattr(_caller().f_back, "f_code", None) is private("torch.nn:Module._apply").__code__
-
-
-def is_module_cpu() -> bool:
-    """Whether `Module.cpu` is asking, which keeps each gradient's object and only changes where its values are."""
-    code, frame = private("torch.nn:Module._apply").__code__, _caller()
-    frames = [one for one in (frame, frame.f_back) if getattr(one, "f_code", None) is code]
-    is_cpu = any([getattr(one.f_locals["fn"], "__qualname__", "").startswith("Module.cpu.") for one in frames])
-    return (
-        is_cpu
-        and not torch.__future__.get_overwrite_module_params_on_conversion()
-        and not torch.__future__.get_swap_module_params_on_conversion()
-    )
 
 
 def is_moving_state() -> bool:

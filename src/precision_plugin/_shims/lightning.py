@@ -95,17 +95,13 @@ def is_clipping(module: Any) -> bool:
 
 def logging_step(trainer: Any) -> int | None:
     """The step to log this batch at, if it is one that the Trainer logs."""
-    if not trainer.loggers or not trainer._logger_connector.should_update_logs:
+    if not trainer._logger_connector.should_update_logs:
         return None
     return batches_that_stepped(trainer)
 
 
 def batches_that_stepped(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
-
-
-def weight_averagers(lightning: Any, trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, lightning.callbacks.WeightAveraging)]
 
 
 def pass_over_step(averagers: list[Any], trainer: Any) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,16 +13,16 @@ class Wrapped:
     """`around` gets the object, the method and its arguments. The method is None if the object had none."""
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any], earlier: Any = None) -> None:
-        self._owner, self._name, self.around = weakref.ref(owner), name, around
-        self.earlier = earlier
+        self._owner, self._name, self.around, self.earlier = weakref.ref(owner), name, around, earlier
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        owner, inherited = self._owner(), getattr(type(self._owner()), self._name, None)
+        return self.around(owner, self.earlier or (inherited and functools.partial(inherited, owner)), *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Any:
-        inherited: Any = getattr(type(self._owner()), self._name, None)
-        return self.earlier or (inherited and functools.partial(inherited, self._owner()))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self._owner(), self.__wrapped__, *args, **kwargs)
+        """For `inspect.signature`."""
+        return Wrapped(self._owner(), self._name, lambda _, method: method, self.earlier)()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._owner(), self._name)  # a copy has the plain method
@@ -32,24 +33,41 @@ class KeptInCopies(Wrapped):
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         super().__init__(owner, name, around)
-        self._kept_alive = owner  # as by a bound method: `copy.deepcopy(model).save()` holds no other reference
+        self._kept_alive = owner  # as by a bound method: `copy.deepcopy(model).save()` holds no other reference to it
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "KeptInCopies":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Wrapped:
         return KeptInCopies(copy.deepcopy(self._owner(), memo), self._name, self.around)
+
+
+def _as_function(wrapped: Wrapped) -> Any:
+    """torch.compile keeps its graphs for any `forward` with the same code, but only if that is a plain function."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapped(*args, **kwargs)
+
+    vars(forward)["__wrapped__"] = wrapped
+    return forward
+
+
+def _ours(method: Any) -> Wrapped | None:
+    if isinstance(method, types.FunctionType) and method.__globals__ is globals():
+        method = vars(method).get("__wrapped__")
+    return method if isinstance(method, Wrapped) else None
 
 
 def wrappers(owner: object, name: str) -> list[Callable[..., Any]]:
     """The innermost first."""
-    found, method = list[Any](), vars(owner).get(name)
-    while isinstance(method, Wrapped):
-        found, method = [method.around, *found], method.earlier
+    found, method = list[Any](), _ours(vars(owner).get(name))
+    while method is not None:
+        found, method = [method.around, *found], _ours(method.earlier)
     return found
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     """Once for each function, or each function that is behind a partial."""
     if getattr(around, "func", around) not in [getattr(one, "func", one) for one in wrappers(owner, name)]:
-        vars(owner)[name] = Wrapped(owner, name, around, vars(owner).get(name))
+        method = Wrapped(owner, name, around, vars(owner).get(name))
+        vars(owner)[name] = _as_function(method) if name == "forward" else method
 
 
 def wrap_for_good(owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -59,8 +77,9 @@ def wrap_for_good(owner: object, name: str, around: Callable[..., Any]) -> None:
 
 
 def _unwrap(owner: object, name: str) -> None:
-    if (earlier := vars(owner).pop(name).earlier) is not None:
-        vars(owner)[name] = earlier
+    method = _ours(vars(owner).pop(name))
+    if method is not None and method.earlier is not None:
+        vars(owner)[name] = method.earlier
 
 
 @contextmanager
@@ -74,5 +93,5 @@ def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[No
 
 def unwrap_all(owner: object) -> None:
     for name in list(vars(owner)):
-        while isinstance(vars(owner).get(name), Wrapped):
+        while _ours(vars(owner).get(name)) is not None:
             _unwrap(owner, name)

@@ -24,6 +24,10 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def with_buffers(modules: list[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if module._buffers]
+
+
 def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
     """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
     modules, seen = [root], {root, None}
@@ -40,6 +44,15 @@ def run_always_called_hooks(module: nn.Module, ids: set[int]) -> None:
     for key, hook in list(module._forward_hooks.items()):
         if key in ids and key in module._forward_hooks_always_called:
             hook(module, (), None)
+
+
+def change_id(handle: Any, new_id: int) -> None:
+    """Give a module's hook another key, in the same place of each table that it is in."""
+    for table in [handle.hooks_dict_ref(), *(ref() for ref in handle.extra_dict_ref)]:
+        entries = [(new_id if key == handle.id else key, value) for key, value in table.items()]
+        table.clear()
+        table.update(entries)
+    handle.id = new_id
 
 
 def copy_tables(module: nn.Module, without: set[int]) -> None:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from precision_plugin._shims import private
 
+HAS_STEPPED = "_opt_called"  # a scheduler warns if it is stepped before its optimizer has this attribute
 SHARE_WEIGHTS = "_sync_params"  # the method by which ZeRO's ranks send each other what they have updated
 
 
@@ -49,15 +50,26 @@ def has_state_dict_hook(optimizer: Optimizer, hook: object) -> bool:
     return hook in optimizer._optimizer_state_dict_post_hooks.values()
 
 
-def step_hooks(optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
-    """Those that run before its step and those that run after it, with the user's global ones."""
+def count_step_hooks(optimizer: Optimizer) -> tuple[int, int]:
+    """How many run before its step, and how many after it. That includes global hooks, except for ours."""
     everywhere = private("torch.optim.optimizer:_global_optimizer_pre_hooks").values()
-    before = [hook for hook in everywhere if getattr(hook, "__module__", None) != "precision_plugin._watch"]
-    after = [*private("torch.optim.optimizer:_global_optimizer_post_hooks").values()]
-    if not takes_hooks(optimizer):
-        return before, after
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return [*before, *own[0].values()], [*own[1].values(), *after]
+    before = sum([getattr(hook, "__module__", None) != "precision_plugin._core.runs" for hook in everywhere])
+    after = len(private("torch.optim.optimizer:_global_optimizer_post_hooks"))
+    own = vars(optimizer)
+    return before + len(own.get("_optimizer_step_pre_hooks", ())), after + len(
+        own.get("_optimizer_step_post_hooks", ())
+    )
+
+
+def has_plain_step(optimizer: Optimizer) -> bool:
+    """Whether nothing surrounds its `step` but torch's own wrappers: that for hooks, and that of a scheduler."""
+    method, own = type(optimizer).step, vars(optimizer).get("step")
+    if private("torch.autograd:_profiler_enabled")():  # the wrapper for hooks also names the step in a profile
+        return False
+    if own is not None and getattr(own, "__wrapped__", None) is not method:
+        return False
+    homes = [getattr(one, "__globals__", {}).get("__name__") for one in (method, own) if one is not None]
+    return set(homes) <= {"torch.optim.optimizer", "torch.optim.lr_scheduler"}
 
 
 def keep_innermost(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:

@@ -17,6 +17,8 @@ _R = TypeVar("_R")
 
 # Within these, tensor subclasses do not, or do again, have their say through `__torch_function__`.
 as_stored, as_shown = private("torch._C:DisableTorchFunctionSubclass"), private("torch._C:_EnableTorchFunction")
+without_torch_function = private("torch._C:DisableTorchFunction")  # neither subclasses nor modes have their say
+GRAD_ATTRIBUTES = (Tensor.grad, Tensor._grad)  # as descriptors, whose accessors `__torch_function__` is shown
 
 
 def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -34,8 +36,8 @@ def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def unobserved() -> Iterator[None]:
     """For our own bookkeeping, which no autograd, transform, mode or subclass is to take for part of a forward."""
     no_modes = private("torch.utils._python_dispatch:_disable_current_modes")
-    no_subclass, no_transform = private("torch._C:DisableTorchFunction"), private("torch._C:_DisableFuncTorch")
-    with no_subclass(), no_transform(), no_modes(), torch.inference_mode(False), torch.no_grad():
+    no_transform = private("torch._C:_DisableFuncTorch")
+    with without_torch_function(), no_transform(), no_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -94,8 +96,8 @@ def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
     """A view of `value` whose writes autograd takes for writes to `tensor`."""
-    no_subclass, no_transform = private("torch._C:DisableTorchFunction"), private("torch._C:_DisableFuncTorch")
-    with no_subclass(), no_transform(), torch.inference_mode(False):
+    no_transform = private("torch._C:_DisableFuncTorch")
+    with without_torch_function(), no_transform(), torch.inference_mode(False):
         view = tensor.detach()
         view.data = value
     return view
@@ -168,7 +170,7 @@ class _Foreach:
 foreach = _Foreach()
 
 
-def packed(tensors: list[Tensor]) -> Tensor:
+def flattened(tensors: list[Tensor]) -> Tensor:
     """A flat copy of them all."""
     whole: Tensor = private("torch._utils:_flatten_dense_tensors")(tensors)
     return whole.clone() if len(tensors) == 1 else whole

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from precision_plugin._forward import regions
+from precision_plugin._autocast import regions
 from precision_plugin._trees import cast, tensors_in
 from precision_plugin.amp._state import State
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._arguments import parse_count
-from precision_plugin._engine import Engine
+from precision_plugin._engine import Engine, new_engine
 from precision_plugin._policy import make_policy
 from precision_plugin.amp._state import State
 from precision_plugin.amp._training import scale_loss
@@ -67,5 +67,5 @@ def init(
 ) -> _Handle:
     """apex's older interface. It scales losses; for casts, wrap the forward in `handle.autocast()`."""
     wanted = make_policy("16-mixed", loss_scale=loss_scale) if enabled else make_policy("32-true")
-    State.latest, State.num_losses = Engine(wanted, steps_end_batches=True), 1
+    State.latest, State.num_losses = new_engine(wanted, steps_end_batches=True), 1
     return _Handle(State.latest)

@@ -6,11 +6,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from precision_plugin import _loops
 from precision_plugin import _policy as policy
 from precision_plugin._arguments import parse_count, parse_flag, refuse_unknown
-from precision_plugin._engine import Engine
-from precision_plugin._forward import fitting, regions
+from precision_plugin._autocast import regions
+from precision_plugin._autocast.models import add_hooks
+from precision_plugin._engine import Engine, check_set_up, new_engine
+from precision_plugin._hosts import loops
 from precision_plugin._trees import HALF
 from precision_plugin.amp._state import State, listed
 
@@ -38,7 +39,7 @@ def _engine_for(wanted: policy.Policy, owners: list[Any]) -> Engine:
     """Initialising again continues the run that the model or the optimizer already belongs to."""
     earlier = next((State.by_owner[one] for one in owners if one in State.by_owner), None)
     if earlier is None:
-        return Engine(wanted, steps_end_batches=True)
+        return new_engine(wanted, steps_end_batches=True)
     if earlier.policy == wanted:
         return earlier
     earlier.close()
@@ -111,7 +112,7 @@ def initialize(
 
 def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optimizer], outputs: Any) -> Engine:
     parts = [module for root in roots for module in root.modules()]
-    Engine.check(wanted, roots, optimizers)
+    check_set_up(wanted, roots, optimizers)
     for root in roots:
         wrapped = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in root.modules())
         if wanted.half_weights and wrapped and not any(part in State.by_owner for part in parts):
@@ -123,11 +124,11 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
     for root in roots:
         while isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel):
             root = root.module
-        if _loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
+        if loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
             inputs = wanted.compute_dtype if wanted.half_weights else None
             dtypes = wanted.compute_dtype, inputs, outputs or torch.float32
             region = regions.Region(*dtypes, optional=inputs is None, uncached=not wanted.cache_casts)
-            fitting.add_hooks(root, region.install(root))
+            add_hooks(root, region.install(root))
         State.by_owner[root] = engine
     for optimizer in optimizers:
         engine.add_optimizer(optimizer)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.optim import Optimizer
 
+from precision_plugin._core.step.parts import family
 from precision_plugin._engine import Engine
-from precision_plugin._step.parts import family
 
 
 class State:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin import _checkpoint as checkpoint
-from precision_plugin._gradients.scales import LossId, ScaleState
+from precision_plugin._core import checkpoint
+from precision_plugin._core.scales import LossId, ScaleState
+from precision_plugin._half_weights.weights import exposed_master
 from precision_plugin._trees import HALF
-from precision_plugin._weights.owner import exposed_master
 from precision_plugin.amp._state import State, engine_of, latest_engine, listed
 from precision_plugin.optim._stepping import parameters
 

@@ -13,7 +13,7 @@ from precision_plugin._arguments import parse_state_bits
 from precision_plugin._interrupts import uninterrupted
 from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.rules import Rule
-from precision_plugin._weights.store import closed
+from precision_plugin._store import packed
 from precision_plugin.optim._coded_state import load_in_8_bits
 from precision_plugin.optim._float32_state import keep_float32_state
 from precision_plugin.optim._masters import save_and_load_masters
@@ -98,7 +98,7 @@ class FusedOptimizer(Optimizer):
 
     @uninterrupted
     def _update(self, control: Control) -> None:
-        with closed(parameters(self)):
+        with packed(parameters(self)):
             Update(self, self._rule).run(control)
 
 

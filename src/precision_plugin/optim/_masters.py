@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._kernels.formats import master_of
+from precision_plugin._store import StoredParameter, load_master, unrounded_copy
 from precision_plugin._trees import HALF
-from precision_plugin._weights.store import StoredParameter, load_master, true_copy
 from precision_plugin.optim._float32_state import with_keys
 
 _KEY = "master_param"  # as in apex
@@ -24,7 +24,7 @@ def save_and_load_masters(optimizer: Optimizer) -> None:
     def save(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         for p, key in with_keys(optimizer, saved):
             if _is_plain_half(p) and master_of(p) is not None:
-                saved["state"][key] = {**saved["state"].get(key, {}), _KEY: true_copy(p)}
+                saved["state"][key] = {**saved["state"].get(key, {}), _KEY: unrounded_copy(p)}
 
     def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         loading.clear()

@@ -9,8 +9,8 @@ from precision_plugin._kernels.backend import Control
 from precision_plugin._kernels.formats import master_of
 from precision_plugin._kernels.rules import ADAGRAD, ADAM, SEED, SGD, Group, Rule, with_random_bits
 from precision_plugin._shims.tensors import is_sharded, local, on_stored
+from precision_plugin._store import fitted_master, give_masters
 from precision_plugin._trees import HALF
-from precision_plugin._weights.store import fitted_master, give_masters
 from precision_plugin.optim import _coded_state
 
 _TORCH_RULES = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.SGD: SGD, torch.optim.Adagrad: ADAGRAD}
@@ -71,6 +71,7 @@ class Update:
                 _coded_state.save_as_float32(optimizer)
                 _coded_state.refit(group, optimizer.state)
         self._step = _kernels.Step(self._rule, self._groups, optimizer.state, self._differentiable)
+        self.total = self._step.total  # pass one over the gradients that there are, if one plan holds them all
 
     def _read_groups(self) -> list[Group]:
         groups = [self._rule.group(options) for options in self._optimizer.param_groups]
@@ -80,15 +81,11 @@ class Update:
             return groups
         return [group._replace(params=[p for p in group.params if id(p) in self._only]) for group in groups]
 
-    def total(self) -> Tensor | None:
-        """Pass one's total over the gradients that there are, if one plan holds them all."""
-        return self._step.total()
-
     @on_stored
     def run(self, control: Control) -> None:
         """The host waits for the device only if state must be created, which a skip must not do."""
         if not self._step.rest:
-            self._step.update(self._with_own_clipping(control))
+            self._step.update(self._with_own_clipping(control) if self._rule.max_norm else control)
             return
         misfits = [(group, p) for group in self._step.rest for p in group.params if p.grad is not None]
         self._refuse_sparse([p for _, p in misfits])
@@ -126,7 +123,7 @@ class Update:
         limit = self._rule.max_norm and self._rule.max_norm(self._optimizer.param_groups[0])
         if not limit:
             return control
-        total = self.total() if control.measured is None else control.measured
+        total = self._step.total() if control.measured is None else control.measured
         if total is None:
             total = _kernels.measure([p.grad for group in self._groups for p in group.params])[0]
         return control._replace(measured=total, max_norm=min(control.max_norm or limit, limit))

@@ -49,10 +49,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
-from precision_plugin._checkpoint import as_apex
-from precision_plugin._gradients.scales import ScaleState
+from precision_plugin._core.checkpoint import as_apex
+from precision_plugin._core.scales import ScaleState
+from precision_plugin._core.step.parts import parts_of
 from precision_plugin._kernels.compiled import CompiledPlan
-from precision_plugin._step.parts import parts_of
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 host = Host()

@@ -1,0 +1,70 @@
+"""Adds our rules to torch's autocast, and our half products to its CPU kernels, through `torch.library`.
+
+A device type gets them when a run first uses it, and keeps them, since taking a kernel away would race with other
+threads. Outside a run's own forwards and backwards, each passes its call on to torch unchanged.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from precision_plugin._autocast import cpu_products, rules
+from precision_plugin._autocast import operators as table
+from precision_plugin._compat import scope
+from precision_plugin._hardware import cpu_multiplies
+from precision_plugin._shims import autograd
+
+_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
+_libraries: dict[tuple[str, str], torch.library.Library] = {}  # by dispatch key and namespace. They own the kernels
+_lock = threading.Lock()
+
+
+def _kernel(operator: Any, key: str, rule: rules.OperatorRule) -> Callable[..., Any]:
+    """Where our rule leaves a call alone, torch's own rule gets it, if there is one."""
+    torchs = torch.library.get_kernel(operator, key) if autograd.has_kernel(operator, key) else None
+    without_autocast, go_on = autograd.excluding(key), autograd.redispatching(operator, key)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if scope.has_rules():
+            with without_autocast():
+                result = rule(operator, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return go_on(keys, args, kwargs) if torchs is None else torchs.call_boxed(keys, *args, **kwargs)
+
+    autograd.never_compile(kernel)
+    return kernel
+
+
+def _rule_kernels(key: str) -> Iterator[tuple[Any, Any]]:
+    for name, rule in rules.by_name():
+        for operator in autograd.overloads(name):
+            has_rule = autograd.has_kernel(operator, key)
+            if not (name in table.COMMON and has_rule) and not (name in table.LEFT_ALONE and not has_rule):
+                yield operator, _kernel(operator, key, rule)
+
+
+def _register(key: str, kernels: Iterable[tuple[Any, Any]]) -> None:
+    if (key, "aten") in _libraries:
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for operator, kernel in kernels:
+            if (place := (key, operator.namespace)) not in _libraries:
+                _libraries[place] = torch.library.Library(operator.namespace, "IMPL")
+            _libraries[place].impl(operator, kernel, key, allow_override=True, with_keyset=True)
+
+
+def register(device_type: str, dtype: torch.dtype) -> None:
+    """For a run that multiplies in this dtype, on this type of device."""
+    with _lock:
+        if (key := _KEYS.get(device_type)) is not None:
+            _register(key, _rule_kernels(key))
+        if device_type == "cpu" and cpu_multiplies(dtype):
+            cpu_products.DTYPES.discard(dtype)
+        elif device_type == "cpu":
+            cpu_products.DTYPES.add(dtype)
+            _register("CPU", cpu_products.kernels())

@@ -1,0 +1,230 @@
+"""What each row of the operator table does with a call.
+
+A rule gets the operator and its arguments, with autocast off. It returns the result, or NotImplemented to leave the
+call to torch, whose autocast may have a rule of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin._autocast import operators as table
+from precision_plugin._half_weights.sums import FEW
+from precision_plugin._shims import autograd
+from precision_plugin._shims.tensors import base_of
+from precision_plugin._trees import HALF, cast, leaves, tensors_in, widened
+
+OperatorRule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALF}
+
+
+def _is_thin(*sizes: int) -> bool:
+    return min(sizes) <= 8
+
+
+def _too_large(value: object, dtype: Any) -> bool:
+    return isinstance(value, int | float) and _LARGEST.get(dtype, math.inf) < abs(value) < math.inf
+
+
+def _would_fail(args: Any, kwargs: Any, also_in: torch.dtype | None = None) -> bool:
+    """For several dtypes, or for a constant that theirs, or that one, cannot hold."""
+    dtypes, largest = set(), 0.0
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            dtypes.add(value.dtype)
+        elif isinstance(value, int | float):
+            largest = abs(value) if largest < abs(value) < math.inf else largest
+        elif isinstance(value, list | tuple):
+            dtypes.update([tensor.dtype for tensor in tensors_in(value)])
+    if len(dtypes) > 1 and sum([dtype.is_floating_point for dtype in dtypes]) > 1 and not dtypes.isdisjoint(HALF):
+        return True
+    return largest > _LARGEST[torch.float16] and any([_too_large(largest, dtype) for dtype in (*dtypes, also_in)])
+
+
+def _argument(operator: Any, args: Any, kwargs: Any, name: str) -> Any:
+    names = autograd.argument_names(operator)
+    return args[names.index(name)] if name in names[: len(args)] else kwargs.get(name)
+
+
+def _float32(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in HALF else value
+    return widened(value) if isinstance(value, list | tuple) and tensors_in(*value) else value
+
+
+def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("dtype") in HALF:
+        return cast(in_float32(operator, args, {**kwargs, "dtype": torch.float32}), kwargs["dtype"])
+    args, kwargs = [*map(_float32, args)], {name: _float32(value) for name, value in kwargs.items()}
+    if not autograd.in_transform() or not (tensors := tensors_in(args, kwargs)):
+        return operator(*args, **kwargs)
+    # Each level of `torch.func` turns autocast on again, and must come to the same dtypes.
+    dtype = torch.get_autocast_dtype(device := tensors[0].device.type)
+    torch.set_autocast_dtype(device, torch.float32)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        torch.set_autocast_dtype(device, dtype)
+
+
+def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
+    """torch's own rule may be about to make float32 tensors half, so a constant must fit autocast's dtype too."""
+    first = args[0] if isinstance(args[0], Tensor) else tensors_in(args, kwargs)[0]
+    dtype = torch.get_autocast_dtype("cpu" if first.is_cpu else first.device.type)
+    is_other_half = first.dtype is not dtype and first.dtype in HALF
+    return in_float32(operator, args, kwargs) if is_other_half or _would_fail(args, kwargs, dtype) else NotImplemented
+
+
+def in_written_dtype(operator: Any, args: Any, kwargs: Any) -> Any:
+    if not (_would_fail(args, kwargs) and args[0].is_floating_point()):
+        return NotImplemented
+    dtype = args[0].dtype
+
+    def fitted(value: Any) -> Any:
+        return math.copysign(_LARGEST[dtype], value) if _too_large(value, dtype) else cast(value, dtype)
+
+    return operator(*map(fitted, args), **{name: fitted(value) for name, value in kwargs.items()})
+
+
+def rounded_once(operator: Any, args: Any, kwargs: Any) -> Any:
+    """For one that works in place."""
+    if args[0].dtype in HALF:
+        return args[0].copy_(in_float32(operator, args, kwargs))
+    return in_written_dtype(operator, args, kwargs)
+
+
+def _if_it_sums(sums: OperatorRule, otherwise: OperatorRule, operator: Any, args: Any, kwargs: Any) -> Any:
+    is_sum = _argument(operator, args, kwargs, "accumulate") or _argument(operator, args, kwargs, "reduce")
+    return (sums if is_sum else otherwise)(operator, args, kwargs)
+
+
+def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, args: Any, kwargs: Any) -> Any:
+    """Unless no value of its input can be used more than a few times."""
+    source = args[0]
+    needs_grad = source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
+    if needs_grad and most_uses(operator, args, kwargs) > FEW:
+        return operator(source.float(), *args[1:], **kwargs).to(source.dtype)
+    return NotImplemented
+
+
+def _indices(operator: Any, args: Any, kwargs: Any) -> int:
+    if operator.overloadpacket is torch.ops.aten.embedding and (_is_weight(args[0]) or True in args[4:]):
+        return 0  # half weights see to their own sums, without a copy of the vocabulary, and sparse ones have none
+    if operator.overloadpacket is torch.ops.aten.gather:  # which would save the copy: of all logits, say
+        return int(args[2].size(args[1])) if args[2].ndim else 1
+    return math.prod([index.numel() for index in tensors_in(args[1:]) if index.dtype is not torch.bool])
+
+
+def _overlaps(size: str, step: str, operator: Any, args: Any, kwargs: Any) -> float:
+    """Halved, so that the common windows of 3 by 3 and 4 by 4 count as few."""
+    sizes, steps = (leaves(_argument(operator, args, kwargs, name) or []) for name in (size, step))
+    return float(math.prod(sizes) / math.prod(steps or sizes) / 2)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """The compiler's stand-in for a parameter is only a leaf that requires grad."""
+    base = base_of(tensor)
+    return isinstance(base, nn.Parameter) or (type(base) is not Tensor and base.is_leaf and base.requires_grad)
+
+
+def _is_one_matrix(tensor: Tensor) -> bool:
+    batch = zip(tensor.shape[:-2], tensor.stride()[:-2], strict=True)
+    return all([size == 1 or stride == 0 for size, stride in batch])
+
+
+def product(operator: Any, args: Any, kwargs: Any) -> Any:
+    """A constant, such as a filter bank, is one matrix that needs no gradient. Activations come in batches."""
+    operands = tensors_in(*args[:2])
+    if any([operand.is_nested for operand in operands]):
+        return NotImplemented
+    if any([operand.layout is not torch.strided for operand in operands]):
+        return in_float32(operator, args, kwargs)
+    if any([operand.dtype is not torch.float32 or _is_weight(operand) for operand in operands]):
+        return _in_half(operator, operands, args, kwargs)
+    has_constant = any([not operand.requires_grad and _is_one_matrix(operand) for operand in operands])
+    is_cheap = any([operand.ndim < 2 or _is_thin(*operand.shape[-2:]) for operand in operands])
+    if has_constant or is_cheap:
+        return in_float32(operator, args, kwargs)
+    return _in_half(operator, operands, args, kwargs)
+
+
+def _in_half(operator: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """torch does that, but not for `tensordot`."""
+    if operator.overloadpacket is not torch.ops.aten.tensordot or torch.float64 in [one.dtype for one in operands]:
+        return NotImplemented
+    return operator(*cast(args, torch.get_autocast_dtype(operands[0].device.type)), **kwargs)
+
+
+def convolution(operator: Any, args: Any, kwargs: Any) -> Any:
+    """A window or a filter bank has few channels on one side, which tells it from a weight that was computed."""
+    signal, kernel = args[:2]
+    is_constant = kernel.dtype is torch.float32 and not (kernel.requires_grad or _is_weight(kernel))
+    if is_constant and signal.dtype is torch.float32 and _is_thin(*kernel.shape[:2]):
+        return in_float32(operator, args, kwargs)
+    return NotImplemented
+
+
+def _with_finite_mask(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Rounding would make the lowest float32 infinite, and a row that sees nothing NaN. A score may yet be added."""
+    mask = _argument(operator, args, kwargs, name)
+    if mask is None or mask.dtype is not torch.float32 or mask.is_nested:
+        return NotImplemented
+    dtype = torch.get_autocast_dtype(mask.device.type)
+    finite = torch.where(mask.isinf(), mask, mask.clamp(min=torch.finfo(dtype).min / 2))
+    place = autograd.argument_names(operator).index(name)
+    args = (*args[:place], finite, *args[place + 1 :]) if place < len(args) else args
+    args, kwargs = cast((args, kwargs | {name: finite} if name in kwargs else kwargs), dtype, (torch.float32, *HALF))
+    return operator(*args, **kwargs)
+
+
+def with_float32_weights(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Half running statistics are updated in float32 copies."""
+    if not (any([tensor.dtype in HALF for tensor in tensors_in(args[1:])]) and _would_fail(args, kwargs)):
+        return NotImplemented
+    wide = widened(args[1:])
+    result = operator(args[0], *wide, **kwargs)
+    for statistic, updated in zip(args[3:5], wide[2:4], strict=True):
+        if statistic is not updated:
+            statistic.data.copy_(updated)
+    return result
+
+
+def in_half_if_aligned(operator: Any, args: Any, kwargs: Any) -> Any:
+    """For grouped products, whose rows must fill whole 16 bytes."""
+    first, second = args[:2]
+    dtype = torch.get_autocast_dtype(first.device.type)
+    strides = [stride for operand in (first, second) for stride in operand.stride() if stride != 1]
+    dtype = dtype if all([stride % 8 == 0 for stride in strides]) else torch.float32
+    return operator(first.to(dtype), second.to(dtype), *args[2:], **kwargs)
+
+
+def by_name() -> Iterator[tuple[str, OperatorRule]]:
+    def in_place(names: list[str]) -> list[str]:
+        return [f"{name}_" for name in names]
+
+    families = autograd.operators_matching("|".join(table.FLOAT32_FAMILIES.values()))
+    rows: list[tuple[list[str], OperatorRule]] = [
+        (" ".join(table.FLOAT32.values()).split() + families + table.SCATTER_SUMS, in_float32),
+        (in_place(table.SCATTER_SUMS) + table.ROUNDED_ONCE, rounded_once),
+        (table.SCATTER_SUMS_IF_ASKED, functools.partial(_if_it_sums, in_float32, in_float32_if_needed)),
+        (in_place(table.SCATTER_SUMS_IF_ASKED), functools.partial(_if_it_sums, rounded_once, in_written_dtype)),
+        (table.INDEXING, functools.partial(_with_backward_in_float32, _indices)),
+        *(
+            ([name], functools.partial(_with_backward_in_float32, functools.partial(_overlaps, *sizes)))
+            for name, sizes in table.WINDOWS.items()
+        ),
+        (table.PADDING, functools.partial(_with_backward_in_float32, lambda _, args, __: max(args[1]))),
+        (table.PRODUCTS, product),
+        (table.CONVOLUTIONS, convolution),
+        *(([name], functools.partial(_with_finite_mask, mask)) for name, mask in table.MASKED_PRODUCTS.items()),
+        (table.GROUPED, in_half_if_aligned),
+        (table.PARTICULAR, in_float32_if_needed),
+        (in_place(table.PARTICULAR + table.IN_PLACE), in_written_dtype),
+        (table.LEFT_ALONE, lambda operator, args, kwargs: operator(*args, **kwargs)),
+        (table.BATCH_NORMS, with_float32_weights),
+    ]
+    return ((name, rule) for names, rule in rows for name in names)

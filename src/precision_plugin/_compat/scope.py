@@ -1,0 +1,113 @@
+"""Tells code that is part of a run from code that is not. This replaces nothing of torch's.
+
+The sign must be local to a thread, follow a backward into a GPU's own thread, and make torch.compile keep separate
+graphs. Autocast's state has all three properties. So the sign is autocast's dtype for a device type that is not in use.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.compiler.config
+
+from precision_plugin._compat.patching import one_number
+from precision_plugin._shims import private
+from precision_plugin._version import __version__
+
+GUARANTEE = "its casts and its loss scale apply to the run's own code alone, compiled or not"
+
+_DEVICE = "ipu"
+_OUTSIDE = False, torch.get_autocast_dtype(_DEVICE)
+# The signs, by whether our operator rules apply and whether there is a loss scale.
+_SIGNS = {
+    (False, False): torch.complex32,
+    (False, True): torch.complex64,
+    (True, False): torch.float32,
+    (True, True): torch.float64,
+}
+_BETWEEN_CALLS = torch.complex128  # see `expect_scaled_backward`
+_KEY = "precision_plugin"
+_stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
+_stashed = private("torch._C:_get_obj_in_tls")
+
+
+def is_inside() -> bool:
+    """Whether this thread is in a forward or a backward of a run."""
+    return torch.get_autocast_dtype(_DEVICE) in _SIGNS.values()
+
+
+def has_rules() -> bool:
+    return torch.get_autocast_dtype(_DEVICE) in (torch.float32, torch.float64)
+
+
+def is_scaled() -> bool:
+    """Whether what this thread computes will be differentiated under a loss scale."""
+    return torch.get_autocast_dtype(_DEVICE) in (torch.complex64, torch.float64, _BETWEEN_CALLS)
+
+
+@torch.compiler.disable
+def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[bool, torch.dtype, str]:
+    """Return what was set before. The tag keeps our graphs apart from others in the compiler's caches on disk."""
+    config = torch.compiler.config
+    before = torch.is_autocast_enabled(_DEVICE), torch.get_autocast_dtype(_DEVICE), config.cache_key_tag
+    if tag is None:
+        tag = before[2].partition(_KEY)[0] + (f"{_KEY} {__version__} {sign}" if is_enabled else "")
+    torch.set_autocast_enabled(_DEVICE, is_enabled)
+    torch.set_autocast_dtype(_DEVICE, sign)
+    if tag != before[2]:
+        config.cache_key_tag = tag
+    return before
+
+
+@contextmanager
+def entered(has_rules: bool, is_scaled: bool) -> Iterator[None]:
+    """Surround a forward or a backward of a run."""
+    before = _swap(True, _SIGNS[has_rules, is_scaled])
+    try:
+        yield
+    finally:
+        _swap(*before)
+
+
+def expect_scaled_backward() -> None:
+    """In a plain loop the loss is computed after the forward, and compiled code there must know of the scale."""
+    if not is_inside():
+        _swap(True, _BETWEEN_CALLS)
+
+
+def expect_no_backward() -> None:
+    if torch.get_autocast_dtype(_DEVICE) is _BETWEEN_CALLS:
+        _swap(*_OUTSIDE)
+
+
+def carried() -> Any:
+    """What `carry` has set, in this thread or in the one that started the backward which this thread works on."""
+    return _stashed(_KEY) if _is_stashed(_KEY) else None
+
+
+@contextmanager
+def carry(value: object) -> Iterator[None]:
+    before = carried()
+    _stash(_KEY, value)
+    try:
+        yield
+    finally:
+        if before is None and hasattr(torch._C, "_remove_obj_from_tls"):  # a thread that ends may hang on what is left
+            private("torch._C:_remove_obj_from_tls")(_KEY)
+        else:
+            _stash(_KEY, before)
+
+
+def check() -> bool:
+    """The compiler's guard tells the signs apart, and a hook in a backward sees the sign and what is carried."""
+    new_guard, seen = private("torch._C._dynamo.guards").GlobalStateGuard, list[Any]()
+    guards, is_outside = [new_guard()], not is_inside()
+    with entered(True, False):
+        guards.append(new_guard())
+    with entered(True, True), carry(seen):
+        (number := one_number()).register_hook(lambda _: seen.append(is_scaled() and carried() is seen))
+        private("torch.autograd.graph:_engine_run_backward")(
+            (number,), (number.detach(),), False, False, (), True, True
+        )
+        return is_outside and seen == [True] and not any(guard.check() for guard in guards)

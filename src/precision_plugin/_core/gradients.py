@@ -1,0 +1,323 @@
+"""Keeps track of what `.grad` holds.
+
+All gradients carry one scale. Before a backward they are brought to its scale, so that autograd and DDP add like to
+like, and before user code runs they are brought to 1. That is exact for powers of two, and it is all that shared
+parameters and several losses need.
+
+There is one exception, which saves memory. The float16 gradient of a half weight would have to become float32 to be
+unscaled. So that is left pending until user code asks the weight for its `.grad`, which it mostly never does.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from precision_plugin import _kernels
+from precision_plugin._compat import scope
+from precision_plugin._core.add_ons import Weights
+from precision_plugin._core.grads import fill, rescale, union, unscaled_afterwards, values, with_grads
+from precision_plugin._core.history import History
+from precision_plugin._core.overflows import Overflows
+from precision_plugin._core.ranks import Ranks
+from precision_plugin._core.scales import LossId
+from precision_plugin._core.stats import Clip, Flag, GradStats, unless
+from precision_plugin._core.zeroed import ZeroedGrads
+from precision_plugin._kernels.backend import LARGEST, Control
+from precision_plugin._policy import Policy
+from precision_plugin._shims.tensors import on_stored, unobserved, version
+from precision_plugin._store import widen_grad
+from precision_plugin.optim._stepping import parameters
+
+Finish = Callable[[list[Tensor]], object]  # unscales the gradients of these parameters, and after a step clips them
+
+
+class PendingUnscale(NamedTuple):
+    params: list[Tensor]  # those whose float16 gradients are still scaled
+    finish: Finish
+    # Until a step has used the gradients: their scale, and the other parameters, which can be brought back to it.
+    resumable: tuple[float, list[Tensor]] | None
+
+
+def _stamps(params: list[Any]) -> dict[int, tuple[int, int]]:
+    return {id(p): (id(p.grad), version(p.grad)) for p in params}
+
+
+class Gradients:
+    def __init__(self, policy: Policy, ranks: Ranks, weights: Weights, history: History) -> None:
+        self.ranks, self.history, self.overflows = ranks, history, Overflows()
+        self.zeroed = ZeroedGrads()
+        self.carried = 1.0  # the scale
+        self.stepped = False  # since the last backward
+        self._carriers: list[Tensor] = []  # all that may have a gradient under that scale, while it is not 1
+        self._policy, self._weights = policy, weights
+        self._peaks = policy.loss_scale == "adaptive"  # that schedule needs each backward's own largest value
+        self._unsynced = False  # DDP has yet to average some of what has accumulated
+        self._held_back_scale = 1.0  # of the gradients that FSDP2 has yet to sum over the ranks
+        self._pending: PendingUnscale | None = None
+        self._before_clip: tuple[set[int], GradStats] | None = None
+        self._lock = threading.RLock()  # any thread may read a gradient
+
+    # A backward.
+
+    @contextmanager
+    def backward(
+        self,
+        params: list[Tensor],
+        others: list[Tensor],
+        held_back: Callable[[], list[Tensor]],
+        loss_id: LossId,
+        scale: float,
+        unscale: bool,
+        guarded: Sequence[Optimizer],
+    ) -> Iterator[dict[int, Tensor]]:
+        """Surround a backward that may reach these parameters. Yield the earlier sums that are set aside meanwhile.
+
+        `Engine.backward` describes the arguments. The gradients of the `others` are unscaled before and after.
+        A backward that moves its scale is judged on the host, and by itself, so earlier overflows are hidden meanwhile.
+        Without a scale to move, that wait pays only where there has been an overflow.
+        """
+        batch, overflows = self.history.batch, self.overflows
+        on_host = unscale and (self._policy.moving_scale or self.history.streak > 0 or overflows.is_certain())
+        if overflows.flags is not None and overflows.has_suspects():
+            overflows.begin_backward(params)
+        hidden = self._bring_to(scale, params, held_back(), on_host) if on_host or self._policy.is_scaled else []
+        self.zeroed.before_backward()
+        may_sync, will_sync = self.ranks.syncs() if self.ranks.wrappers else (False, True)
+        stamps, unreached, found_inf, steps_before = {}, list[Tensor](), False, len(batch.steps)
+        try:
+            summing = self._weights.summing(params, may_sync, self._unsynced, self.stepped)
+            with summing as (set_aside, unreached), unscaled_afterwards(others, scale) if others else nullcontext():
+                stamps = _stamps(with_grads(params)) if self._peaks else {}
+                yield set_aside
+        finally:
+            self.carried, self._carriers = scale, params if scale != 1.0 else []
+            self._unsynced, self.stepped, self._before_clip = not will_sync, False, None
+            self._weights.backwards += 1
+            if on_host:
+                found_inf = self._judge(params, loss_id, stamps | _stamps(unreached))
+                fill(hidden, math.nan)
+                for _, stats in batch.steps[steps_before:]:  # hooks have stepped, and may have freed those gradients
+                    self.note_largest(loss_id, math.inf if stats.found_inf and not stats.spike else stats.largest)
+                if waiting := held_back():
+                    self.note_largest(loss_id, _kernels.measure(waiting)[0, LARGEST].item() / scale)
+            elif unscale:
+                found_inf = overflows.note(held := with_grads(params), self._unscale(held))  # type: ignore[assignment]
+                overflows.note_in_batch(found_inf)
+            else:
+                batch.left_scaled = loss_id
+            if others and self.ranks.size == 1:  # other ranks would not hear of it
+                overflows.note_skips_batch(rescale(others, 1.0)[0, LARGEST] == math.inf)
+        if guarded and found_inf and any(map(self.found_inf, guarded)):
+            overflows.skipped_optimizers.update(guarded)
+
+    def _bring_to(self, scale: float, params: list[Tensor], held_back: list[Tensor], on_host: bool) -> list[Tensor]:
+        """If the host is to judge the backward, zero the gradients that have overflowed and return their owners."""
+        held, overflowed = with_grads(params) if on_host or scale != self.carried else [], []
+        if held:
+            sums = rescale(held, scale / self.carried)
+        if held and on_host:
+            self.overflows.note(held, sums := sums.cpu())
+            overflowed = [p for p, row in zip(held, sums.tolist()[1:], strict=True) if row[LARGEST] == math.inf]
+            fill(overflowed, 0.0)
+        if held_back and scale != self._held_back_scale:
+            _kernels.measure(held_back, scale / self._held_back_scale)
+        self.carried, self._carriers, self._held_back_scale = 1.0, [], scale
+        return overflowed
+
+    def _judge(self, params: list[Tensor], loss_id: LossId, untouched: dict[int, tuple[int, int]]) -> bool:
+        """Unscale, note the largest gradient of this backward alone, and say whether it has overflowed."""
+        held = with_grads(params)
+        now = _stamps(held) if self._peaks else {}
+        rows = [row for row, p in enumerate(held, 1) if untouched.get(id(p)) != now[id(p)]] if self._peaks else [0]
+        self.overflows.note(held, sums := self._unscale(held).cpu())
+        self.note_largest(loss_id, largest := max(sums[rows, LARGEST].tolist(), default=0.0))
+        return bool(largest == math.inf)
+
+    def note_largest(self, loss_id: LossId, largest: float) -> None:
+        """The host has measured the largest unscaled gradient of one backward."""
+        known = self.history.batch.largest
+        known[loss_id] = max(largest, known.get(loss_id, 0.0))
+        self.overflows.note_in_batch(largest == math.inf)
+
+    # Handing the gradients to user code, and taking them back.
+
+    def unscale(self, params: list[Tensor]) -> None:
+        """Unscale all gradients, and note their overflows before user code can hide them. It may also see `params`."""
+        self.reclaim(params)
+        self._unscale_for_user_code(with_grads(union(self._carriers, params)), self.carried)
+
+    def _unscale_for_user_code(self, held: list[Tensor], scale: float) -> None:
+        found_inf = self.overflows.note(held, self._unscale(held, scale))
+        if self.history.batch.left_scaled is not None:
+            self.overflows.note_skips_batch(found_inf)
+
+    @on_stored
+    def _unscale(self, held: list[Tensor], scale: float | None = None) -> Tensor:
+        for p in held if self._policy.master_weights or self._policy.loss_scale is not None else ():
+            if p.dtype is torch.float16:
+                widen_grad(p)
+        sums = rescale(held, 1.0 / (scale or self.carried), self._peaks)
+        self.carried, self._carriers = 1.0, []
+        return sums
+
+    def _unscale_all_but(self, params: list[Tensor]) -> None:
+        """For a caller that unscales `params` itself."""
+        if self.carried != 1.0:
+            known = set(map(id, params))
+            rescale(with_grads([p for p in self._carriers if id(p) not in known]), 1.0 / self.carried)
+            self.carried, self._carriers = 1.0, []
+
+    def leave(self, params: list[Tensor]) -> None:
+        """User code may run from here on, and a step or another backward may follow."""
+        if (scale := self.carried) != 1.0:
+            everyone = union(self._carriers, params)
+            self._finish_or_put_off(everyone, lambda some: self._unscale_for_user_code(some, scale), (scale, everyone))
+        else:
+            self.overflows.note_skips_batch(rescale(params, 1.0)[0, LARGEST] == math.inf)
+
+    def leave_after_step(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
+        """For a step that has left its gradients as it found them. User code is to see them unscaled and clipped."""
+        self._unscale_all_but(params)
+        self._finish_or_put_off(params, lambda some: self.unscale_and_clip(some, stats, clip), None)
+
+    def _finish_or_put_off(self, params: list[Tensor], finish: Finish, resumable: Any) -> None:
+        with self._lock:
+            held, self.carried, self._carriers = with_grads(params), 1.0, []
+            later = self._weights.with_float16_grads(held)
+            put_off = set(map(id, later))
+            if now := [p for p in held if id(p) not in put_off]:
+                finish(now)
+            if later:
+                self._pending = PendingUnscale(later, finish, resumable)
+                self._weights.before_grad_is_read = self.finish_pending
+
+    def _take_pending(self) -> PendingUnscale | None:
+        pending, self._pending, self._weights.before_grad_is_read = self._pending, None, None
+        return pending
+
+    def finish_pending(self) -> None:
+        with self._lock, unobserved():
+            if self._pending is not None:
+                try:
+                    self._pending.finish(with_grads(self._pending.params))
+                finally:
+                    self._take_pending()
+
+    def reclaim(self, for_step: Sequence[Tensor] = ()) -> None:
+        """Before our own code goes on. If some gradients are still scaled, the few others return to that scale."""
+        if for_step and hasattr(hook_scope := scope.carried(), "show_for_step"):
+            hook_scope.show_for_step(for_step)
+        if (pending := self._pending) is None:
+            return
+        with self._lock:
+            if pending.resumable is None or not with_grads(pending.params):
+                self.finish_pending()
+            elif self._take_pending() is not None:
+                self.carried, self._carriers = pending.resumable[0], union(pending.resumable[1], for_step)
+                scaled = set(map(id, pending.params))
+                rescale(with_grads([p for p in self._carriers if id(p) not in scaled]), self.carried)
+
+    @contextmanager
+    def unscaled_at_the_end(self) -> Iterator[None]:
+        """Surround the end of a run, so that float32 gradients never stand beside half weights."""
+        pending = self._take_pending()
+        yield
+        with unobserved():
+            if pending is not None:
+                pending.finish(with_grads(pending.params))
+            self._unscale_all_but([])
+
+    # A step.
+
+    def measure(
+        self,
+        params: list[Tensor],
+        skip: Flag = False,
+        same_on_all_ranks: bool = False,
+        planned: Callable[[float], Tensor | None] | None = None,
+        unscale: bool = False,
+    ) -> GradStats:
+        """Pass one, with the same result on every rank. With `unscale` it unscales the gradients on its way.
+
+        `planned` may have its total more cheaply. It takes the factor to multiply the gradients by.
+        """
+        self.reclaim(params)
+        factor = 1.0 / self.carried if unscale else 1.0
+        if factor != 1.0:
+            self._unscale_all_but(params)
+            params = with_grads(params)
+        has_suspects = self.overflows.flags is not None and self.overflows.has_suspects()
+        total = None if planned is None or self.ranks.sharded else planned(factor)
+        if total is None:
+            total = (sums := rescale(params, factor, self._peaks))[0]
+        for flag in (skip, has_suspects and self.overflows.any_among(params, total.device)):
+            if flag is not False:
+                total[LARGEST].masked_fill_(torch.as_tensor(flag, device=total.device), math.inf)
+        if self.ranks.sharded:
+            total = self.ranks.over_shards(params, sums)
+        elif self.ranks.size > 1 and not same_on_all_ranks:
+            total[LARGEST] = self.ranks.largest(total[LARGEST : LARGEST + 1])[0]
+        return GradStats(total, 1.0 / self.carried)
+
+    @on_stored
+    def unscale_and_clip(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
+        """In place. Gradients that are not finite stay unclipped, so that they stay so."""
+        held = with_grads(params)
+        self._unscale_all_but(held)
+        factor = stats.unscale * _clipping(stats, clip.max_norm)
+        if isinstance(factor, Tensor) or factor != 1.0:
+            rescale(held, factor)
+        if clip.max_value:
+            limit = unless(stats.found_inf_flag, clip.max_value, math.inf)
+            for p in held:
+                own: Any = limit.to(p.device) if isinstance(limit, Tensor) else limit
+                values(p).detach().clamp_(-own, own)
+
+    def clip_by_norm(self, params: list[Tensor], max_norm: float) -> GradStats:
+        """For a host that clips apart from the step. Float16 gradients stay scaled, and so stay float16."""
+        stats = self.measure(params, same_on_all_ranks=True)
+        factor = _clipping(stats, max_norm if max_norm < math.inf else 0.0)
+        if isinstance(factor, Tensor) or factor != 1.0:
+            rescale(with_grads(params), factor, keeps_float16=self.carried != 1.0)
+        if self.carried != 1.0:
+            self.leave(params)
+        self._before_clip = set(map(id, with_grads(params))), stats
+        return stats
+
+    def before_clip(self, params: list[Tensor]) -> GradStats | None:
+        """What `clip_by_norm` has measured of just these gradients, since the last backward."""
+        ids, stats = self._before_clip or (None, None)
+        return stats if ids == set(map(id, with_grads(params))) else None
+
+    def must_skip(self, optimizer: Optimizer) -> Flag:
+        """Whether its step is to be skipped, whatever its gradients now are."""
+        together = self._policy.skip_together and self.history.batch.skips and with_grads(parameters(optimizer))
+        return True if optimizer in self.overflows.skipped_optimizers or together else self.overflows.skips_batch
+
+    def found_inf(self, optimizer: Optimizer) -> bool:
+        """Whether a backward has left it a gradient that is not finite. This waits for the device."""
+        params = parameters(optimizer)
+        return self.measure(params).found_inf if self.ranks.sharded else bool(self.overflows.flagged(params))
+
+    def after_step(self, optimizer: Optimizer, params: list[Tensor], stats: GradStats, may_be_alone: bool) -> None:
+        """A step that other ranks may not take stays out of the history, by which all decide on their collectives."""
+        self.stepped, self._weights.backwards, overflows = True, 0, self.overflows
+        overflows.skipped_optimizers.discard(optimizer)
+        self.zeroed.after_step(optimizer, params)
+        if overflows.flags is not None and (overflows.is_certain() or self.history.streak):
+            overflows.after_step(params)
+        if self.ranks.size == 1 or not may_be_alone:
+            self.history.note_step(optimizer, stats)
+
+
+def _clipping(stats: GradStats, max_norm: float) -> Tensor | float:
+    """The factor that brings the gradients to this norm, if there is one and they are finite."""
+    if not max_norm:
+        return 1.0
+    return unless(stats.found_inf_flag, Control(stats.measured, stats.unscale, max_norm).clipping(), 1.0)

@@ -1,0 +1,1 @@
+"""The step of an optimizer: skipped, run on the kernels, or left to its own code. Start with `steps.py`."""

@@ -1,0 +1,109 @@
+"""Audits a LightningModule on some of its training batches."""
+
+import copy
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._arguments import parse_count, parse_positive
+from precision_plugin._extras.audit import Audit, refusal, run_audit
+from precision_plugin._hosts.lightning.base import PluginBase
+
+_SILENCED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
+
+
+class _IdleOptimizer(torch.optim.Optimizer):
+    """Stands in for an optimizer, or for a scheduler."""
+
+    def __init__(self) -> None:
+        super().__init__([torch.zeros(1)], {"lr": 0.0})
+
+    def step(self, closure: Any = None, **kwargs: Any) -> Any:
+        return closure() if callable(closure) else None
+
+    def get_last_lr(self) -> list[float]:
+        return [0.0]
+
+
+def _idle(count: int) -> Any:
+    return None if count == 0 else _IdleOptimizer() if count == 1 else [_IdleOptimizer() for _ in range(count)]
+
+
+def _loss(trainer: Any, module: Any, arguments: tuple[Any, ...]) -> Any:
+    """It runs in the sandbox, which takes the stand-ins away again. In manual optimization it is the sum of all."""
+    losses: list[Tensor] = []
+    vars(module).update(
+        dict.fromkeys(_SILENCED, lambda *_, **__: None),
+        manual_backward=lambda loss, *_, **__: losses.append(loss.sum()),
+        optimizers=lambda *_, **__: _idle(len(trainer.optimizers)),
+        lr_schedulers=lambda: _idle(len(trainer.lr_scheduler_configs)),
+    )
+    result = module.training_step(*copy.deepcopy(arguments))
+    if not module.automatic_optimization:
+        return sum(losses)
+    return result.get("loss") if isinstance(result, Mapping) else result
+
+
+class AuditCallback:
+    def __init__(self, tolerance: float = 0.05, batches: int = 3, every_n_steps: int | None = None) -> None:
+        """Audits the first training batches, prints the table, and keeps it in `result`. Training goes on unchanged.
+
+        Args:
+            tolerance: The highest error that counts as healthy.
+            batches: How many to judge. The audit runs when the last of them has come.
+            every_n_steps: Look again after so many steps, since a model may lose its digits only as it learns.
+        """
+        self._tolerance, self._batches = parse_positive("tolerance", tolerance), parse_count("batches", batches)
+        self._every = math.inf if every_n_steps is None else parse_count("every_n_steps", every_n_steps)
+        self._due_at: float = 0
+        self._collected: list[tuple[Any, ...]] = []
+        self.result: Audit | None = None  # the latest
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        AuditCallback.__init__(self)  # a pickle of an earlier release lacks some of its attributes
+        vars(self).update(state)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not isinstance(trainer.precision_plugin, PluginBase):
+            raise ValueError(
+                "PrecisionAudit audits AmpPrecision's settings. Add plugins=[AmpPrecision()] to the Trainer."
+            )
+        self._due_at, self._collected = 0, []
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step < self._due_at:
+            return
+        takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
+        self._collected.append(copy.deepcopy((batch, batch_idx) if takes_index else (batch,)))
+        if len(self._collected) >= self._batches:
+            self._audit(trainer, pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._collected:
+            self._audit(trainer, pl_module)
+
+    def _audit(self, trainer: Any, module: Any) -> None:
+        collected, self._collected, self._due_at = self._collected, [], trainer.global_step + self._every
+        if reason := refusal(module):
+            warnings.warn(f"PrecisionAudit did not run. {reason}", RuntimeWarning, stacklevel=2)
+            self._due_at = math.inf
+            return
+        plugin, defaults = trainer.precision_plugin, inspect.signature(PluginBase.__init__).parameters
+        given = {name: value for name, value in plugin._arguments.items() if value != defaults[name].default}
+        given.pop("precision", None)
+        self.result = run_audit(
+            module,
+            [functools.partial(_loss, trainer, module, arguments) for arguments in collected],
+            plugin.precision,
+            self._tolerance,
+            given,
+            agree=trainer.strategy.broadcast,
+            quiet=not trainer.is_global_zero,
+        )
+        trainer.print(f"Precision audit at step {trainer.global_step}:\n{self.result}")

@@ -1,1 +1,0 @@
-"""The loss scales, the scale that the gradients carry, and which have overflowed. `owner.Gradients` owns them."""

@@ -1,0 +1,103 @@
+"""Has autograd sum a half weight's gradient in float32 where one batch adds to it many times."""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._shims.autograd import in_backward
+from precision_plugin._shims.tensors import is_view, unobserved, version
+
+_USES = "_amp_uses"  # on the weight, where a backward finds it from any thread
+FEW = 8  # so many terms lose about one bit when they are summed in half precision
+
+
+class Alias(torch.autograd.Function):
+    """`value`, with its gradient sent to `source`. Autograd converts that to the dtype of `source`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(source: Tensor, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+vars(Alias.forward)["__signature__"] = inspect.signature(Alias.forward)  # which each `apply` would work out anew
+
+
+@dataclass(slots=True)
+class _Uses:
+    """Of one weight by one thread, since the weight's last backward."""
+
+    count: int = 0
+    # A float32 node, with no memory, in which the later uses meet. Their graph keeps it alive.
+    total: Callable[[], Tensor | None] = field(default=lambda: None)
+    additions: int | None = None  # the version of `.grad` at the last use
+
+
+def forget_uses(weights: list[Tensor]) -> None:
+    """After their backward."""
+    for weight in weights:
+        vars(weight).pop(_USES, None)
+
+
+def _source(weight: Tensor) -> Tensor:
+    """Count a use, and return the tensor that its gradient is to go to."""
+    by_thread = vars(weight).setdefault(_USES, {})
+    uses = by_thread.get(threading.get_ident()) or by_thread.setdefault(threading.get_ident(), _Uses())
+    uses.count += 1
+    if uses.count <= FEW:
+        return weight
+    if in_backward() and weight.is_leaf and (grad := weight.grad) is not None:  # no other thread may touch `.grad`
+        # Each reentrant checkpoint runs a backward of its own, which adds to `.grad` itself. A view of DDP's bucket
+        # must stay one, and its version counts the additions to all of that bucket.
+        if uses.additions not in (None, version(grad)) and not is_view(grad):
+            weight.grad_dtype = None
+            weight.grad = grad.float()
+        uses.additions = version(grad)
+    if (total := uses.total()) is None:
+        with unobserved():
+            blank = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+        uses.total = weakref.ref(total := Alias.apply(weight, blank))
+    return total  # type: ignore[no-any-return]
+
+
+def _alias(source: Tensor, value: Tensor) -> Tensor:
+    alias: Tensor = Alias.apply(source, value)
+    if alias.grad_fn is not None and not source.is_leaf:
+        alias.grad_fn.metadata["source"] = source  # type: ignore[index]
+    return alias
+
+
+def in_place_of(weight: Tensor, value: Tensor) -> Tensor:
+    return _alias(_source(weight), value) if weight.requires_grad and torch.is_grad_enabled() else value
+
+
+def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
+    """By id, for those that have been used more than a few times, as in an unrolled recurrence."""
+    if not torch.is_grad_enabled():
+        return {}
+    return {id(p): _alias(source, p.detach()) for p in weights if p.requires_grad and (source := _source(p)) is not p}
+
+
+def embedding(call: Callable[[Any, Any], Tensor], args: Any, kwargs: Any) -> Tensor:
+    """Each use of a row is led to its first place among the sorted indices, so they meet in a float32 tensor."""
+    if len(args) < 2 or args[0].is_floating_point() or not (args[1].requires_grad and torch.is_grad_enabled()):
+        return call(args, kwargs)
+    indices, weight = args[0].contiguous(), args[1]
+    ordered = indices.flatten().sort().values
+    rows = call((ordered, *args[1:]), kwargs).float()
+    return torch.nn.functional.embedding(torch.searchsorted(ordered, indices), rows).to(weight.dtype)

@@ -1,0 +1,306 @@
+"""Decides how each parameter is stored during a run, and gives it back afterwards.
+
+One rule covers the weights that the user has made half: a weight is left in 16 bits only while that loses no digit.
+Once it trains, or something is written or loaded into it that 16 bits cannot hold, it is stored like a weight that
+came in float32. `casts.py` holds the same rule for a cast of the model.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from precision_plugin import _store as store
+from precision_plugin._half_weights import loaded_weights, parameters, shards
+from precision_plugin._half_weights.accumulation import RandomSums, summed
+from precision_plugin._half_weights.exemptions import Exemptions
+from precision_plugin._half_weights.parameters import ApexWeight, HalfWeight, LoadedView, LoadedWeight
+from precision_plugin._kernels import layouts
+from precision_plugin._kernels.formats import master_of
+from precision_plugin._policy import Policy
+from precision_plugin._shims.modules import is_distributed, own_buffers, own_parameters
+from precision_plugin._shims.tensors import as_stored, on_stored, unobserved
+from precision_plugin._store import STORE, unrounded_copy
+from precision_plugin._trees import HALF
+
+
+class _Given(NamedTuple):
+    dtype: torch.dtype | None  # None if only its class was changed
+    follower: "weakref.ref[nn.Module] | None"  # whose running statistics took the parameter's dtype
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        """Looked up anew, since moving a module replaces them."""
+        module = None if self.follower is None else self.follower()
+        return [] if module is None else [buffer for buffer in own_buffers(module) if buffer.is_floating_point()]
+
+
+_ONLY_CLASS = _Given(None, None)
+
+
+def is_ordinary(p: Tensor) -> bool:
+    """A subclass may hold packed bits or shards, and float64 is there for a reason."""
+    ordinary = type(p) in (nn.Parameter, LoadedWeight) and p.dtype in (torch.float32, *HALF)
+    return ordinary and p.layout is torch.strided and not p.is_meta
+
+
+def _is_borrowed(p: Tensor) -> bool:
+    """As from a pretrained file's map, all of whose pages one small tensor would keep resident."""
+    return p.is_cpu and not (p.untyped_storage().resizable() or p.is_shared())
+
+
+def _frozen_in_half(module: nn.Module) -> int:
+    return sum(p.dtype in HALF and not p.requires_grad for p in own_parameters(module))
+
+
+def _flatten(module: nn.Module) -> None:
+    """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
+
+
+class Weights(store.Store):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy.stochastic_rounding)
+        self.training = True  # without it, weights that came in 16 bits have no need of more digits
+        self.has_begun = False  # to train
+        self.may_be_packed = policy.half_weights  # in a mixed precision, DDP can call for a half weight with a master
+        self.has_half = False  # some parameter has come in 16 bits
+        self._policy = policy
+        self._given = WeakIdKeyDictionary()  # for each parameter that was changed
+        self._decided = WeakIdKeyDictionary()  # models, and parameters
+        self._frozen = WeakIdKeyDictionary()  # those that are left in 16 bits, until they thaw or are widened
+        # The same for FSDP2's shards, by their count in each module. torch cannot move one that has a weak reference.
+        self._frozen_shards: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._resumed = WeakIdKeyDictionary()  # see `resume`
+
+    def resume(self, params: list[Tensor]) -> None:
+        """For weights that an earlier run has stepped under stochastic rounding.
+
+        They lose their masters at the next forward, which is when that run would have rounded what was last written.
+        """
+        self._resumed.update((p, True) for p in params if p.requires_grad and vars(p).get(STORE) is self)
+
+    def pack(self, weights: Iterable[Tensor] | None = None) -> None:
+        with self.lock:
+            while weights is None and self._resumed:
+                if isinstance(p := self._resumed.popitem()[0], HalfWeight):
+                    self.materialize(p, [p])
+                    store.drop_masters([p])
+                    super().pack([p])
+            super().pack(weights)
+
+    @on_stored
+    def has_thawed(self) -> bool:
+        of_shards = [count and _frozen_in_half(module) < count for module, count in self._frozen_shards.items()]
+        return self.training and any([p.requires_grad for p in self._frozen] + of_shards)
+
+    def convert(self, root: nn.Module, exemptions: Exemptions) -> None:
+        """DDP would not notice a new dtype, so where it may be at work, only a model's first call changes any."""
+        with as_stored():
+            self.has_half = self.has_half or any([p.dtype in HALF for p in root.parameters()])
+        may_change, sharded = not (root in self._decided and is_distributed()), shards.owners(root)
+        if sharded and self.training:
+            shards.widen_trained(root)
+            self._frozen_shards.update({module: _frozen_in_half(module) for module in sharded})
+        if may_change:
+            shards.convert(root, self._policy, exemptions, self.training)
+        self._decided[root] = True
+        with self.lock, unobserved():
+            ordinary = list(filter(is_ordinary, root.parameters()))
+            gathered = {id(p) for module in sharded for p in own_parameters(module)}
+            self.take_any_operands(half := [p for p in ordinary if p.dtype in HALF and id(p) not in gathered])
+            for p in half if may_change else ():
+                if self._needs_more_digits(p) and loaded_weights.has_views(p):  # which go on sharing its memory
+                    loaded_weights.memory_of(p).widen()  # type: ignore[union-attr]
+            storages = Counter(p.untyped_storage().data_ptr() for p in ordinary)
+            for module in root.modules():
+                own = [] if module in sharded else own_parameters(module)
+                # A half parameter that was decided on, and is still an ordinary one, has been given new data since.
+                fresh = [p for p in own if is_ordinary(p) and (p not in self._decided or p.dtype in HALF)]
+                dtypes = [p.dtype for p in fresh]
+                for p in fresh:
+                    stays = p.dtype in HALF and not self._needs_more_digits(p)
+                    if stays and not (may_change and id(p) in exemptions.needs_float32):
+                        self._decided.pop(p, None)
+                        self._frozen[p] = True
+                    elif id(p) not in exemptions.shared:
+                        dtype = exemptions.dtype_of(p) if may_change else p.dtype
+                        self._convert(p, module, dtype, storages[p.untyped_storage().data_ptr()] > 1)
+                    else:
+                        self._frozen.pop(p, None)
+                if dtypes != [p.dtype for p in fresh]:
+                    _flatten(module)
+
+    def _needs_more_digits(self, p: Tensor) -> bool:
+        return self._policy.widens or (p.requires_grad and self.training)
+
+    def watch_writes(self, model: nn.Module) -> None:
+        """Treat its half weights as frozen ones, which become float32 when a write needs that."""
+        self.take_any_operands([p for p in model.parameters() if type(p) is nn.Parameter and p.dtype in HALF])
+
+    @on_stored
+    def take_any_operands(self, params: list[Any]) -> None:
+        """Make them LoadedWeights, and watch the half ones for writes."""
+        for p in params:
+            self._given.setdefault(p, _ONLY_CLASS)
+            p.__class__, vars(p)[STORE] = LoadedWeight, self
+        loaded_weights.watch(params, self, LoadedView)
+
+    def _convert(self, p: Tensor, module: nn.Module, dtype: torch.dtype, shares_storage: bool) -> None:
+        self._decided[p], policy = self._frozen.pop(p, True), self._policy
+        if dtype is p.dtype is torch.float32:
+            if policy.half_weights and not shares_storage and _is_borrowed(p):
+                p.data = p.data.clone()
+            return
+        follows = hasattr(module, "running_var") and (dtype is torch.float32 or not policy.float32_norms)
+        if self._given.get(p, _ONLY_CLASS) is _ONLY_CLASS:
+            self._given[p] = _Given(p.dtype, weakref.ref(module) if follows else None)
+        for buffer in self._given[p].buffers:
+            buffer.data = buffer.to(dtype)
+        if dtype is torch.float32:
+            parameters.give_back(p, unrounded_copy(p))
+            return
+        value = None if p.dtype is dtype else unrounded_copy(p) if p.dtype in HALF or shares_storage else p.data
+        if loaded_weights.has_views(p):
+            value = unrounded_copy(p) if value is None else value
+        loaded_weights.release(p, value)
+        self.may_be_packed = True
+        vars(p)[STORE], p.__class__ = self, ApexWeight if policy.shows_half else HalfWeight
+        if value is not None:
+            value = value if layouts.is_dense(value) else value.clone()
+        if value is not None and (p.dtype, p.stride()) != (dtype, value.stride()):
+            store.set_dtype(p, torch.empty_like(value, dtype=dtype))
+        if policy.master_weights or self.stochastic:  # a weight keeps its digits until it trains
+            store.give_masters([p])
+        if value is not None:
+            self.hold(p, value)
+            del value
+            self.pack([p])
+
+    @on_stored
+    def settle(self) -> None:
+        """Close them all, with the masters that no step needs on the host.
+
+        Lightning builds DDP on a stream that waits for no other, and none waits for it. So the host waits for all.
+        """
+        with self.lock:
+            self._synchronize()
+            self.pack()
+            for p in self._given:
+                if self.stochastic or not (p.requires_grad and self.training):
+                    store.park_master(p)
+            self._synchronize()
+
+    def _synchronize(self) -> None:
+        for device in {p.device for p in self._given if p.is_cuda}:
+            torch.accelerator.synchronize(device)
+
+    @on_stored
+    def settle_masters(self, params: list[Tensor]) -> list[Tensor]:
+        """For closed weights that may now be stepped, wherever they come from and whatever their optimizer wants.
+
+        Return those that are to lose their masters if the step is taken.
+        """
+        half = [p for p in params if p.dtype in HALF and p.grad is not None]
+        for p in half:
+            # It has thawed, or has been given half data, since the batch began.
+            if is_ordinary(p) and (p in self._frozen or p in self._decided):
+                self._decided.pop(p, None)
+                with unobserved():
+                    parameters.give_back(p, unrounded_copy(p))
+        if self.stochastic:
+            return [p for p in half if master_of(p) is not None]
+        if half and self._policy.master_weights and self._policy.compute_dtype is not torch.float32:
+            store.give_masters(half)
+        return []
+
+    def summing(
+        self, params: list[Tensor], ddp_averages: bool, ddp_is_behind: bool, after_step: bool
+    ) -> AbstractContextManager[tuple[dict[int, Tensor], list[Tensor]]]:
+        with as_stored():
+            half = [p for p in params if p.dtype in HALF]
+        if not half:
+            return nullcontext(({}, []))
+        at_random = RandomSums(self.steps, self.backwards) if self.stochastic else None
+        return summed(half, ddp_averages, ddp_is_behind, after_step, at_random)
+
+    @on_stored
+    def with_float16_grads(self, params: list[Any]) -> list[Tensor]:
+        """Autograd has just made these gradients, so user code can reach them only through their weights."""
+        own = [p for p in params if isinstance(p, HalfWeight) and p._amp_store is self]
+        return [p for p in own if p.grad.dtype is torch.float16 and not p.grad.requires_grad]  # type: ignore[union-attr]
+
+    def shown_in_float32(self, params: list[Tensor]) -> AbstractContextManager[None]:
+        return parameters.shown_in_float32(params, self)
+
+    def reload(self, root: nn.Module, saved: dict[str, Any]) -> None:
+        """For a model that loaded these weights while it still had the 16 bits that it came in."""
+        widened = [p for p, given in self._given.items() if given.dtype in HALF]
+        wanted = {id(tensor) for p in widened for tensor in (p, *self._given[p].buffers)}
+        for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            if name not in saved or saved[name].shape != tensor.shape:
+                continue
+            if id(tensor) in wanted:
+                store.write(tensor, saved[name].float())
+            elif self.training and type(tensor) is LoadedWeight and saved[name].dtype is not tensor.dtype:
+                tensor.detach().copy_(saved[name])  # which widens the weight if it has to
+
+    def give_back(self, roots: list[nn.Module], strays: bool = False) -> None:
+        """The models' parameters, and with `strays` also those that have left their model since.
+
+        Weights that came in 16 bits go back to that, unless they have been trained and would lose digits.
+        """
+        given, own = self._given, {id(p): p for root in roots for p in root.parameters()}
+        params = [p for p in list(given) if strays or id(p) in own]
+        layers = {module for root in roots for module in root.modules() if isinstance(module, nn.RNNBase)}
+        recurrent = [layer for layer in layers if isinstance(next(layer.parameters()), HalfWeight)]
+        with self.lock, unobserved():
+            for p in params:
+                parameters.give_back(p, self.materialize(p, [p]) if isinstance(p, HalfWeight) else p.data)
+            if strays:
+                loaded_weights.release_all(self)
+            widened = [p for p in params if given[p].dtype in HALF and p.dtype is torch.float32]
+            trained = any(not torch.equal(p, p.to(given[p].dtype).float()) for p in widened)
+            for p in widened:
+                if not (trained and p.requires_grad) and torch.equal(p, narrow := p.to(given[p].dtype)):
+                    parameters.give_back(p, narrow)
+            for p in params:
+                for buffer in given.pop(p).buffers:
+                    buffer.data = buffer.to(p.dtype)
+        for one in (*roots, *own.values()):
+            self._decided.pop(one, None)
+            self._frozen.pop(one, None)
+        for root in roots:
+            shards.restore(root)
+        for layer in recurrent:
+            _flatten(layer)
+
+
+@contextmanager
+def left_runnable(model: nn.Module) -> Iterator[None]:
+    """Surround a run. If it leaves some half weights float32, the other half ones go on bearing float32 inputs."""
+    half = WeakIdKeyDictionary({p: type(p) is LoadedWeight for p in model.parameters() if p.dtype in HALF})
+    del model  # which must stay collectable
+    try:
+        yield
+    finally:
+        is_mixed = any([bore_them or p.dtype not in HALF for p, bore_them in half.items()])
+        for p in half if is_mixed else ():
+            if p.dtype in HALF and type(p) is nn.Parameter:
+                p.__class__ = LoadedWeight
+
+
+@on_stored
+def exposed_master(p: Tensor) -> Tensor:
+    """The parameter's unrounded value, sharing its float32 gradient. The value is for reading."""
+    store.widen_grad(p)
+    shares = p.dtype is torch.float16 and master_of(p) is not None
+    value = store.fitted_master(p).detach() if shares else unrounded_copy(p)  # type: ignore[union-attr]
+    value.requires_grad_(p.requires_grad).grad = p.grad
+    return value

@@ -1,0 +1,1 @@
+"""The hooks of each host, translated into calls of the engine."""

@@ -1,0 +1,193 @@
+"""Takes the place of an Accelerator's own mixed precision, by wrapping public methods of that one object."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import SCALER_NAME
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from precision_plugin._autocast import module_hooks, regions
+from precision_plugin._autocast.models import add_hooks
+from precision_plugin._core import checkpoint
+from precision_plugin._core.autocast_state import autocast_disabled
+from precision_plugin._core.scales import LossId
+from precision_plugin._core.step.calls import StepOptions
+from precision_plugin._core.undo import Undo
+from precision_plugin._engine import check_set_up, new_engine
+from precision_plugin._half_weights.weights import left_runnable
+from precision_plugin._hosts import loops
+from precision_plugin._hosts.scaler import Scaler
+from precision_plugin._policy import Policy, make_policy
+from precision_plugin._scaling.schedules import MovingScales
+from precision_plugin._shims import methods
+from precision_plugin._trees import widened
+
+Method = Callable[..., Any]
+
+
+class _Scaler(Scaler):
+    def state_dict(self) -> dict[str, Any]:
+        """Never empty, which the GradScaler of a float16 run without us would refuse."""
+        return super().state_dict() or checkpoint.as_grad_scaler(MovingScales(make_policy()))
+
+
+class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
+    link: "Link"
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if not self.gradient_state.sync_gradients:
+            return None
+        return self.link.engine.step(self.optimizer, closure, StepOptions())
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self.link.engine.was_skipped(self.optimizer)
+
+    def state_dict(self) -> Any:
+        """Both hosts save this, so our state goes with it. An optimizer without us passes over the key."""
+        engine = self.link.engine
+        return {**engine.optimizer_to_save(self.optimizer.state_dict), checkpoint.KEY: engine.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.link.scaler.load_state_dict(state_dict.get(checkpoint.KEY, {}))
+        self.optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != checkpoint.KEY})
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy is Accelerate's own."""
+        state = {name: value for name, value in vars(self).items() if name != "link" and not callable(value)}
+        return object.__new__, (AcceleratedOptimizer,), state
+
+
+class Link:
+    """Between one Accelerator and its engine. Each wrapper gets the accelerator, the method, and its arguments."""
+
+    def __init__(self, accelerator: Accelerator, policy: Policy) -> None:
+        self.engine, self.device = new_engine(policy, steps_end_batches=True), accelerator.device
+        self.trains = True  # false while a Trainer only evaluates
+        self._after_run = ExitStack()
+        self.scaler = accelerator.scaler = _Scaler(lambda: self.engine)
+        accelerator.native_amp = False
+        accelerator.register_load_state_pre_hook(self._load_scaler)
+        for name in (
+            "prepare prepare_model prepare_optimizer autocast backward clip_grad_norm_ get_state_dict save_state "
+            "load_state free_memory end_training"
+        ).split():
+            methods.wrap_for_good(accelerator, name, getattr(self, name))
+
+    # A run.
+
+    def adopt(self, model: nn.Module) -> None:
+        """Its `forward` and `generate` then run under autocast, and give float32."""
+        if model in self.engine.models:
+            return
+        self._after_run.enter_context(left_runnable(model))
+        loops.adopt(self.engine, model, self.trains)
+        if (dtype := self.engine.policy.compute_dtype) is not torch.float32:
+            region = regions.Region(dtype, outputs=torch.float32, uncached=not self.engine.policy.cache_casts)
+            add_hooks(model, region.install(model))
+            if hasattr(type(model), "generate"):  # which calls parts of the model, such as its encoder
+                module_hooks.wrap(model, "generate", self._generate)
+
+    def _generate(self, _: nn.Module, generate: Method, *args: Any, **kwargs: Any) -> Any:
+        with self.engine.autocast(self.device):
+            return widened(generate(*args, **kwargs))
+
+    def close(self) -> None:
+        engine, self.engine = self.engine, self.engine.successor(self.engine.policy)
+        with self._after_run:
+            engine.close()
+
+    def prepare(self, accelerator: Accelerator, prepare: Method, *objects: Any, **kwargs: Any) -> Any:
+        models = [one for one in objects if isinstance(one, nn.Module)]
+        optimizers = [_inner(one) for one in objects if isinstance(one, torch.optim.Optimizer)]
+        check_set_up(self.engine.policy, [self.unwrapped(accelerator, model) for model in models], optimizers)
+        return prepare(*objects, **kwargs)
+
+    def unwrapped(self, accelerator: Accelerator, model: nn.Module) -> nn.Module:
+        inner: nn.Module = accelerator.unwrap_model(model, keep_torch_compile=False)
+        if inner not in self.engine.models and any(isinstance(one, DistributedDataParallel) for one in model.modules()):
+            raise ValueError(
+                "This model is inside DistributedDataParallel already, which would stop averaging once its weights "
+                "are cast. Pass the model itself: Accelerate wraps it."
+            )
+        return inner
+
+    def prepare_model(
+        self, accelerator: Accelerator, prepare: Method, model: nn.Module, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.adopt(self.unwrapped(accelerator, model))
+        prepared = prepare(model, *args, **kwargs)
+        for module in prepared.modules():
+            if isinstance(module, DistributedDataParallel):
+                self.engine.add_ddp(module)
+        return prepared
+
+    def prepare_optimizer(self, accelerator: Accelerator, prepare: Method, *args: Any, **kwargs: Any) -> Any:
+        prepared = prepare(*args, **kwargs)
+        if accelerator.has_lomo_optimizer:
+            raise ValueError("LOMO runs its own backward, with its own loss scale. Choose another optimizer.")
+        prepared.__class__, prepared.link, prepared.scaler = _Optimizer, self, None
+        self.engine.add_optimizer(prepared.optimizer)
+        return prepared
+
+    def free_memory(self, _: Accelerator, free: Method, *objects: Any) -> Any:
+        """The run goes on, since loops call this between batches too."""
+        self.engine.unscale()  # gradients that are still scaled keep their parameters alive
+        return free(*objects)
+
+    def end_training(self, _: Accelerator, end: Method) -> None:
+        try:
+            self.close()
+        finally:
+            end()
+
+    # A batch.
+
+    @contextmanager
+    def autocast(self, accelerator: Accelerator, _: Method, autocast_handler: Any = None) -> Iterator[None]:
+        is_on = getattr(autocast_handler or accelerator.autocast_handler, "enabled", True)
+        with self.engine.autocast(self.device) if is_on else autocast_disabled():
+            yield
+
+    def backward(self, accelerator: Accelerator, _: Method, loss: Tensor, loss_id: LossId = 0, **kwargs: Any) -> None:
+        engine, loss = self.engine, loss / accelerator.gradient_accumulation_steps
+        stays_scaled = engine.one_step_takes_all()
+        with engine.backward(loss, loss_id, unscale=not stays_scaled, inputs=kwargs.get("inputs")) as scaled:
+            scaled.backward(**kwargs)
+        if stays_scaled:
+            engine.leave_gradients()
+
+    def clip_grad_norm_(self, _: Accelerator, clip: Method, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Any:
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if self.engine.policy.passthrough or float(norm_type) != 2 or not max_norm > 0:
+            return clip(params, max_norm, norm_type)
+        return self.engine.clip_by_norm(params, float(max_norm))
+
+    # Saving and loading.
+
+    def get_state_dict(self, _: Accelerator, collect: Method, *args: Any, **kwargs: Any) -> Any:
+        return self.engine.weights_to_save(functools.partial(collect, *args, **kwargs))
+
+    def save_state(self, _: Accelerator, save: Method, *args: Any, **kwargs: Any) -> Any:
+        with self.engine.saving():
+            return save(*args, **kwargs)
+
+    def load_state(self, accelerator: Accelerator, load: Method, *args: Any, **kwargs: Any) -> Any:
+        with self.engine.saving(), Undo() as undo:
+            undo.set(accelerator, "scaler", None)  # Accelerate would insist on a file, which only float16 runs have
+            return load(*args, **kwargs)
+
+    def _load_scaler(self, models: list[nn.Module], folder: str) -> None:
+        if (path := Path(folder, SCALER_NAME)).exists():
+            self.scaler.load_state_dict(torch.load(path, weights_only=True))
+
+
+def _inner(optimizer: Any) -> Any:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer

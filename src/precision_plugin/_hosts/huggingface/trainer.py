@@ -1,0 +1,65 @@
+"""What a transformers Trainer needs beyond its Accelerator. Each `train`, `evaluate` or `predict` is one run."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from precision_plugin._core.undo import Undo
+from precision_plugin._hosts.huggingface.accelerator import Link, Method
+from precision_plugin._shims import methods
+from precision_plugin._shims.accelerate import SAVE_SCALER, tell_of_plain_gradients
+
+
+def _save_no_scaler(*_: Any, **__: Any) -> None:
+    """A checkpoint with a scaler.pt would resume only under `fp16=True`. Our state is in the optimizer's file."""
+
+
+class Runs:
+    """Each wrapper gets the trainer, the method, and its arguments."""
+
+    def __init__(self, trainer: Any, link: Link) -> None:
+        self._link, self._is_running = link, False
+        trainer.accelerator.unwrap_model(
+            trainer.model, keep_fp32_wrapper=False
+        )  # the autocast of an earlier `evaluate`
+        tell_of_plain_gradients(trainer)
+        methods.wrap_for_good(trainer, SAVE_SCALER, _save_no_scaler)
+        for name in ("train", "evaluate", "predict"):
+            methods.wrap_for_good(trainer, name, functools.partial(self._run, name == "train"))
+        for name in ("call_model_init", "log", "save_model"):
+            methods.wrap_for_good(trainer, name, getattr(self, name))
+
+    def _run(self, trains: bool, trainer: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
+        """The model is fitted first: a Trainer loads a checkpoint before `prepare`, into whatever dtype it has."""
+        if self._is_running:
+            return method(*args, **kwargs)
+        with Undo() as undo:
+            undo.set(self, "_is_running", True)
+            undo.set(self._link, "trains", trains)
+            undo.set(trainer.accelerator, "scaler", self._link.scaler)
+            undo.callback(self._link.close)
+            undo.callback(lambda: setattr(trainer, "model_wrapped", trainer.model))  # a DDP would miss the new dtypes
+            if not (trains and trainer.model_init is not None):
+                self._link.adopt(self._link.unwrapped(trainer.accelerator, trainer.model))
+            return method(*args, **kwargs)
+
+    def call_model_init(self, trainer: Any, build: Method, *args: Any, **kwargs: Any) -> nn.Module:
+        model: nn.Module = build(*args, **kwargs)
+        if self._is_running:
+            self._link.adopt(self._link.unwrapped(trainer.accelerator, model))
+        return model
+
+    def log(self, _: Any, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and not (engine := self._link.engine).policy.passthrough:
+            logs["amp/loss_scale"], logs["amp/skipped_steps"] = engine.scales().get(0), engine.skipped_steps()
+        log(logs, *args, **kwargs)
+
+    def save_model(self, trainer: Any, save: Method, *args: Any, **kwargs: Any) -> None:
+        engine = self._link.engine
+
+        def state_dict(_: nn.Module, collect: Method, *args: Any, **kwargs: Any) -> Any:
+            return engine.weights_to_save(functools.partial(collect, *args, **kwargs))
+
+        with engine.saving(), methods.wrapped(trainer.model, "state_dict", state_dict):
+            save(*args, **kwargs)

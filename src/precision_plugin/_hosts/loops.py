@@ -1,0 +1,58 @@
+"""For front ends that leave the loop to the user: the model's own forward makes the engine's `model_forward` call."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from precision_plugin._autocast.models import add_hooks
+from precision_plugin._autocast.regions import device_type_of
+from precision_plugin._engine import Engine
+from precision_plugin._shims.modules import running_ddp
+
+
+class _Link:
+    """Hooks that neither keep the engine alive nor drag it into a copy of the model."""
+
+    def __init__(self, engine: Engine | None = None) -> None:
+        self._engine: Callable[[], Engine | None] = (lambda: None) if engine is None else weakref.ref(engine)
+        self._lock = threading.Lock()
+        self._open: dict[int, list[tuple[ExitStack, Callable[[Any], None]]]] = defaultdict(list)  # by thread
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Link, ()
+
+    @torch.compiler.disable
+    def before(self, module: nn.Module, args: Any) -> None:
+        if (engine := self._engine()) is None:
+            return
+        with self._lock, ExitStack() as stack:
+            if (ddp := running_ddp()) is not None:
+                engine.add_ddp(ddp)
+            show = stack.enter_context(engine.model_forward(module, args, device_type_of(module, args)))
+            self._open[threading.get_ident()].append((stack.pop_all(), show))
+
+    @torch.compiler.disable
+    def after(self, module: nn.Module, args: Any, output: Any) -> None:
+        if own := self._open.pop(threading.get_ident(), None):
+            stack, show = own.pop()
+            if own:
+                self._open[threading.get_ident()] = own
+            with stack:
+                show(output)
+
+
+def adopt(engine: Engine, model: nn.Module, training: bool = True) -> bool:
+    """Prepare the model, and say whether it is new to the engine."""
+    new = model not in engine.models
+    engine.add_model(model, training)
+    if new and not engine.policy.passthrough:  # plain float32 needs no hooks, which torch.compile would feel
+        link = _Link(engine)
+        before = model.register_forward_pre_hook(link.before, prepend=True)
+        add_hooks(model, [before, model.register_forward_hook(link.after, always_call=True)])
+    return new

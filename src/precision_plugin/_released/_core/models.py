@@ -1,0 +1,1 @@
+from precision_plugin._released._leftovers import *

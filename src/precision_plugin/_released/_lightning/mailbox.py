@@ -1,0 +1,1 @@
+from precision_plugin._hosts.lightning.mailbox import Mailbox

@@ -1,0 +1,1 @@
+from precision_plugin._hosts.loops import _Link

@@ -1,0 +1,1 @@
+from precision_plugin._extras.report_page import Layer, Point

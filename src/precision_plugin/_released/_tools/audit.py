@@ -1,0 +1,1 @@
+from precision_plugin._extras.audit import Audit

@@ -1,0 +1,156 @@
+"""Runs the backward of a user's autograd Function as it would run in a float32 program.
+
+Such a backward may clamp its gradient or add a term of its own, so it must get the gradient unscaled. Those values may
+be too small for float16. So each of its operations gets float32 in the place of the half tensors that it has saved.
+
+A kernel that is not torch's may need its tensors to be half. A backward that reaches one is ended here, and its caller
+runs it again with scaled gradients. That is right for any exact derivative, which is linear in its gradient.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from precision_plugin._core.autocast_state import autocast_disabled
+from precision_plugin._half_weights.roles import Role, name_of, role_of
+from precision_plugin._shims.autograd import is_foreign_operator, never_compile, never_compile_alone
+from precision_plugin._shims.tensors import base_of, version
+from precision_plugin._store import stored_dtype
+from precision_plugin._trees import HALF, leaves, mapped, tensors_in
+
+_HANDS_OUT_MEMORY = ("data_ptr", "__cuda_array_interface__", "__dlpack__")
+_READS_NO_VALUES = (Role.IDENTITY, Role.DTYPE, Role.MEMORY, Role.DIFFERENTIATE, Role.GRAD, Role.SET_GRAD)
+_PASSES_ON = (Role.DETACH, Role.CAST)
+_TRUSTED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "precision_plugin"}
+
+
+class NeedsHalf(Exception):
+    """The backward is about to do something that may depend on its tensors being half."""
+
+
+class Float32Backward(TorchFunctionMode):
+    def __init__(self, grads: list[Tensor], scale: Any, can_end: Callable[[], bool]) -> None:
+        """`grads` are the unscaled gradients. `can_end` says whether the backward may be run again with half ones."""
+        super().__init__()
+        self._scale, self._can_end, self._grad_mode = scale, can_end, torch.is_grad_enabled()
+        self._copies: dict[int, tuple[Tensor, Tensor, int]] = {}  # by id: a half tensor, its copy, and that's version
+        # The next three are by id too, and keep no tensor alive.
+        self._of_gradient = weakref.WeakValueDictionary({id(grad): grad for grad in grads})  # and all made from them
+        self._made = weakref.WeakValueDictionary(self._of_gradient)  # all that might have been half without us
+        self._exact = weakref.WeakValueDictionary[int, Tensor]()  # float32 tensors that hold float16 values
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        return self._run(function, args, kwargs or {})
+
+    def _repeats_a_forward(self) -> bool:
+        """Such a forward must come out as it did the first time, so it is left alone."""
+        return torch.is_grad_enabled() and not self._grad_mode
+
+    def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self._repeats_a_forward():
+            return function(*args, **kwargs)
+        role, name, tensors = role_of(function), name_of(function), tensors_in(args, kwargs)
+        is_foreign = name in _HANDS_OUT_MEMORY or is_foreign_operator(function)
+        is_changed = any([id(tensor) in self._made or id(tensor) in self._copies for tensor in tensors])
+        # On a GPU, dropout draws another mask for another dtype.
+        if ((is_foreign and is_changed) or "dropout" in name) and self._can_end():
+            raise NeedsHalf
+        reads_bits = name == "view" and any([isinstance(one, torch.dtype) for one in (*args, *kwargs.values())])
+        if role in _READS_NO_VALUES or reads_bits or (is_foreign and not is_changed):
+            return function(*args, **kwargs)
+        if (role in _PASSES_ON or name == "clone") and tensors[0].dtype in HALF and id(tensors[0]) not in self._copies:
+            result = function(*args, **kwargs)  # as the input of a forward that is to be repeated, perhaps
+            self._exact.update({id(one): one for one in tensors_in(result) if tensors[0].dtype is torch.float16})
+            return result
+
+        from_gradient = [tensor for tensor in tensors if id(tensor) in self._of_gradient]
+        others = [tensor for tensor in tensors if id(tensor) not in self._of_gradient]
+        is_bilinear = role is Role.PRODUCT and len(from_gradient) == len(others) == 1 and "out" not in kwargs
+        is_half_product = is_bilinear and from_gradient[0].dtype is torch.float32 and self._is_float16(others[0])
+        with autocast_disabled() if from_gradient else nullcontext():
+            if is_half_product:
+                result = self._half_product(function, from_gradient[0], args, kwargs)
+            else:
+                result = self._in_float32(function, name, args, kwargs)
+        made = {id(one): one for one in tensors_in(result, args[:1] if role is Role.WRITE else ())}
+        dtypes = [one.dtype if isinstance(one, Tensor) else one for one in leaves(args, kwargs)]
+        self._made.update(made if is_changed or any([one is half for one in dtypes for half in HALF]) else {})
+        self._of_gradient.update(made if from_gradient and role is not Role.TEMPLATE else {})
+        return result
+
+    def _in_float32(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        def wide(value: Any) -> Any:
+            return torch.float32 if isinstance(value, torch.dtype) and value in HALF else self._widened(value)
+
+        function = Tensor.float if name in ("half", "bfloat16") else function
+        return function(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()})
+
+    def _widened(self, value: Any) -> Any:
+        """Each half tensor has one copy, so that what is written into it is read from it."""
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            if tensor.dtype in HALF and id(tensor) not in self._copies:
+                self._copies[id(tensor)] = tensor, (copy := tensor.float()), version(copy)
+                self._exact.update({id(copy): copy} if tensor.dtype is torch.float16 else {})
+            return self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor
+
+        return mapped(value, copy_of)
+
+    def _is_float16(self, operand: Tensor) -> bool:
+        """Whether this operand of a product would have been float16 without us."""
+        device = operand.device.type
+        if torch.is_autocast_enabled(device) and operand.dtype is torch.float32:
+            return torch.get_autocast_dtype(device) is torch.float16
+        return stored_dtype(operand) is torch.float16 or id(base_of(operand)) in self._exact
+
+    def _half_product(self, function: Any, gradient: Tensor, args: Any, kwargs: Any) -> Any:
+        """A product is linear in the gradient, so it can run under the scale, at the speed of 16 bits."""
+
+        def narrow(tensor: Tensor) -> Tensor:
+            current = self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor
+            return (current * self._scale if tensor is gradient else current).half()
+
+        args, kwargs = mapped((args, kwargs), narrow)
+        return function(*args, **kwargs).float() / self._scale
+
+    def results(self, returned: Any) -> Any:
+        """After the backward: write back what it has changed, and give the float32 copies of what it has returned."""
+        with torch.no_grad():
+            for half, copy, before in self._copies.values():
+                if version(copy) != before:
+                    half.copy_(copy)
+        return mapped(returned, lambda tensor: self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor)
+
+    @contextmanager
+    def watching_extensions(self) -> Iterator[None]:
+        """torch is not told when a C++ extension gets a tensor, but Python tells a profiler of that call."""
+
+        def on_event(frame: Any, event: str, function: Any) -> None:
+            if event == "c_call" and not self._repeats_a_forward():
+                homes = getattr(function, "__module__", None), frame.f_globals.get("__name__")
+                if (
+                    all([home and home.partition(".")[0] not in _TRUSTED_PACKAGES for home in homes])
+                    and self._can_end()
+                ):
+                    raise NeedsHalf
+
+        if sys.getprofile() is not None:
+            yield
+            return
+        sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+
+never_compile_alone(Float32Backward.__torch_function__)
+never_compile(Float32Backward._run)

@@ -1,0 +1,76 @@
+"""Wraps the user's hooks, so that a backward under a scale can hand them unscaled gradients."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._compat import hook_registration, scope
+from precision_plugin._compat.hook_registration import Table
+from precision_plugin._compat.patching import Patch
+from precision_plugin._scaling.retained import Retained
+
+# The hooks of these modules belong to the backward itself, and want its gradients as they are.
+_HOSTS = (
+    *("precision_plugin.", "lightning_fabric.", "lightning.fabric.", "torch.nn.parallel.", "torch._"),
+    *("torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.algorithms."),
+)
+_COMPILED = "torch._higher_order_ops.register_hook"  # a hook of the user's that torch.compile has traced
+_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # those wrapped for good
+
+
+class _Hook:
+    """Outside a backward of ours, it only calls the user's hook."""
+
+    def __init__(self, hook: Callable[..., Any], after_accumulation: bool) -> None:
+        self.hook, self._after_accumulation = hook, after_accumulation
+        self.__name__ = getattr(hook, "__name__", "hook")
+        if hasattr(hook, "__torch_unserializable__"):
+            self.__torch_unserializable__ = True
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any) -> Any:
+        run_hook = getattr(scope.carried(), "run_hook", None)
+        return self.hook(*args) if run_hook is None else run_hook(self.hook, args, self._after_accumulation)
+
+
+def _wrap(table: Table, key: int, after_accumulation: bool) -> bool:
+    """Say whether it was a hook of the user's that had no wrapper yet."""
+    hook = table[key]
+    home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    if is_new := not home.startswith(_HOSTS) or home == _COMPILED:
+        table[key] = _Hook(hook, after_accumulation)
+    return is_new
+
+
+def _unwrap(table: Table) -> None:
+    table.update({key: one.hook for key, one in table.items() if isinstance(one, _Hook)})
+
+
+def wrap_for_one_backward(leaf: Tensor, undo: ExitStack) -> None:
+    """A leaf shows its hooks, whenever they were registered."""
+    for after_accumulation, table in enumerate(hook_registration.tables_of_leaf(leaf)):
+        if table and any([_wrap(table, key, bool(after_accumulation)) for key in list(table)]):
+            undo.callback(_unwrap, table)
+
+
+def wrap_for_good(table: Table, key: int) -> None:
+    """For the hooks of other tensors and of nodes, which cannot be found later. It lasts as long as the patch."""
+    if _wrap(table, key, after_accumulation=False):
+        _tables[id(table)] = table
+
+
+def _unwrap_all() -> None:
+    while _tables:
+        _unwrap(_tables.popitem()[1])
+
+
+def _note_retained(tensor: Tensor) -> None:
+    state = scope.carried()
+    Retained.note(tensor, getattr(getattr(state, "backward", state), "retained", None))
+
+
+REGISTRATION = Patch(hook_registration, wrap_for_good, _note_retained, _unwrap_all)

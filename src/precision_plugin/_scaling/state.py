@@ -1,0 +1,157 @@
+"""A backward that runs under a loss scale. User code gets unscaled gradients, and its results are scaled again."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin._compat import function_nodes, scope
+from precision_plugin._core.backward_state import Backward, BackwardState, Way
+from precision_plugin._core.function_context import Attempts
+from precision_plugin._core.grads import scaled_again, unscaled
+from precision_plugin._core.graph import Graph
+from precision_plugin._core.undo import Undo
+from precision_plugin._scaling import hooks
+from precision_plugin._scaling.float32_backward import Float32Backward, NeedsHalf
+from precision_plugin._scaling.hook_scope import HookScope
+from precision_plugin._scaling.retained import Retained
+from precision_plugin._shims.autograd import gradient_dtypes
+from precision_plugin._shims.tensors import as_stored, is_view_of, without_torch_function
+from precision_plugin._trees import HALF, mapped, tensors_in
+
+
+@dataclass(eq=False)
+class ScaledBackward(BackwardState):
+    """Its scale is None in a run that has none, where hooks need only be shown the sums that are set aside."""
+
+    is_trial: bool = False  # of a search, in which hooks do not run
+    has_called_user_code: bool = False
+
+    def __post_init__(self) -> None:
+        self.scale = self.scale if self.shared.policy.is_scaled else None
+        outer = getattr(state := scope.carried(), "backward", state)
+        self.retained = Retained(self.scale, self.is_trial, getattr(outer, "retained", None))
+
+    @functools.cached_property
+    def owners(self) -> dict[int, Tensor]:
+        """Each leaf, by its own id and by that of the gradient which it had when user code first ran."""
+        with without_torch_function():
+            return {id(one): p for p in self.leaves for one in (p.grad, p) if one is not None}
+
+    @contextmanager
+    def running(self, graph: Graph) -> Iterator[None]:
+        with ExitStack() as undo:
+            if not self.nested:
+                undo.enter_context(self.retained.scaled())
+            with as_stored():
+                for leaf in graph.leaves:
+                    hooks.wrap_for_one_backward(leaf, undo)
+            with super().running(graph):
+                yield
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        with Undo() as undo:
+            undo.set(self, "retained", Retained(self.scale or 1.0, True, self.retained))
+            with self.retained.scaled():
+                yield
+
+    def _scale_for(self, grads: list[Tensor]) -> Any:
+        return self.scale
+
+    def _hook_scope(self) -> AbstractContextManager[Any]:
+        self.has_called_user_code = True
+        return HookScope(self).entered()
+
+    # Hooks.
+
+    def run_hook(self, hook: Callable[..., Any], args: tuple[Any, ...], after_accumulation: bool) -> Any:
+        """The first argument is the parameter, or else the gradient or tuple of gradients that the hook may replace."""
+        if self.is_trial:
+            return None
+        if self.scale is None and not (after_accumulation and self.set_aside):
+            return hook(*args)
+        if after_accumulation:
+            with self._hook_scope():
+                scope.carried().show(args[0])  # compiled code, such as a step, reads it out of the scope's sight
+                return hook(*args)
+        scale = self._scale_for(tensors_in(args))
+        given = mapped(args, lambda grad: unscaled(grad, scale))
+        with self._hook_scope():
+            result = hook(*given)
+        result = given[0] if result is None else result  # it may have written into them
+        if isinstance(args[0], tuple) and isinstance(result, tuple) and len(result) == len(args[0]):
+            return tuple(_in_place_of(old, new, scale) for old, new in zip(args[0], result, strict=True))
+        return _in_place_of(args[0], result, scale)
+
+    # Functions.
+
+    def ways(self) -> list[Way]:
+        if self.scale is None:
+            return super().ways()
+        if self.shared.policy.compute_dtype not in HALF:
+            return [self._in_float32, *super().ways()]
+        return [self._in_float32, self._in_float32_under_autocast, *super().ways()]
+
+    def _in_float32_under_autocast(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
+        """For a backward that repeats a forward, which needs the autocast that it had the first time."""
+        if any([isinstance(error, NeedsHalf) for error in attempts.errors.values()]):
+            raise NeedsHalf
+        return self._under_autocast(attempts, backward, grads, self._in_float32)
+
+    def _in_float32(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
+        given, nested = tensors_in(grads), self.nested
+        scale = self._scale_for(given)
+
+        def can_end() -> bool:
+            """Whether the Function has anything half about it, and has changed nothing so far."""
+            with without_torch_function():
+                return _has_half(attempts, given) and not attempts.have_written() and self.nested == nested
+
+        grads = mapped(grads, lambda grad: unscaled(grad, scale))
+        mode = Float32Backward(tensors_in(grads), scale, can_end)
+        is_new = not self.shared.known_ways.get(function_nodes.function_of(attempts.node))
+        with self._hook_scope(), mode, mode.watching_extensions() if is_new else nullcontext():
+            results = backward(attempts.new_context(), *grads)
+        results = mode.results(results)
+        half = [result for result in tensors_in(results) if result.dtype is torch.float16]
+        if any([not any([is_view_of(result, kept) for kept in attempts.kept]) for result in half]) and can_end():
+            raise NeedsHalf  # something out of our sight has rounded the unscaled values
+        return mapped(results, lambda result: scaled_again(result, scale, given))
+
+
+def _has_half(attempts: Attempts, grads: list[Tensor]) -> bool:
+    inputs = [gradient_dtypes(node)[place] for node, place in attempts.node.next_functions if node is not None]
+    return any([dtype in HALF for dtype in (*inputs, *(tensor.dtype for tensor in (*grads, *attempts.kept)))])
+
+
+def _in_place_of(old: Any, new: Any, scale: Any) -> Any:
+    if not isinstance(new, Tensor):
+        return new
+    return scaled_again(new, scale, [old]).to(old.dtype) if isinstance(old, Tensor) else new * scale
+
+
+class TracedBackward(ScaledBackward):
+    """One that torch.compile is tracing. Its graph asks for the scale each time that it runs."""
+
+    def _scale_for(self, grads: list[Tensor]) -> Any:
+        return _running_scale(grads[0].detach()) if grads else 1.0
+
+    def _hook_scope(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def running(self, graph: Graph) -> Any:
+        return BackwardState.running(self, graph)  # the hooks of leaves run outside the graph
+
+
+@torch.library.custom_op("precision_plugin::running_scale", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _running_scale(grad: Tensor) -> Tensor:
+    """It takes a gradient, so that the compiler cannot move it into the forward."""
+    return grad.new_full((), getattr(scope.carried(), "scale", None) or 1.0, dtype=torch.float32)
+
+
+_running_scale.register_fake(lambda grad: grad.new_empty((), dtype=torch.float32))

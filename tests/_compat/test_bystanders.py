@@ -1,0 +1,122 @@
+"""Code that is no part of a run does not notice it, and a run does not notice the runs before it."""
+
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+
+from support import TESTS, loops
+from support.devices import DEVICE
+from support.harness import HALF_PRECISIONS, assert_identical, assert_same_update, mlp, mse, sgd, weights
+from support.hooked import Clamp
+from support.launching import launch
+
+import pytest
+import torch
+from lightning_fabric import Fabric
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+from precision_plugin.fabric import AmpPrecision as FabricPlugin
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_plain_programs_and_runs_have_the_bits_of_a_fresh_process(tmp_path):
+    code, log = launch("bystanders.py", tmp_path)
+    assert code == 0, log
+
+
+def normed():
+    return nn.Sequential(*mlp()[:3], nn.RMSNorm(16), nn.Linear(16, 16), nn.Linear(16, 4))
+
+
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+@pytest.mark.parametrize("front_end", ["trainer", "fabric"])
+def test_runs_with_equal_settings_share_their_compiled_graphs(host, front_end, precision):
+    """The model has thin layers, a layer that casts its input, and one that is kept in float32."""
+    torch.compiler.reset()
+    counter, counts = CompileCounter(), []
+    for _ in range(3):
+        model = nn.Sequential(torch.compile(loops.made(normed), backend=counter, fullgraph=True))
+        if front_end == "trainer":
+            host.fit(dict(precision=precision, keep_float32=["*.4"]), host.module(lambda own=model: own), 2)
+        else:
+            launcher = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin(precision, keep_float32=["*.4"]))
+            launcher.backward(launcher.setup(model)(loops.data(1)[0][1]).sum())
+        counts.append(counter.frame_count)
+    assert counts == [counts[0]] * 3 and counts[0] > 0
+
+
+def test_a_graph_is_not_reused_for_other_settings(host):
+    def fit(kept):
+        def net():
+            return nn.Sequential(torch.compile(mlp(), backend="aot_eager"))
+
+        return host.fit(dict(precision="bf16-mixed", keep_float32=kept), host.module(net), 2).weights
+
+    torch.compiler.reset()
+    alone = fit(["*.2"])
+    torch.compiler.reset()
+    assert not torch.equal(fit([])["net.0._orig_mod.2.weight"], alone["net.0._orig_mod.2.weight"])
+    assert_identical(fit(["*.2"]), alone)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # which Dynamo itself asks for
+@pytest.mark.parametrize("front_end", ["O1", "fabric"])
+def test_a_compiled_loss_in_a_plain_loop_is_part_of_the_run(front_end):
+    """It runs outside the model's forward, and its graph has been compiled before, with no run."""
+    torch.compiler.reset()
+    loss = torch.compile(lambda output, y: mse(Clamp.apply(output), y), backend="aot_eager", fullgraph=True)
+
+    def train(front_end):
+        optimizer = sgd((model := loops.made()).parameters())
+        if front_end == "fabric":
+            model, optimizer = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin()).setup(model, optimizer)
+        else:
+            loops.initialize(front_end, model, optimizer)
+        for _, x, y in loops.data(3):
+            optimizer.zero_grad()
+            loss(model(x), y).backward()
+            optimizer.step()
+        return weights(model)
+
+    expected = train(None)
+    assert_same_update(train(front_end), expected, weights(loops.made()), 0.02)
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore")
+def test_trainers_in_several_threads(host):
+    precisions, start, found = ["16-mixed", "bf16-mixed", "16-true"], host.module(), []
+    expected = {precision: host.fit(precision, copy.deepcopy(start), 2).weights for precision in precisions}
+
+    def train(precision):
+        found.extend((host.fit(precision, copy.deepcopy(start), 2).weights, expected[precision]) for _ in range(10))
+
+    threads = [threading.Thread(target=train, args=[precision]) for precision in precisions]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert len(found) == 30
+    assert_identical(*zip(*found, strict=True))
+
+
+@pytest.mark.simulated
+def test_a_run_on_a_gpu_leaves_the_cpus_kernels_alone():
+    program = """
+        from support.harness import Host
+        import torch
+
+        def tables():
+            lines = "".join(map(torch._C._dispatch_dump, ["aten::mm", "aten::sigmoid"])).splitlines()
+            devices = ("CPU", "AutocastCPU"), "AutocastCUDA"
+            return [[line for line in lines if line.startswith(keys)] for keys in devices]
+
+        before = tables()
+        Host().fit("16-mixed")
+        assert tables()[0] == before[0] and tables()[1] != before[1]
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])}
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, env=environment)
