@@ -1,6 +1,8 @@
 """No autograd Function meets the loss scale. The oracle is the same module in float32."""
 
 import ctypes
+import gc
+import weakref
 
 from support.devices import DEVICE
 from support.harness import Wide, mse
@@ -229,3 +231,29 @@ def test_an_error_of_the_backward_itself_is_raised_as_it_is(host, precision):
 
     with pytest.raises(KeyError, match="a mistake"):
         host.fit(precision, host.module(forward=through(function(saves, backward).apply)))
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("around", ["plain", "checkpoint"])
+def test_the_backward_gets_the_context_of_its_forward_and_frees_what_it_has_saved(host, precision, around):
+    def backward(ctx, grad):
+        assert id(ctx) in contexts and vars(ctx)["factor"] == 2
+        saved.append(weakref.ref(ctx.saved_tensors[0]))
+        return grad
+
+    def forward(ctx, x):
+        contexts.add(id(ctx))
+        ctx.factor = 2
+        ctx.save_for_backward(x + 1)
+        return x.clone()
+
+    def on_after_backward(self):
+        self.seen.append(saved.pop()())
+
+    contexts, saved, own = set(), [], function(forward, backward)
+    gc.disable()
+    try:
+        methods = dict(forward=through(own.apply, SURROUNDINGS[around]), on_after_backward=on_after_backward)
+        assert host.compare(precision, 2, **methods)[0].module.seen == [None, None]
+    finally:
+        gc.enable()

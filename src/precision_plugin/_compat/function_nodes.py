@@ -26,11 +26,34 @@ def runs_user_code(node: Any) -> bool:
 
 
 def wrap(undo: ExitStack, node: Any, around: Callable[..., Any]) -> None:
-    """`around` gets the node, a function that runs its backward for a given context, and the gradients."""
+    """`around` gets the node, a function that runs the node's backward, and the gradients."""
     name = "apply_boxed" if getattr(function_of(node), "boxed_grads_call", False) else "apply"
     if name not in vars(node):  # an outer backward may have wrapped it already
-        vars(node)[name] = functools.partial(around, node, getattr(type(node), name))
+        vars(node)[name] = functools.partial(around, node, getattr(node, name))
         undo.callback(vars(node).pop, name)
+
+
+def watch_saved_tensors(undo: ExitStack, node: Any, on_seen: Callable[[list[Any]], None]) -> None:
+    """Show `on_seen` the node's saved tensors, and let them be read more than once.
+
+    An activation checkpoint refuses to unpack a tensor twice. So a node with packed tensors gets a subclass for a
+    while, which remembers them.
+    """
+    raw = node._raw_saved_tensors
+    if all([one is None or one.unpack_hook is None for one in raw]):
+        on_seen([one.data for one in raw if one is not None and one.data is not None])
+        return
+    kind, unpacked = type(node), list[Any]()
+
+    def saved_tensors(self: Any) -> Any:
+        if not unpacked:
+            unpacked.append(kind.saved_tensors.__get__(self))
+            on_seen([tensor for tensor in unpacked[0] if tensor is not None])
+        return unpacked[0]
+
+    node.__class__ = type(kind.__name__, (kind,), {"saved_tensors": property(saved_tensors), "__slots__": ()})
+    undo.callback(setattr, node, "__class__", kind)
+    undo.callback(unpacked.clear)  # a class is freed only by the garbage collector, and the tensors must not wait
 
 
 class _Double(torch.autograd.Function):
@@ -47,6 +70,6 @@ def check() -> bool:
     """Autograd calls the wrapper, and takes its result."""
     result = _Double.apply(number := one_number())
     with ExitStack() as undo:
-        wrap(undo, result.grad_fn, lambda node, backward, grad: backward(node, 3 * grad))
+        wrap(undo, result.grad_fn, lambda node, backward, grad: backward(3 * grad))
         result.backward()
     return bool(number.grad == 6)

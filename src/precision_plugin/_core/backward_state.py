@@ -15,10 +15,11 @@ from precision_plugin._core.add_ons import Models
 from precision_plugin._core.autocast_state import autocast_disabled, drop_casts
 from precision_plugin._core.function_context import Attempts
 from precision_plugin._core.graph import Graph
+from precision_plugin._core.undo import Undo
 from precision_plugin._policy import Policy
 from precision_plugin._trees import HALF, tensors_in
 
-Backward = Callable[..., Any]  # a Function's, which takes a context and the gradients
+Backward = Callable[..., Any]  # a Function's, which takes the gradients
 Way = Callable[[Attempts, Backward, tuple[Any, ...]], Any]
 
 
@@ -84,30 +85,28 @@ class BackwardState:
         """If one way fails before it has changed anything, the next is tried. If all fail, torch's error is raised."""
         given, ways, nested = tensors_in(grads), self.ways(), self.nested
         known = self.shared.known_ways.setdefault(function_nodes.function_of(node), {})
-        key, attempts = tuple([grad.dtype for grad in given]), Attempts(node, given)
-        try:
+        key = tuple([grad.dtype for grad in given])
+        with Undo() as undo:
+            attempts = Attempts(node, given, undo)
             for place in range(known.get(key, 0), len(ways)):
                 try:
                     results = ways[place](attempts, backward, grads)
                 except Exception as error:
                     if isinstance(error, torch.OutOfMemoryError) or attempts.have_written() or self.nested != nested:
                         raise
-                    attempts.errors[ways[place]] = error
+                    attempts.note_failure(ways[place], error)
                 else:
                     known[key] = place
-                    attempts.commit()
                     return results
             raise attempts.errors.get(_as_it_is) or attempts.errors[ways[-1]]
-        finally:
-            attempts.errors.clear()  # their tracebacks would keep the tensors of this frame alive
 
 
 def _as_it_is(attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
-    return backward(attempts.new_context(), *grads)
+    return backward(*grads)
 
 
 def _run_function(node: Any, backward: Backward, *grads: Any) -> Any:
     state = scope.carried()
     if not isinstance(state, BackwardState) or not tensors_in(grads):
-        return backward(node, *grads)
+        return backward(*grads)
     return state.run_function(node, backward, grads)

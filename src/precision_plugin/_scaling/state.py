@@ -116,7 +116,7 @@ class ScaledBackward(BackwardState):
         mode = Float32Backward(tensors_in(grads), scale, can_end)
         is_new = not self.shared.known_ways.get(function_nodes.function_of(attempts.node))
         with self._hook_scope(), mode, mode.watching_extensions() if is_new else nullcontext():
-            results = backward(attempts.new_context(), *grads)
+            results = backward(*grads)
         results = mode.results(results)
         half = [result for result in tensors_in(results) if result.dtype is torch.float16]
         if any([not any([is_view_of(result, kept) for kept in attempts.kept]) for result in half]) and can_end():
