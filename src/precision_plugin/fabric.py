@@ -36,8 +36,9 @@ class _CheckpointIO(DirectSaving, TorchCheckpointIO):
 class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     """`Fabric(precision=16, plugins=[AmpPrecision()])`.
 
-    Gradients are true as soon as `fabric.backward(loss, loss_id=...)` returns. Fabric knows no
-    batches, so scales move at each optimizer step. To save them, put the plugin into the state.
+    Gradients are unscaled as soon as `fabric.backward(loss, loss_id=...)` returns. Fabric has no notion of a batch, so
+    the loss scales are updated at each optimizer step. To save the scales, put the plugin into the state that you pass
+    to `fabric.save`.
     """
 
     _steps_end_batches = True
@@ -81,7 +82,11 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         return module
 
     def _checked_first(self, strategy: Any, set_up: Any, module: nn.Module, optimizers: list[Any], *more: Any) -> Any:
-        """Fabric shows us the optimizers only after the module. If one is refused, the module is given back."""
+        """Check the set-up before Fabric goes on with it.
+
+        Fabric shows the plugin the optimizers only after the module has been prepared. So if an optimizer is refused,
+        the preparation of the module is undone.
+        """
         try:
             check_set_up(self._engine.policy, [module], optimizers)
         except ValueError:
@@ -90,12 +95,13 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         return set_up(module, optimizers, *more)
 
     def _with_optimizer(self, _: Any, set_up: Callable[[Any], Optimizer], optimizer: Optimizer) -> Optimizer:
-        self._engine.add_optimizer(optimizer := self._meet(set_up(optimizer)))  # also in plain float32
+        # `_manage` does not add the optimizer in plain float32, but the engine must know it there too.
+        self._engine.add_optimizer(optimizer := self._manage(set_up(optimizer)))
         return optimizer
 
     def _unless_overflowed(self, _: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Fabric's clip would raise at an overflow, which only calls for a skip."""
-        if self._engine.found_inf(self._meet(optimizer)):
+        """Clip only finite gradients. Fabric's clip would raise after an overflow, where the step should be skipped."""
+        if self._engine.found_inf(self._manage(optimizer)):
             return torch.zeros((), device=self._device)
         return clip(module, optimizer, *args, **kwargs)
 
@@ -105,7 +111,8 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
 
     def forward_context(self) -> AbstractContextManager[Any]:
         self._find_device()
-        if self._connector is not None and not is_distributed():  # `autocast` before any set-up
+        # The user may enter `fabric.autocast()` before any module has been set up.
+        if self._connector is not None and not is_distributed():
             self._choose_precision(self._connector.strategy)
         return self._engine.autocast(self._device)
 
@@ -120,16 +127,16 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
             scaled.backward(*args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        return self._engine.step(self._meet(optimizer), closure, StepOptions(kwargs))
+        return self._engine.step(self._manage(optimizer), closure, StepOptions(kwargs))
 
     def step_together(self, *optimizers: Any) -> bool:
-        """Step all of the optimizers or none, and say whether they stepped."""
+        """Step all of the optimizers or none, and return whether they stepped."""
         for optimizer in optimizers:
-            self._meet(unwrap(optimizer))
+            self._manage(unwrap(optimizer))
         return super().step_together(*optimizers)
 
-    def _meet(self, optimizer: Optimizer) -> Optimizer:
-        """At its set-up, or else when it first steps."""
+    def _manage(self, optimizer: Optimizer) -> Optimizer:
+        """Add the optimizer to the engine if it is new: at its set-up, or else at its first clip or step."""
         if not self._engine.policy.passthrough and optimizer not in self._engine.optimizers:
             if any(is_sharded(p) for p in parameters(optimizer)):
                 self._engine.join_ranks(self._device, sharded=True)

@@ -46,7 +46,8 @@ class FP16_Optimizer(OptimizerWrapper):
     Args:
         init_optimizer: The optimizer, whose groups and state this one shares.
         static_loss_scale: The scale, unless `dynamic_loss_scale` is set.
-        dynamic_loss_args: A dict with `init_scale`, and `scale_window` for the clean steps before the scale doubles.
+        dynamic_loss_args: A dict with `init_scale` and `scale_window`. The latter is the number of steps without an
+            overflow after which the scale doubles.
         verbose: Accepted, and without effect.
     """
 
@@ -86,11 +87,11 @@ class FP16_Optimizer(OptimizerWrapper):
 
     @property
     def overflow(self) -> bool:
-        """Whether the coming step will be skipped or, once it is taken, whether it was."""
+        """Whether the next step will be skipped or, from a step until the next backward, whether that step was."""
         return self._engine.found_inf(self.optimizer) or self._engine.was_skipped(self.optimizer, since_backward=True)
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
-        """The gradients are true, and summed in float32, when this returns."""
+        """Run a scaled backward. When this returns, the gradients are unscaled, and accumulated in float32."""
         with self._engine.backward(loss) as scaled:
             scaled.backward(retain_graph=retain_graph)
 
@@ -98,7 +99,7 @@ class FP16_Optimizer(OptimizerWrapper):
         """Kept for apex programs. `backward` leaves nothing to be done here."""
 
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
-        """Clip, and return the norm from before, or -1 after an overflow."""
+        """Clip the gradients, and return their norm from before the clip. Return -1 after an overflow."""
         if self._engine.found_inf(self.optimizer):
             return -1
         return float(nn.utils.clip_grad_norm_(parameters(self.optimizer), max_norm, norm_type))

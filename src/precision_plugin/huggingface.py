@@ -44,14 +44,14 @@ _attached: weakref.WeakSet[Accelerator] = weakref.WeakSet()
 
 
 class Attachment:
-    """What `attach` returns. The target keeps working if you drop it."""
+    """The object that `attach` returns. The Trainer or Accelerator keeps working if you drop this object."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
 
     @property
     def precision(self) -> str:
-        """Also what "auto" has come to."""
+        """The precision in use. If "auto" was given, this is the precision that was chosen."""
         return self._link.engine.policy.precision
 
     @property
@@ -77,7 +77,7 @@ def attach(target: Any, precision: str | int | None = None, **plugin_arguments: 
 
     Args:
         target: A Trainer before its `train`, or an Accelerator before its `prepare`. Subclasses will do.
-        precision: As for AmpPrecision. None takes the target's `bf16` or `fp16`, else "16-mixed".
+        precision: As for AmpPrecision. None takes the target's `bf16` or `fp16` setting, or else "16-mixed".
         plugin_arguments: Further keywords of AmpPrecision, except `step_in_backward` and `skip_together`.
     """
     refuse_unknown("attach", list(plugin_arguments), make_policy)

@@ -25,7 +25,7 @@ class AmpPrecision(TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[mi
 
     _lightning = pl
     _default_io = _CheckpointIO
-    # MixedPrecision's own versions of these two are for its GradScaler.
+    # MixedPrecision overrides these two methods for its GradScaler, so the base class's versions are restored.
     pre_backward, clip_gradients = pl.plugins.Precision.pre_backward, pl.plugins.Precision.clip_gradients
 
 

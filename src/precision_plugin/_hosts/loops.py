@@ -1,4 +1,4 @@
-"""For front ends that leave the loop to the user: the model's own forward makes the engine's `model_forward` call."""
+"""Support for hosts where the user writes the loop. Hooks on the model's forward enter the engine's `model_forward`."""
 
 import threading
 import weakref
@@ -17,12 +17,13 @@ from precision_plugin._shims.modules import running_ddp
 
 
 class _Link:
-    """Hooks that neither keep the engine alive nor drag it into a copy of the model."""
+    """A model's forward hooks. They do not keep the engine alive, and a copy of the model does not copy the engine."""
 
     def __init__(self, engine: Engine | None = None) -> None:
         self._engine: Callable[[], Engine | None] = (lambda: None) if engine is None else weakref.ref(engine)
         self._lock = threading.Lock()
-        self._open: dict[int, list[tuple[ExitStack, Callable[[Any], None]]]] = defaultdict(list)  # by thread
+        # For each thread, the forwards that are under way: their contexts, and the functions to call on their outputs.
+        self._running: dict[int, list[tuple[ExitStack, Callable[[Any], None]]]] = defaultdict(list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Link, ()
@@ -35,23 +36,24 @@ class _Link:
             if (ddp := running_ddp()) is not None:
                 engine.add_ddp(ddp)
             show = stack.enter_context(engine.model_forward(module, args, device_type_of(module, args)))
-            self._open[threading.get_ident()].append((stack.pop_all(), show))
+            self._running[threading.get_ident()].append((stack.pop_all(), show))
 
     @torch.compiler.disable
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if own := self._open.pop(threading.get_ident(), None):
+        if own := self._running.pop(threading.get_ident(), None):
             stack, show = own.pop()
             if own:
-                self._open[threading.get_ident()] = own
+                self._running[threading.get_ident()] = own
             with stack:
                 show(output)
 
 
 def adopt(engine: Engine, model: nn.Module, training: bool = True) -> bool:
-    """Prepare the model, and say whether it is new to the engine."""
+    """Prepare the model, and return whether it is new to the engine."""
     new = model not in engine.models
     engine.add_model(model, training)
-    if new and not engine.policy.passthrough:  # plain float32 needs no hooks, which torch.compile would feel
+    # Plain float32 needs no hooks, and hooks would cause graph breaks under torch.compile.
+    if new and not engine.policy.passthrough:
         link = _Link(engine)
         before = model.register_forward_pre_hook(link.before, prepend=True)
         add_hooks(model, [before, model.register_forward_hook(link.after, always_call=True)])

@@ -1,4 +1,4 @@
-"""The part of `torch.amp.GradScaler` that code written for it reads."""
+"""The part of the interface of `torch.amp.GradScaler` that code written for a GradScaler uses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ def _refuse_backward(*_: object, **__: object) -> None:
 
 
 class Scaler:
-    """`trainer.scaler`, and `accelerator.scaler`."""
+    """The object that users find as `trainer.scaler` and `accelerator.scaler`."""
 
     def __init__(self, engine: Callable[[], Engine]) -> None:
         self._engine = engine
@@ -28,7 +28,10 @@ class Scaler:
         return self._engine().scales().get(0)
 
     def scale(self, outputs: Any) -> Any:
-        """A loss, or each of several, times the scale, in float32: for `torch.autograd.grad`, as torch's recipes do."""
+        """Return the loss, or each of several losses, in float32 and multiplied by the scale.
+
+        This is for `torch.autograd.grad`, as in torch's recipes. Calling `backward` on the result raises an error.
+        """
         if not isinstance(outputs, Tensor):
             scaled = [self.scale(output) for output in outputs]
             return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
@@ -42,7 +45,7 @@ class Scaler:
         return self._engine().policy.loss_scale is not None
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Gradients that user code can see are true already; this makes sure of it anywhere."""
+        """Unscale the gradients. Wherever user code normally runs they are unscaled already, and this does nothing."""
         self._engine().unscale()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""The two passes for any tensors: each goes to its device's back end if it fits, and else to plain torch."""
+"""Runs the two passes of a step on any tensors.
+
+Pass one measures the gradients, and pass two updates the weights. Each tensor goes to the back end of its device.
+Tensors that the back end rejects are handled with plain torch operations.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,11 +19,11 @@ from precision_plugin._shims.tensors import local
 
 
 def measure(
-    grads: Grads, factor: Tensor | float = 1.0, mend: Callable[[int], Tensor] | None = None, peaks: bool = False
+    grads: Grads, factor: Tensor | float = 1.0, values_of: Callable[[int], Tensor] | None = None, peaks: bool = False
 ) -> Tensor:
-    """Pass one, as `Backend.measure` describes it, on the first gradient's device.
+    """Run pass one, as `Backend.measure` describes it. The result is on the first gradient's device.
 
-    For a gradient that does not fit, `mend(index)` supplies the dense tensor that holds its values.
+    If the back end rejects a gradient, `values_of(index)` supplies the dense tensor that holds that gradient's values.
     """
     first = next((grad for grad in grads if grad is not None), None)
     if first is None:
@@ -31,7 +35,7 @@ def measure(
         return sums
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index in rejected:
-        values = local(grads[index]) if mend is None else mend(index)
+        values = local(grads[index]) if values_of is None else values_of(index)
         by_device[values.device][index] = values
     rows = sums[1:]
     for device, own in by_device.items():
@@ -45,17 +49,17 @@ def measure(
 
 
 def on_device(indices: list[int], device: torch.device) -> Tensor:
-    """Indexing by a list would make the host wait for the copy."""
+    """Return the indices as a tensor on the device. Indexing with a list would make the host wait for the copy."""
     return torch.tensor(indices, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 
 class Step:
-    """One optimizer's step. It notes where the tensors are, so none may be replaced before `update`."""
+    """One optimizer's step. It records the tensors' addresses, so replace no tensor before `update`."""
 
     def __init__(self, rule: Rule, groups: list[Group], state: State, differentiable: bool = False) -> None:
         self._rule, self._state = rule, state
         self._plans: dict[torch.device, Plan] = {}
-        self.rest = groups  # what no back end takes
+        self.rest = groups  # the parameters that no back end accepts
         while not differentiable:
             devices = (p.device for group in self.rest for p in group.params if p.grad is not None)
             if (device := next((one for one in devices if one not in self._plans), None)) is None:
@@ -64,7 +68,7 @@ class Step:
             self.rest = plan.rest
 
     def total(self, factor: float = 1.0) -> Tensor | None:
-        """Pass one's row 0, if it can be had without checking the gradients again."""
+        """Run pass one and return its row 0, or return None if that would require checking the gradients again."""
         return next(iter(self._plans.values())).total(factor) if len(self._plans) == 1 and not self.rest else None
 
     def update(self, control: Control) -> None:

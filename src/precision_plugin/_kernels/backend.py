@@ -18,21 +18,21 @@ Grads = Sequence[Tensor | None]
 
 
 class Control(NamedTuple):
-    """How pass two treats the gradients. The tensors are read on the device, by these methods too."""
+    """How pass two treats the gradients. The tensors stay on the device: no method here reads them to the host."""
 
     measured: Tensor | None = None  # pass one's row 0; the step is skipped if it is not finite
     unscale: float = 1.0
     max_norm: float = 0.0
     max_value: float = 0.0
     write_grads: bool = False  # leave the unscaled, clipped gradient in `.grad`
-    grad_scale: Tensor | None = None  # these two come from torch's GradScaler
+    grad_scale: Tensor | None = None  # this field and the next come from torch's GradScaler
     found_inf: Tensor | None = None
 
     def unscaling(self) -> Tensor | float:
         return self.unscale if self.grad_scale is None else self.unscale / self.grad_scale.reshape(())
 
     def skips(self) -> Tensor | None:
-        """Whether the step is skipped, or None if it cannot be."""
+        """Return a flag on the device that says whether the step is skipped, or None if nothing can cause a skip."""
         found = None if self.found_inf is None else self.found_inf.reshape(()) != 0
         if self.measured is None:
             return found
@@ -48,15 +48,15 @@ class Control(NamedTuple):
 
 
 class Plan(Protocol):
-    """The tensors of one step that a back end takes. It holds their addresses, so none may be replaced."""
+    """The tensors of one step that a back end accepts. The plan holds their addresses, so none may be replaced."""
 
-    rest: list[Group]  # the parameters that it does not take, among them all whose state is missing
+    rest: list[Group]  # the rejected parameters, which include all those whose state is missing
 
     def total(self, factor: float) -> Tensor | None:
-        """Pass one over the tensors that it takes, and its row 0. None if that would be no cheaper than `measure`."""
+        """Run pass one over the accepted tensors and return its row 0, or None if `measure` would be as cheap."""
 
     def update(self, control: Control) -> None:
-        """Pass two."""
+        """Run pass two, which unscales and clips the gradients and updates the weights, unless the step is skipped."""
 
 
 class Backend(Protocol):
@@ -66,17 +66,17 @@ class Backend(Protocol):
     device: torch.device
 
     def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:
-        """Pass one: multiply the gradients in place by `factor`, and sum them up.
+        """Run pass one: multiply the gradients in place by `factor`, and compute their SQUARES and LARGEST.
 
-        Also returns the indices of those that it did not take. Their rows are zero, as None's is.
-        Without `peaks`, a finite LARGEST may be an upper bound.
+        Also return the indices of the gradients that this back end rejects. The row of a rejected gradient is zero, as
+        is the row of a gradient that is None. Without `peaks`, a finite LARGEST may be only an upper bound.
         """
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> Plan: ...
 
 
 def with_total(rows: Tensor) -> Tensor:
-    """Pass one's result, from the rows of the single gradients."""
+    """Build pass one's result by putting the row of totals in front of the rows of the individual gradients."""
     total = rows.sum(0)
     total[LARGEST] = rows[:, LARGEST].max()
     return torch.cat([total[None], rows])

@@ -17,7 +17,8 @@ from precision_plugin._kernels.torch_ops import TorchOps
 
 VARIABLE = "PRECISION_PLUGIN_BACKEND"
 _NAMES = ("avx512", "avx2", "portable", "torch")
-# These say nothing about a back end. They reach the caller, who may lower the batch size, and its next use tries again.
+# Running out of memory does not show that a back end is broken. The error reaches the caller, who may lower the batch
+# size, and the back end is tried again at its next use.
 _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
@@ -62,7 +63,11 @@ def _warn_once(reason: str) -> None:
 
 
 class Choice:
-    """Kernels give way to torch's fused optimizers, and those to plain operations, which are the reference."""
+    """The back ends of one device, in order of preference.
+
+    Our kernels come first. If they fail, torch's fused optimizers take over. If those fail too, plain torch operations
+    are used, which are also the reference for the self-check.
+    """
 
     def __init__(self, device: torch.device) -> None:
         wanted = os.environ.get(VARIABLE, "").strip().lower()
@@ -87,7 +92,10 @@ class Choice:
                 self.reason, self._failed = str(error), True
 
     def checked(self, rule: Rule | None) -> Backend:
-        """Each rule is checked, and on CUDA compiled, when it is first used."""
+        """Return the first back end that passes the self-check for this update rule, or for pass one if it is None.
+
+        Each update rule is checked, and on CUDA compiled, when it is first used.
+        """
         while rule not in self._checked and len(self._candidates) > 1:
             backend = self._candidates[0]
             try:
@@ -97,7 +105,8 @@ class Choice:
                 raise
             except Exception as error:
                 self._checked.clear()
-                self._candidates = [other for other in self._candidates if other is not backend]  # in any thread
+                # Another thread may have removed this back end already, so the list is filtered and not popped.
+                self._candidates = [other for other in self._candidates if other is not backend]
                 if not isinstance(backend, TorchOps):
                     self.reason, self._failed = f"the {backend.name} kernels failed their self-check ({error})", True
         return self._candidates[0]

@@ -1,16 +1,21 @@
-"""Moments in 8 bits, as csrc/codes.h stores them.
+"""The 8-bit encoding of optimizer moments, in torch operations. csrc/codes.h implements the same for the kernels.
 
-Each 64 values that are neighbours in memory have one record: 64 codes for each moment, and then `base` and `shift`.
+Each block of 64 values that are adjacent in memory has one record. The record holds 64 one-byte codes for each moment,
+followed by two integers, `base` and `shift`.
 
-The second moment's *level* is the top of its float32 bits: the exponent and three more, which makes 8 levels an octave.
-Its code counts levels from the block's `base`, and so spans 32 octaves. A smaller value is raised to that floor, which
-can only make an update smaller. The first moment is a signed count of units. Its unit is the power of two near the root
-of its own second moment, times two to the block's `shift`. So a large neighbour takes no digits from it.
+The *level* of a second moment is the top of its float32 bits: the exponent and three mantissa bits, which gives 8
+levels for each power of two. The code is the level's distance from the block's `base`, so a block spans 32 powers of
+two. A value below that range is raised to its lower end, which can only make an update smaller.
 
-A lone moment of which only the sign counts is *logarithmic*: a sign, and levels from `base`, which span 16 octaves.
+The code of a first moment is a signed number of units. The unit is a power of two near the square root of the same
+element's second moment, multiplied by 2**`shift`. So a large neighbour in the block costs an element no precision.
 
-All are rounded at random, since a moment moves by less than a code in one step. All scales are powers of two, so
-decoded values encode without loss. That is why a checkpoint can hold float32 moments, and still resume bit for bit.
+If an update rule has a single moment and uses only a sign, as Lion does, the encoding is *logarithmic*. The code is
+then a sign bit and the level's distance from `base`, so a block spans 16 powers of two.
+
+All moments are rounded stochastically, because one step changes a moment by less than the gap between two codes. All
+scale factors are powers of two, so decoded values can be encoded again without loss. That is why a checkpoint can hold
+float32 moments and still resume bit for bit.
 """
 
 import torch
@@ -18,14 +23,14 @@ from torch import Tensor
 
 from precision_plugin._kernels.noise import shifted
 
-KEY = "moments_8bit"  # in a parameter's state
+KEY = "moments_8bit"  # the key of the records in a parameter's state
 BLOCK = 64
 _LOWEST, _HIGHEST = 136, 2039  # the levels of 2**-110, and of the largest finite value
-_TO_NEAREST = 0x80000080 - 2**32  # in the place of random bits
+_TO_NEAREST = 0x80000080 - 2**32  # used in place of random bits, to round to the nearest code
 
 
 def blank(size: int, moments: int, device: torch.device) -> Tensor:
-    """The records of moments that are zero."""
+    """Return the records for `size` values whose moments are all zero."""
     return torch.zeros(-(-size // BLOCK), BLOCK * moments + 8, dtype=torch.uint8, device=device)
 
 
@@ -34,7 +39,7 @@ def records_of(codes: Tensor, begin: int, count: int) -> Tensor:
 
 
 def decode(records: Tensor, count: int, logarithmic: bool) -> list[Tensor]:
-    """The first `count` values of each moment."""
+    """Decode the records, and return the first `count` values of each moment."""
     base, shift = records[:, -8:].view(torch.int32).split(1, dim=1)
     if logarithmic:
         code = records[:, :BLOCK].int()
@@ -53,7 +58,7 @@ def _in_blocks(values: Tensor) -> Tensor:
 
 
 def encode(moments: list[Tensor], logarithmic: bool, noise: Tensor | None = None) -> Tensor:
-    """The records of flat moments. Without random bits they are rounded to the nearest."""
+    """Encode flat moments as records. Without the random bits in `noise`, values are rounded to the nearest code."""
     first, *rest = map(_in_blocks, moments)
     bits = first.new_full((), _TO_NEAREST, dtype=torch.int32) if noise is None else _in_blocks(noise)
     if logarithmic:
@@ -65,9 +70,10 @@ def encode(moments: list[Tensor], logarithmic: bool, noise: Tensor | None = None
     second = rest[0].abs().view(torch.int32) if rest else first.new_zeros(len(first), 1, dtype=torch.int32)
     second = second.clamp_(_LOWEST << 20, highest << 20)
     base = ((second.amax(1, keepdim=True) + 0xFFFFF) >> 20).sub_(_LOWEST + 255).clamp_(min=0)
-    exponent = shifted(first.abs().view(torch.int32) + 0x1FFFF, 23)  # 127 units are the most
+    exponent = shifted(first.abs().view(torch.int32) + 0x1FFFF, 23)  # a code holds at most 127 units
     shift = (exponent - (second >> 24)).amax(1, keepdim=True).sub_(6).clamp_(0, 253 - (highest >> 4))
     level = torch.maximum((second + shifted(bits, 12)) >> 20, base + _LOWEST).clamp_(max=highest)
-    fixed = first * ((254 - shift - (level >> 4)) << 23).view(torch.float32) + 1.5 * 2**15  # in steps of 1/256
+    # Next to 1.5 * 2**15, float32 values are 1/256 apart, so this sum is a fixed-point number.
+    fixed = first * ((254 - shift - (level >> 4)) << 23).view(torch.float32) + 1.5 * 2**15
     codes = [(fixed.view(torch.int32) + (bits & 0xFF)) >> 8, *([level - (base + _LOWEST)] if rest else [])]
     return torch.cat([*(one.to(torch.uint8) for one in codes), torch.cat([base, shift], 1).view(torch.uint8)], 1)

@@ -1,4 +1,4 @@
-"""What the CPU's and CUDA's back ends share: the extension plans their launches, and they run them."""
+"""The code that the CPU and CUDA back ends share. The extension plans the kernel launches, and a subclass runs them."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ class Compiled(ABC):
 
     @abstractmethod
     def upload(self, table: Any) -> Tensor:
-        """A block of this device's memory for the kernels to work in, with the table at its start."""
+        """Allocate the kernels' working memory on this device, and copy the table of tensors to its start."""
 
     @abstractmethod
     def run(self, launches: Any) -> None: ...
@@ -48,7 +48,7 @@ class Compiled(ABC):
 
 
 class CompiledPlan:
-    """One table, uploaded once, serves both passes."""
+    """The plan of one step. Its table of tensors is uploaded once, and serves both passes."""
 
     def __init__(self, backend: Compiled, table: Any, groups: list[Group]) -> None:
         self._backend, self._table, self._block = backend, table, backend.upload(table)

@@ -17,7 +17,8 @@ from precision_plugin._shims.tensors import current_stream
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     status, *results = function(*arguments)
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:  # in torch's words, which batch size finders look for
+    # The message starts like torch's own, because batch size finders look for that text.
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError(f"CUDA out of memory. precision-plugin's {function.__name__} found no room.")
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{function.__name__} failed with {status.name}")
@@ -25,7 +26,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Gpu:
-    """All that the back end asks torch about a GPU."""
+    """Everything that the back end needs to ask torch about one GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.index = torch.cuda.current_device() if device.index is None else device.index
@@ -46,7 +47,7 @@ class Gpu:
 
 
 class Cuda(Compiled):
-    """Works on torch's current stream, in memory from torch's allocator."""
+    """Launches the kernels on torch's current stream, with working memory from torch's allocator."""
 
     name = "native-cuda"
 
@@ -55,13 +56,14 @@ class Cuda(Compiled):
         nvrtc.check_version(gpu.cuda_version)
         self._extension, self._gpu = extension, gpu
         _call(driver.cuInit, 0)
-        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, gpu.index))  # torch's too
+        # The primary context is the one that torch uses too.
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, gpu.index))
         self._kernels: dict[str, Any] = {}
         self._rules: set[tuple[str, bool]] = set()
         self._load(extension.shared_kernels())
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> CompiledPlan:
-        # In every format at once, since nothing may be loaded while a graph is captured.
+        # Load the kernels for every storage format at once, since nothing may be loaded during CUDA graph capture.
         for kernels in {(rule.name, False), (rule.name, rule.coded)} - self._rules:
             self._load(self._extension.kernels_of(*kernels))
             self._rules.add(kernels)
@@ -72,7 +74,7 @@ class Cuda(Compiled):
         if table.table_bytes <= self._extension.PARCEL_BYTES or self._gpu.capturing():
             self._launch_all(functools.partial(table.send_table, block.data_ptr()))
         else:
-            pinned = self._gpu.pinned(table.table_bytes)  # torch keeps it from reuse until the copy is done
+            pinned = self._gpu.pinned(table.table_bytes)  # torch does not reuse this memory until the copy is done
             table.copy_table(pinned.data_ptr())
             block[: table.table_bytes].copy_(pinned, non_blocking=True)
         return block
@@ -103,7 +105,7 @@ class Cuda(Compiled):
             self._in_context(load)
 
     def _in_context(self, work: Callable[[], None]) -> None:
-        """This thread may have another GPU's context, or none yet."""
+        """Run `work` in this GPU's CUDA context. The calling thread may have another GPU's context, or none yet."""
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             work()

@@ -1,4 +1,4 @@
-"""Keeps compiled kernels between runs. The cache only saves time: no fault of it stops a run."""
+"""Keeps compiled kernels on disk between runs. The cache only saves time, so a cache failure never stops a run."""
 
 import contextlib
 import hashlib
@@ -20,10 +20,10 @@ def _checksum(name: str, content: bytes) -> bytes:
 
 
 def fetch(key: object, make: Callable[[], bytes]) -> bytes:
-    """What is stored under the key's repr, or else what `make` returns, which is then stored.
+    """Return the entry that is stored under the key's repr. If there is none, call `make` and store its result.
 
-    An entry is its checksum and then its content. It appears by a rename, so processes that
-    start together need no lock: each finds a whole entry or none.
+    An entry's file holds a checksum followed by the content. The file is put in place by a rename, so processes that
+    start together need no lock: each finds either a complete entry or none.
     """
     path = folder() / hashlib.sha256(repr(key).encode()).hexdigest()
     with contextlib.suppress(OSError):

@@ -1,10 +1,11 @@
-"""The float32 value behind a half weight, as csrc/formats.h stores it.
+"""How a half weight and its master store a float32 value. csrc/formats.h implements the same for the kernels.
 
-Behind float16 stands a float32 copy. bfloat16 is the top half of a float32, so an int16
-remainder is enough there. The weight always wins: a copy counts only where it still rounds
-to the weight, and a remainder cannot move the value further than rounding does.
+The master of a float16 weight is a float32 copy. A bfloat16 number is the top half of a float32, so the master of a
+bfloat16 weight is only an int16 remainder. If the weight is overwritten without its master, the weight takes
+precedence: a float32 copy is used only where it still rounds to the weight, and a remainder cannot move the value by
+more than a rounding error.
 
-The master is an attribute of its parameter, so it is shared, pickled and freed with it.
+The master is an attribute of its parameter, so it is shared, pickled and freed together with the parameter.
 """
 
 import math
@@ -21,7 +22,7 @@ def master_of(weight: Tensor) -> Tensor | None:
 
 
 def blank_master(weight: Tensor) -> Tensor:
-    """A master that adds nothing to the weight."""
+    """Return a master with which the unrounded value equals the half weight."""
     if weight.dtype is torch.bfloat16:
         return torch.zeros_like(weight, dtype=torch.int16)
     return weight.detach().float()
@@ -32,20 +33,23 @@ def belongs(master: Tensor, weight: Tensor) -> bool:
 
 
 def join(weight: Tensor, master: Tensor | None) -> Tensor:
-    """A new float32 tensor with the unrounded value."""
+    """Return a new float32 tensor with the unrounded value of a weight and its master."""
     weight = weight.detach()
     value = weight.float()
     if master is None:
         return value
     if weight.dtype is torch.float16:
         return torch.where(master.half().view(torch.int16) == weight.view(torch.int16), master, value)
-    # A zero takes no remainder. On a CPU, arithmetic says that several times faster than a mask.
+    # A weight of zero ignores its remainder. On a CPU, this arithmetic is several times faster than a mask.
     value.view(torch.int32).add_((weight.view(torch.int16) & 0x7FFF).clamp_(max=1).mul_(master))
     return value
 
 
 def unrounded(weight: Tensor, device: torch.device | None = None) -> Tensor:
-    """`join` with the weight's own master, which stays where it is: a frozen weight's need not reach the GPU."""
+    """Return the weight's unrounded value on `device`.
+
+    The master itself is not moved, because the master of a frozen weight never needs to be kept on the GPU.
+    """
     master, device = master_of(weight), device or weight.device
     master = master.to(device) if master is not None and belongs(master, weight) else None
     return join(weight.detach().to(device), master)
@@ -55,7 +59,8 @@ def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
     """Write a float32 value into a weight and its master."""
     weight = weight.detach()
     if master is not None and weight.dtype is torch.bfloat16:
-        bits = value.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)  # the plain NaN rounds to NaN
+        # Every NaN is replaced by the canonical NaN, which is still a NaN after the rounding below.
+        bits = value.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
         master.copy_(bits)  # keeps the low 16 bits
         weight.view(torch.int16).copy_(bits.add_(0x8000).bitwise_right_shift_(16))
         return

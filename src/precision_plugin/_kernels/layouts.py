@@ -1,6 +1,6 @@
-"""Where tensors lie in memory, for the torch back end. csrc/bind/ asks the same for the kernels.
+"""Checks of memory layout for the torch back end. csrc/bind/ makes the same checks for the kernels.
 
-Over many small tensors each question costs about as much as an operation, so they are put to whole lists.
+For a small tensor, a check costs about as much as an operation, so most of these functions take whole lists.
 """
 
 from collections.abc import Sequence
@@ -19,13 +19,13 @@ def all_plain(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype |
 
 
 def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
-    """Whether each of the first fills one block of memory, and its counterparts lie in the same order."""
+    """Whether each tensor in `first` is dense in memory, and its counterparts in `others` have the same layout."""
     if any([t.layout is not torch.strided for t in first]):
         return False
     shapes = [t.shape for t in first]
     if any([t.shape for t in other] != shapes for other in others):
         return False
-    if all([t.is_contiguous() for tensors in (first, *others) for t in tensors]):  # which no sparse tensor is
+    if all([t.is_contiguous() for tensors in (first, *others) for t in tensors]):  # no sparse tensor is contiguous
         return True
     strides = [t.stride() for t in first]
     return all([span(t) == t.numel() for t in first]) and all(
@@ -38,12 +38,12 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def span(tensor: Tensor) -> int:
-    """How many elements of memory lie from its first element to its last."""
+    """Return how many elements of memory lie between the tensor's first and last element, both included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def overlapping(tensors: Sequence[Tensor]) -> set[int]:
-    """The indices of those that may share memory with another."""
+    """Return the indices of the tensors that may share memory with another tensor in the list."""
     begins = [t.data_ptr() if type(t) in PLAIN and t.layout is torch.strided else 0 for t in tensors]
     found, reach, reacher = set(), 0, -1
     for index in sorted(range(len(tensors)), key=begins.__getitem__):
@@ -57,12 +57,12 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """A dense tensor's elements in the order of memory."""
+    """Return a one-dimensional view of a dense tensor, with the elements in the order in which they lie in memory."""
     return tensor.as_strided([tensor.numel()], [1])
 
 
-class Packed:
-    """Flat tensors as one, so that an operation on all of them is one launch."""
+class Concatenated:
+    """Flat tensors concatenated into one, so that an operation on all of them takes a single kernel launch."""
 
     def __init__(self, parts: list[Tensor]) -> None:
         self._parts, self._sizes = parts, [part.numel() for part in parts]

@@ -1,11 +1,11 @@
-"""Random bits from a counter, as csrc/noise.h draws them. int32 stands for uint32 here."""
+"""Counter-based random bits, the same as csrc/noise.h generates. int32 tensors stand in for uint32 here."""
 
 import torch
 from torch import Tensor
 
 
 def shifted(bits: Tensor, places: int) -> Tensor:
-    """To the right, without the sign."""
+    """Shift the bits to the right, filling with zeros and not with the sign bit."""
     return (bits >> places).bitwise_and_(2 ** (32 - places) - 1)
 
 
@@ -16,7 +16,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def noise(seed: int, step: Tensor, begin: int, count: int) -> Tensor:
-    """For that many of a tensor's values, from `begin` on."""
+    """Return random bits for `count` elements of a tensor, starting at the element `begin`."""
     own = _scramble(step.new_full((), (seed + 2**31) % 2**32 - 2**31, dtype=torch.int32))
     first = _scramble(own + step.view(torch.int32))
     counters = torch.arange(count, dtype=torch.int32, device=step.device)
@@ -24,12 +24,17 @@ def noise(seed: int, step: Tensor, begin: int, count: int) -> Tensor:
 
 
 def rounded_at_random(values: Tensor, bits: Tensor) -> Tensor:
-    """To one of the two nearest bfloat16 values, with chances that leave no bias."""
-    plain = values.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)  # the plain NaN stays one
+    """Round each value to one of the two nearest bfloat16 values, with probabilities that make the result unbiased."""
+    # Every NaN is replaced by the canonical NaN, which is still a NaN after the rounding below.
+    plain = values.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)
     return plain.add_(bits & 0xFFFF).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
 def written_at_random(values: Tensor, steps: int, backwards: int) -> Tensor:
-    """For what user code has written so many backwards after so many steps. A value's own bits set two writes apart."""
+    """Stochastically round values that user code has written into a weight.
+
+    The random bits depend on the run's count of `steps`, and on the count of `backwards` since the last step. Each
+    value's own bits are mixed in, so that two different writes at the same point get different random bits.
+    """
     bits = noise(-1 - backwards, values.new_full((), steps), 0, values.numel()).view(values.shape)
     return rounded_at_random(values, _scramble(bits.bitwise_xor_(values.view(torch.int32))))

@@ -12,7 +12,8 @@ from cuda.bindings import nvrtc
 
 from precision_plugin._kernels import disk_cache
 
-# Without fused multiply-adds, a GPU rounds as the CPU's kernels do. Memory limits the speed either way.
+# Without fused multiply-adds, a GPU rounds as the CPU's kernels do. That costs no time, since memory bandwidth limits
+# the kernels' speed either way.
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
 
 
@@ -33,7 +34,10 @@ def architectures() -> list[int]:
 
 
 def check_version(torch_cuda: str) -> None:
-    """Machine code from an NVRTC of torch's own major version runs on every driver that torch runs on."""
+    """Raise if NVRTC's major version is newer than that of torch's CUDA.
+
+    Machine code from an NVRTC of torch's own major version runs on every driver that torch runs on.
+    """
     major, minor = version()
     if major > (wanted := int(torch_cuda.split(".")[0])):
         raise RuntimeError(
@@ -43,7 +47,7 @@ def check_version(torch_cuda: str) -> None:
 
 
 def target(architecture: int) -> str:
-    """Machine code where possible. A GPU that is newer than NVRTC gets PTX, for its driver to translate."""
+    """Return the compile target: machine code if NVRTC knows the GPU, or else PTX for the driver to translate."""
     known = architectures()
     if architecture < max(min(known), 70):
         raise RuntimeError(f"this GPU is sm_{architecture}, but the kernels need sm_{max(min(known), 70)} or newer")
@@ -51,12 +55,12 @@ def target(architecture: int) -> str:
 
 
 def symbol(kernel: str) -> str:
-    """The name in the compiled code, and in a profile, of a kernel that the extension names by its C++ type."""
+    """Return a kernel's name in the compiled code and in profiles. The extension names a kernel by its C++ type."""
     return "precision_plugin_" + "_".join(re.findall(r"\w+", kernel))
 
 
 def instances(extension: ModuleType, kernels: Iterable[str]) -> str:
-    """The lines that make these kernels."""
+    """Return the C++ source lines that instantiate these kernels."""
     lines = [f"PP_KERNEL({symbol(kernel)}, {kernel})" for kernel in sorted(kernels)]
     lines += [f"static_assert(sizeof(pp::{name}) == {size});" for name, size in extension.SIZES]
     return "\n".join(lines) + "\n"
@@ -68,7 +72,7 @@ def _headers(extension: ModuleType) -> dict[bytes, bytes]:
 
 
 def build(extension: ModuleType, kernels: Iterable[str], target: str, *options: str) -> tuple[bytes, str]:
-    """The compiled image, and the compiler's log."""
+    """Compile the kernels, and return the compiled image and the compiler's log."""
     source, headers = '#include "cuda/entry.h"\n' + instances(extension, kernels), _headers(extension)
     flags = [flag.encode() for flag in (*_OPTIONS, f"--gpu-architecture={target}", *options)]
     (program,) = _call(
@@ -102,7 +106,7 @@ def _say_why_this_takes_time(target: str) -> None:
 
 
 def image(extension: ModuleType, kernels: Iterable[str], architecture: int) -> bytes:
-    """What the driver loads, from the cache on disk if it is there."""
+    """Return the compiled image for the driver to load. It comes from the cache on disk if it is there."""
     chosen = target(architecture)
 
     def make() -> bytes:

@@ -1,4 +1,4 @@
-"""A quick comparison of a back end with the rule's formula, made before its first use on a device."""
+"""A quick comparison of a back end with the update rule's formula, made before the back end's first use on a device."""
 
 import math
 
@@ -12,9 +12,10 @@ from precision_plugin._kernels.rules import Group, Rule, State, with_random_bits
 from precision_plugin._kernels.torch_step import update_each
 
 _CPU = torch.device("cpu")
-# The dtypes of weight and gradient, the size and the offset: a view that is not aligned, two chunks with a tail,
-# and each format. A small one comes first: MKL's cos, sin and sqrt can be inexact if several threads make their
-# first call. See https://github.com/pytorch/pytorch/issues/188792.
+# Each case gives the weight's dtype, the gradient's dtype, the size and the storage offset. The cases cover a view that
+# is not aligned, each storage format, and a tensor of two chunks with a tail. A small case comes first, because MKL's
+# cos, sin and sqrt can be inexact if their first call runs on several threads.
+# See https://github.com/pytorch/pytorch/issues/188792.
 _CASES = [
     (torch.float32, torch.float32, 37, 1),
     *((half, grad, 45, 0) for half in (torch.float16, torch.bfloat16) for grad in (half, torch.float32)),
@@ -36,7 +37,7 @@ def _params(device: torch.device) -> list[Tensor]:
 
 def _optimizer(rule: Rule, device: torch.device) -> tuple[list[Group], State]:
     params = _params(device)
-    params.append(params[3].clone())  # in bfloat16 and without a master, so it is rounded at random
+    params.append(params[3].clone())  # a bfloat16 weight without a master, which is rounded at random
     params[-1].grad = params[3].grad.clone()  # type: ignore[union-attr]
     (group,) = with_random_bits([rule.group({**rule.example, "params": params})], {}, stochastic=True)
     state: State = {}
@@ -67,21 +68,25 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
     if total is None:
         total = backend.measure([p.grad for p in ours[0][0].params], 1.0, peaks=False)[0][0]
     control = Control(total, unscale=0.125, max_norm=50.0, write_grads=True)
-    plan.update(control._replace(measured=total * math.inf))  # which is skipped
+    plan.update(control._replace(measured=total * math.inf))  # this step must be skipped
     plan.update(control)
     update_each(rule, *theirs, control._replace(measured=total.cpu()))
-    tolerance = 0.02 if rule.coded and rule.needs_whole_tensors else 1e-5  # a kernel's second stage reads the codes
+    # The second stage of a kernel for whole tensors reads the moments after they were rounded to 8 bits.
+    tolerance = 0.02 if rule.coded and rule.needs_whole_tensors else 1e-5
     for mine, other in zip(ours[0][0].params, theirs[0][0].params, strict=True):
         if not torch.allclose(unrounded(mine).cpu(), unrounded(other), atol=tolerance):
             raise ArithmeticError(f"the {rule.name} update of {mine.dtype} differs from torch's")
     if rule.coded:
         found, expected = (torch.cat([own[codes.KEY].cpu() for own in one[1].values()]) for one in (ours, theirs))
-        if (found != expected).sum() > 0.01 * found.numel():  # a last digit may tip a few
+        if (found != expected).sum() > 0.01 * found.numel():  # a difference in the last bit may change a few codes
             raise ArithmeticError(f"the {rule.name} moments in 8 bits differ from torch's")
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def check(backend: Backend, rule: Rule | None) -> None:
-    """Raise if the rule's step, or without one pass one, is wrong. torch's default device and dtype play no part."""
+    """Raise if the back end computes this update rule wrongly. If `rule` is None, check pass one instead.
+
+    The check does not depend on torch's default device or dtype.
+    """
     _check_pass_one(backend) if rule is None else _check_pass_two(backend, rule)

@@ -13,12 +13,12 @@ from precision_plugin._trees import HALF
 
 
 def bucket_size(device: torch.device) -> int:
-    """How many values are copied at a time: what a CPU's cache holds, or what keeps a GPU busy."""
+    """Return how many values to copy at a time: as many as fit in a CPU's cache, or enough to keep a GPU busy."""
     return 2**18 if device.type == "cpu" else 2**25
 
 
 class Lists(NamedTuple):
-    """Of parameters that are alike in how they are stored. A list is empty if they have no such tensors."""
+    """The tensors of parameters that are stored alike. A list is empty if the parameters have no such tensors."""
 
     weights: list[Tensor]
     grads: list[Tensor]
@@ -29,7 +29,10 @@ class Lists(NamedTuple):
 
     @staticmethod
     def of(params: list[Tensor], group: Group, state: State, unwrap: Callable[[Any], Any]) -> "Lists":
-        """State that is missing is None. `unwrap` is applied if there are subclasses among the parameters."""
+        """Collect the tensors of these parameters. Missing state is listed as None.
+
+        If any parameter is of a tensor subclass that is not plain, `unwrap` is applied to every tensor.
+        """
         own: list[Any] = [state.get(p, {}) for p in params] if group.keys else []
         keys = group.keys if group.codes_of(params[0], state) is None else group.keys[:1]
         scalars, steps, *moments = [
@@ -51,7 +54,7 @@ class Lists(NamedTuple):
         return self._each(lambda tensors: [tensors[index] for index in indices])
 
     def fit(self, device: torch.device) -> bool:
-        """Whether a fused optimizer can take them. It checks less than this, and would read out of bounds."""
+        """Whether torch's fused optimizers can take these tensors. They check less, and could read out of bounds."""
         dtype, grad_dtype, float32 = self.weights[0].dtype, self.grads[0].dtype, torch.float32
         typed = [(self.weights, dtype), (self.grads, grad_dtype), (self.masters, MASTER_DTYPES.get(dtype))]
         typed += [(tensors, float32) for tensors in (self.steps, self.scalars, *self.moments)]
@@ -65,7 +68,7 @@ class Lists(NamedTuple):
         )
 
     def pieces(self, size: int | None) -> "Lists":
-        """Every tensor flat, and cut into pieces of at most that size, which share its step count."""
+        """Flatten every tensor, and cut it into pieces of at most `size` values, which share its step count."""
 
         def cut(tensor: Tensor) -> tuple[Tensor, ...]:
             return (layouts.flat(tensor),) if size is None else layouts.flat(tensor).split(size)
@@ -73,10 +76,11 @@ class Lists(NamedTuple):
         counts = [len(cut(weight)) for weight in self.weights]
         steps = [step for step, count in zip(self.steps, counts, strict=False) for _ in range(count)]
         pieces = self._replace(steps=[], scalars=[])._each(lambda own: [piece for t in own for piece in cut(t)])
-        return pieces._replace(steps=steps, scalars=self.scalars)  # a rule with scalars needs whole tensors
+        # An update rule with scalars needs whole tensors, so its tensors were not cut.
+        return pieces._replace(steps=steps, scalars=self.scalars)
 
     def buckets(self, size: int) -> Iterator["Lists"]:
-        """Neighbours that together have at most that many values, or else one tensor."""
+        """Yield runs of consecutive tensors with at most `size` values in all. A larger tensor is yielded alone."""
         begin, filled = 0, 0
         for index, weight in enumerate(self.weights):
             if filled and filled + weight.numel() > size:

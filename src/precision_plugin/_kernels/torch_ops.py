@@ -20,17 +20,18 @@ from precision_plugin._trees import HALF
 def _widest_float(device: torch.device) -> torch.dtype:
     try:
         return torch.zeros((), dtype=torch.float64, device=device).dtype
-    except Exception:  # Apple's GPUs have no float64, and each such device says so in its own way
+    except Exception:  # Apple's GPUs have no float64, and each such device raises a different error
         return torch.float32
 
 
 def _multiply(grads: Sequence[Tensor], factor: Tensor | float) -> None:
-    """Each value once, even where gradients share memory."""
+    """Multiply the gradients in place by `factor`. Each value is multiplied once, even if gradients share memory."""
     # foreach operations refuse to write to a negated or conjugated view.
     odd = layouts.overlapping(grads) | {index for index, grad in enumerate(grads) if grad.is_neg() or grad.is_conj()}
     if isinstance(factor, Tensor):
         factor = factor.to(grads[0].device, torch.promote_types(grads[0].dtype.to_real(), torch.float32))
-    # A GPU rounds a factor without dimensions to the other operand's dtype. One with dimensions sets the dtype itself.
+    # A GPU rounds a zero-dimensional factor to the other operand's dtype. A factor with dimensions takes part in type
+    # promotion, and so stays in float32.
     is_rounded = isinstance(factor, Tensor) and not factor.is_cpu and grads[0].dtype in HALF
 
     def factor_for(grad: Tensor) -> Any:
@@ -44,12 +45,12 @@ def _multiply(grads: Sequence[Tensor], factor: Tensor | float) -> None:
 
 
 def _norms(grads: list[Tensor], order: float) -> list[Tensor]:
-    """Of tensors of one dtype, and never in half precision."""
+    """Return the norms of tensors that all have one dtype. The norms are never computed in half precision."""
     if grads[0].dtype not in HALF:
         return list(foreach.norm(grads, order))
     if not grads[0].is_cpu:
         return list(foreach.norm(grads, order, dtype=torch.float32))
-    size = bucket_size(grads[0].device)  # a CPU needs a float32 copy for this, which should fit its cache
+    size = bucket_size(grads[0].device)  # a CPU needs a float32 copy of each piece, which should fit in its cache
     room = torch.empty(min(size, max([grad.numel() for grad in grads])), dtype=torch.float32, device="cpu")
     pieces = [
         [torch.linalg.vector_norm(room[: piece.numel()].copy_(piece), order) for piece in grad.flatten().split(size)]
@@ -59,7 +60,10 @@ def _norms(grads: list[Tensor], order: float) -> list[Tensor]:
 
 
 class TorchOps:
-    """With `fused`, it calls torch's fused optimizers, which not every device has or gets right."""
+    """A back end made of torch operations.
+
+    With `fused`, it calls torch's fused optimizers, which some devices lack or compute wrongly.
+    """
 
     name = "torch"
 
@@ -97,7 +101,7 @@ class TorchOps:
             return torch.stack(values).to(self._dtype)
 
         norms = column(2)
-        # A CPU takes six times as long to find the largest value as to find the norm, which bounds it.
+        # A CPU takes six times as long to find the largest magnitude as to find the norm, which is an upper bound.
         largest = column(math.inf) if peaks or self.device.type != "cpu" else norms.clone()
         if self.device.type == "cpu":
             _measure_extremes_again({row: g for own in by_dtype.values() for row, g in own.items()}, norms, largest)
@@ -109,7 +113,10 @@ class TorchOps:
 
 
 def _measure_extremes_again(grads: dict[int, Tensor], norms: Tensor, largest: Tensor) -> None:
-    """In float64, where the squares may have left float32's range. Only a CPU can pick them without a wait."""
+    """Recompute in float64 the norms whose squares may have overflowed or underflowed in float32.
+
+    This is done only on a CPU, since picking those gradients on another device would need a synchronization.
+    """
     for row in ((norms < 1e-15) | norms.isinf()).nonzero().view(-1).tolist():
         if row not in grads:
             continue

@@ -22,9 +22,13 @@ def draws_bits(group: Group, p: Tensor, state: State) -> bool:
 
 
 def update(rule: Rule, group: Group, p: Tensor, state: State, o: Operands) -> None:
-    """`o` has this one tensor, as it is stored. It goes piece by piece, so that the float32 copies do not count."""
+    """Update one parameter, whose tensors `o` holds as they are stored.
+
+    Unless the update rule needs whole tensors, the update goes piece by piece, so that the float32 copies take little
+    memory.
+    """
     (weight,), (grad,), master, all_records = o.weights, o.grads, local(master_of(p)), group.codes_of(p, state)
-    if any(moment.is_sparse for (moment,) in o.moments):  # it stays sparse, as torch's own SGD needs it
+    if any(moment.is_sparse for (moment,) in o.moments):  # a sparse moment stays sparse, as torch's own SGD needs it
         rule.formula(group.settings, o._replace(weights=[value := weight.float()]))
         weight.copy_(rounded_at_random(value, noise(group.seeds[id(p)], o.steps[0], 0, p.numel()).view(p.shape)))
         return

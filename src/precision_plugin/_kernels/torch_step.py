@@ -28,7 +28,7 @@ def _on_values(grad: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 class _Treatment:
-    """What a Control asks for, as tensors on one device. A skipped step leaves the gradients as they are."""
+    """The unscale, clip and skip of a `Control`, as tensors on one device. A skip leaves the gradients unchanged."""
 
     def __init__(self, control: Control, device: torch.device) -> None:
         self._device = device
@@ -45,7 +45,7 @@ class _Treatment:
         return value if self.skip is None else torch.where(self.skip, otherwise, value)
 
     def applied(self, grads: list[Tensor]) -> list[Tensor]:
-        """Unscaled and clipped copies, or the same list if there is nothing to do."""
+        """Return unscaled and clipped copies of the gradients, or the same list if there is nothing to do."""
         if self.factor is not None:
             grads = list(foreach.mul(grads, self.factor.to(grads[0].dtype.to_real())))
         if (limit := self.limit) is None:
@@ -66,12 +66,17 @@ class _Treatment:
 
 
 def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
-    """What a formula needs, since a non-finite gradient times zero is not zero."""
+    """Replace the gradients with zeros if the step is skipped.
+
+    A formula skips by setting its coefficients to zero. That is not enough for a non-finite gradient, since such a
+    value times zero is NaN.
+    """
     if (skip := o.skip) is None:
         return o
     if not fused:
         return o._replace(grads=[_on_values(grad, lambda values: values.masked_fill(skip, 0.0)) for grad in o.grads])
-    # No foreach operation takes a condition, but the fused optimizers do.
+    # No foreach operation takes a condition, but the fused optimizers do. So a fused SGD step adds the gradients to
+    # zeros, unless the step is skipped.
     zeros = list(foreach.mul(o.weights, 0.0))
     assert SGD.fused is not None
     SGD.fused(ADDING, Operands(zeros, o.grads, [], [], 1.0, skip), None)
@@ -79,7 +84,7 @@ def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
 
 
 def _by_dtypes(params: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Those that have a gradient."""
+    """Group the parameters that have a gradient by dtype, by gradient dtype, and by whether they have a master."""
     found = defaultdict(list)
     for p in params:
         if (grad := p.grad) is not None:
@@ -88,16 +93,17 @@ def _by_dtypes(params: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 class TorchPlan:
-    """Takes the dense float32 and half tensors of one device, in lists."""
+    """The torch back end's plan, which accepts the dense float32 and half tensors of one device, in lists."""
 
     def __init__(self, device: torch.device, fused: bool, rule: Rule, groups: list[Group], state: State) -> None:
         self._device, self._fused, self._rule, self._state = device, fused, rule, state
-        self._singly: list[Group] = []  # of one parameter each, for which random bits are drawn
+        self._singly: list[Group] = []  # groups of one parameter each, whose update needs random bits
         self._lists: list[tuple[Group, Lists]] = []
         self._params: list[Tensor] = []
         self.rest: list[Group] = []
         alike = [(group, _by_dtypes(group.params)) for group in groups]
-        # Gradients may be unscaled in place, and half weights are written back from copies.
+        # Gradients may be unscaled in place, and half weights are written back from copies. So a parameter is rejected
+        # if one of these tensors shares memory with another.
         written: list[Any] = []
         owners: list[Tensor] = []
         for params in (params for _, lists in alike for params in lists):
@@ -115,7 +121,7 @@ class TorchPlan:
                 self.rest.append(group._replace(params=rest))
 
     def _take(self, group: Group, params: list[Tensor], state: State) -> list[Tensor]:
-        """Return those that do not fit."""
+        """Add the parameters to the plan, and return those that the plan cannot accept."""
         rest = []
         if group.seeds:
             drawing = {id(p): p for p in params if torch_rounding.draws_bits(group, p, state)}
@@ -161,7 +167,7 @@ class TorchPlan:
         return self._rule.fused if self._fused and self._rule.can_fuse(group.settings) else None
 
     def _in_place(self, group: Group, treatment: _Treatment, write_grads: bool) -> bool:
-        """Whether one fused call does all, with no copy of a gradient."""
+        """Whether a single call of a fused optimizer can do the whole update, without copying any gradient."""
         fuses = self._fused_rule(group) is not None
         return fuses and treatment.limit is None and (write_grads or treatment.factor is None)
 
@@ -179,21 +185,24 @@ class TorchPlan:
             self._rule.formula(group.settings, _zeros_if_skipped(o._replace(grads=grads), self._fused))
 
     def _update_halves(self, group: Group, lists: Lists, treatment: _Treatment, write_grads: bool) -> None:
-        weights, grads = layouts.Packed(lists.weights), layouts.Packed(lists.grads)
-        masters = layouts.Packed(lists.masters) if lists.masters else None
+        weights, grads = layouts.Concatenated(lists.weights), layouts.Concatenated(lists.grads)
+        masters = layouts.Concatenated(lists.masters) if lists.masters else None
         master = None if masters is None else masters.whole
         values, wide = join(weights.whole, master), grads.whole.to(torch.float32, copy=True)
         self._update(group, lists._replace(weights=weights.cut(values), grads=grads.cut(wide)), treatment, True)
         split(values, weights.whole, master)
         if write_grads:
             grads.whole.copy_(wide)
-        for packed in (weights, masters, grads if write_grads else None):
-            if packed is not None:
-                packed.write_back()
+        for concatenated in (weights, masters, grads if write_grads else None):
+            if concatenated is not None:
+                concatenated.write_back()
 
 
 def update_each(rule: Rule, groups: list[Group], state: State, control: Control) -> None:
-    """Tensor by tensor, by the rule's formula: for what no back end takes, and where autograd records the step."""
+    """Update the parameters one at a time, with the update rule's formula.
+
+    This serves the parameters that no back end accepts, and differentiable steps, which autograd records.
+    """
     params = [(group, p) for group in groups for p in group.params if p.grad is not None]
     treatments = {device: _Treatment(control, device) for device in {p.device for _, p in params}}
     # All gradients are read before any is written, since they may share memory.
@@ -209,7 +218,8 @@ def update_each(rule: Rule, groups: list[Group], state: State, control: Control)
         treatment.count(lists)
         increment_version(p)
         if torch_rounding.draws_bits(group, p, state):
-            o = treatment.operands(group, lists._replace(weights=[grad], grads=[grad]))  # which makes it float32
+            # The float32 gradient stands in for the weight here, so that the learning rate is cast to float32.
+            o = treatment.operands(group, lists._replace(weights=[grad], grads=[grad]))
             torch_rounding.update(rule, group, p, state, _zeros_if_skipped(o, fused=False)._replace(weights=[weight]))
             continue
         value = join(weight, master) if p.dtype in HALF else weight

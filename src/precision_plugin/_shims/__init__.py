@@ -1,4 +1,4 @@
-"""Every use of a private name of torch or Lightning, so that a new release of theirs is checked in one place."""
+"""Every use of a private name of torch or of a host, so that their new releases need checking in only one place."""
 
 import functools
 import pkgutil

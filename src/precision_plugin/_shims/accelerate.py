@@ -1,4 +1,4 @@
-"""The inside of an Accelerator."""
+"""Private names of Accelerate and of transformers' Trainer."""
 
 from typing import Any
 
@@ -6,11 +6,14 @@ SAVE_SCALER = "_save_scaler"  # the method by which transformers' Trainer writes
 
 
 def tell_of_plain_gradients(trainer: Any) -> None:
-    """transformers' Trainer would read each `.grad` to see if it is sharded, which makes float16 ones float32."""
+    """Tell transformers' Trainer that no gradient is sharded.
+
+    The Trainer would otherwise read each `.grad` to find out, and that read converts float16 gradients to float32.
+    """
     if getattr(trainer, "_mixed_mesh_grads", False) is None:
         trainer._mixed_mesh_grads = False
 
 
 def has_prepared(accelerator: Any) -> bool:
-    """A model or an optimizer, that is."""
+    """Whether the Accelerator has already prepared a model or an optimizer."""
     return bool(accelerator._models or accelerator._optimizers)

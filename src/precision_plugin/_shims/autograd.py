@@ -1,4 +1,4 @@
-"""The autograd engine, the dispatcher and the compiler."""
+"""Private names of torch's autograd engine, dispatcher and compiler."""
 
 import functools
 import importlib
@@ -21,13 +21,13 @@ def in_backward() -> bool:
 
 
 def in_python_backward() -> bool:
-    """Whether the backward of a custom autograd Function is running, and not a forward that it repeats."""
+    """Whether the backward of a custom autograd Function is running. A forward that it recomputes does not count."""
     node = private("torch._C:_current_autograd_node")()
     return isinstance(node, torch.autograd.function.BackwardCFunction) and not torch.is_grad_enabled()
 
 
 def is_selectively_checkpointed(node: Any) -> bool:
-    """Whether an autograd node's tensors are recomputed under a dispatch mode, which serves one backward only."""
+    """Whether a node's saved tensors are recomputed under a dispatch mode, which allows only one backward."""
     saved = [getattr(node, name) for name in _saved_names(node.__class__)]
     for one in [one for some in saved for one in (some if isinstance(some, tuple) else (some,))]:
         frame = _closure(getattr(one, "unpack_hook", None)).get("frame")
@@ -57,7 +57,7 @@ def in_transform() -> bool:
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:
-    """The tensor with all values that one stands for under `torch.func` or `is_grads_batched`."""
+    """Unwrap a tensor of `torch.func` or `is_grads_batched` into the plain tensor that holds all of its values."""
     functorch = private("torch._C:_functorch")
     while functorch.is_functorch_wrapped_tensor(tensor):
         tensor = functorch.get_unwrapped(tensor)
@@ -75,13 +75,13 @@ def is_traced(outputs: Any) -> bool:
 
 
 def leave_graph_if_dynamo_asks(reason: str, hint: str) -> None:
-    """Break the graph if Dynamo is trying out a call on fake tensors. It does so before it puts the call in a graph."""
+    """Cause a graph break if Dynamo is running this call on fake tensors, as it does before it records a call."""
     if private("torch._dynamo.utils:get_current_node")() is not None:
         private("torch._dynamo.exc:unimplemented")(gb_type="Scale", context="", explanation=reason, hints=[hint])
 
 
 def is_foreign_operator(function: Any) -> bool:
-    """Whether it is an extension's operator or a Triton kernel, as opposed to an operator of torch's own."""
+    """Whether `function` is an extension's operator or a Triton kernel, as opposed to one of torch's own operators."""
     namespace = getattr(function, "_qualified_op_name", "").partition("::")[0] or getattr(function, "namespace", "aten")
     if namespace == "higher_order":
         return "triton" in function.name()
@@ -89,22 +89,26 @@ def is_foreign_operator(function: Any) -> bool:
 
 
 def _checkpoints_hook() -> Any:
-    """The function by which the innermost activation checkpoint that is not reentrant takes what is saved, if any."""
+    """Return the innermost pack hook for saved tensors if it belongs to a non-reentrant checkpoint, or else None."""
     packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
     return packing[0] if packing and getattr(packing[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def outside_checkpoint() -> AbstractContextManager[Any]:
-    """What is saved in here is kept, so it need not come out the same when an activation checkpoint repeats it."""
+    """Return a context in which autograd keeps saved tensors, even inside an activation checkpoint.
+
+    Such tensors need not come out the same when the checkpoint recomputes its forward.
+    """
     if _checkpoints_hook() is not None:
         return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     return nullcontext()
 
 
 def repeatable_region() -> Hashable:
-    """A name for the activation checkpoint or custom Function whose forward is running, or else None.
+    """Return a key that identifies the activation checkpoint or custom Function whose forward is running, or else None.
 
-    A Function turns off forward-mode gradients too, unlike `no_grad`, and no other autograd node is numbered meanwhile.
+    Unlike `no_grad`, a Function's forward also turns off forward-mode gradients, which is how it is detected.
+    Autograd's sequence number then identifies the Function, since no other node gets a number during its forward.
     """
     if not (private("torch._C:_is_fwd_grad_enabled")() or torch.is_inference_mode_enabled()):
         return _checkpoints_hook(), private("torch._C._autograd:_get_sequence_nr")()
@@ -113,7 +117,7 @@ def repeatable_region() -> Hashable:
 
 @functools.cache
 def operators_matching(pattern: str) -> list[str]:
-    """The names of torch's own, without namespace and overload."""
+    """Return the names of the `aten` operators that match the pattern, without namespace and overload."""
     names = private("torch._C:_dispatch_get_all_op_names")()
     own = {name.removeprefix("aten::").partition(".")[0] for name in names if name.startswith("aten::")}
     return sorted(filter(re.compile(pattern).fullmatch, own))
@@ -121,11 +125,14 @@ def operators_matching(pattern: str) -> list[str]:
 
 @functools.cache
 def overloads(name: str) -> list[Any]:
-    """Those of an operator that the dispatcher knows, less the forms with `out`. None if this torch lacks it."""
+    """Return the operator's overloads that the dispatcher knows, except for the `out=` variants.
+
+    The list is empty if this version of torch lacks the operator.
+    """
     namespace, _, name = name.rpartition("::")
     if namespace == "torch_nn":
         with suppress(ImportError):
-            importlib.import_module("torch.nn.modules.linear_cross_entropy")  # which torch puts off
+            importlib.import_module("torch.nn.modules.linear_cross_entropy")  # torch imports this module lazily
     packet = getattr(getattr(torch.ops, namespace or "aten"), name, None)
     found = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
     known = [operator for operator in found if private("torch._C:_dispatch_has_kernel")(operator.name())]
@@ -142,24 +149,30 @@ def has_kernel(operator: Any, key: str) -> bool:
 
 
 def redispatching(operator: Any, without: str) -> Callable[[Any, Any, Any], Any]:
-    """What goes on with a call as if there were no kernel for that key."""
+    """Return a function that continues a call of the operator as if it had no kernel for the dispatch key `without`."""
     later = private("torch._C:_dispatch_keyset_full_after")(getattr(private("torch._C:DispatchKey"), without))
     return lambda keys, args, kwargs: operator.redispatch(keys & later, *args, **kwargs)
 
 
 def excluding(key: str) -> Callable[[], AbstractContextManager[Any]]:
-    """What makes a context that turns off this key. For autocast it is many times as fast as `torch.autocast`."""
+    """Return a factory of contexts that turn off this dispatch key.
+
+    For autocast, such a context is many times as fast as `torch.autocast(enabled=False)`.
+    """
     keys = private("torch._C:DispatchKeySet")(getattr(private("torch._C:DispatchKey"), key))
     return functools.partial(private("torch._C:_ExcludeDispatchKeyGuard"), keys)
 
 
 def never_compile(function: Any) -> None:
-    """Nor what it calls. Unlike `torch.compiler.disable`, this costs a call nothing."""
+    """Keep Dynamo from compiling this function, and any function that it calls.
+
+    Unlike `torch.compiler.disable`, this adds no overhead to a call.
+    """
     skip = private("torch._dynamo.types:FrameAction").SKIP
     strategy = private("torch._dynamo.types:FrameExecStrategy")(skip, skip)
     private("torch._C._dynamo.eval_frame:set_code_exec_strategy")(function.__code__, strategy)
 
 
 def never_compile_alone(function: Any) -> None:
-    """Dynamo still follows it as part of its caller."""
+    """Keep Dynamo from compiling this function as a frame of its own. Dynamo still inlines it into a caller."""
     private("torch._dynamo.eval_frame:skip_code")(function.__code__)

@@ -1,4 +1,4 @@
-"""Tells from the call stack who is asking, where torch or Lightning needs another answer than user code does."""
+"""Finds the caller on the call stack, for cases where torch or Lightning needs a different answer than user code."""
 
 import sys
 import traceback
@@ -15,7 +15,7 @@ def _module_of(frame: Any) -> str:
 
 
 def _caller() -> Any:
-    """The frame that has called into this package."""
+    """Return the frame that has called into this package, ignoring Dynamo's frames."""
     frame: Any = sys._getframe()
     while _module_of(frame).startswith(("precision_plugin.", "torch._dynamo.")):
         frame = frame.f_back
@@ -23,10 +23,13 @@ def _caller() -> Any:
 
 
 def is_compiler() -> bool:
-    """Whether torch.compile, or code that it has made, is asking. It leaves `__torch_function__` on in places."""
+    """Whether the caller is torch.compile, or code that it has generated.
+
+    The compiler leaves `__torch_function__` enabled in some places, so its calls reach our handlers.
+    """
     frame: Any = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_filename.startswith("<eval_with_key>"):  # a graph, which may also be the user's own
+        if frame.f_code.co_filename.startswith("<eval_with_key>"):  # an FX graph, the compiler's or the user's own
             frame = frame.f_back
             while _module_of(frame).startswith(("torch.nn.modules.module", "torch.fx.")):
                 frame = frame.f_back
@@ -38,13 +41,16 @@ def is_compiler() -> bool:
 
 
 def is_between_graphs() -> bool:
-    """Whether code that Dynamo has rewritten is asking, at a graph break."""
+    """Whether the call comes from code that Dynamo has rewritten, as happens at a graph break."""
     rewritten = private("torch._dynamo.utils:orig_code_map")
     return any(frame.f_code in rewritten for frame, _ in traceback.walk_stack(_caller()))
 
 
 def place_in_user_code() -> str:
-    """The function and line that have called into torch. The name lasts through edits of other functions."""
+    """Return a name for the line of user code that has called into torch.
+
+    The name is the function's name and the line's offset within it, so edits to other functions do not change it.
+    """
     frame: Any = sys._getframe()
     while frame.f_back and _module_of(frame).partition(".")[0] in ("precision_plugin", "torch", "contextlib"):
         frame = frame.f_back
@@ -52,14 +58,14 @@ def place_in_user_code() -> str:
 
 
 def is_repeated_forward() -> bool:
-    """Whether a forward that an activation checkpoint repeats is asking, and not a backward within that forward."""
+    """Whether the call comes from a forward that an activation checkpoint recomputes, and not from a backward in it."""
     names = (_module_of(frame) for frame, _ in traceback.walk_stack(_caller()))
     ends = ("torch.utils.checkpoint", "precision_plugin._compat.backward_entry")
     return next((name for name in names if name in ends), None) == ends[0]
 
 
 def is_checkpoint() -> bool:
-    """Whether an activation checkpoint is asking, which compares what autograd has saved with what it has repeated."""
+    """Whether the caller is an activation checkpoint, which compares the saved tensors with the recomputed ones."""
     return _module_of(_caller()) == "torch.utils.checkpoint"
 
 

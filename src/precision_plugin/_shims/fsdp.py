@@ -1,4 +1,4 @@
-"""The inside of FSDP2, which has no public way to change a dtype later."""
+"""Private names of FSDP2, which has no public way to change a dtype after a module has been sharded."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -15,7 +15,10 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def set_shard(tensor: Any, shard: Tensor) -> None:
-    """Give a DTensor, or a plain tensor, this rank's values in another dtype. It keeps its identity."""
+    """Replace this rank's values of a DTensor or a plain tensor with `shard`, which may have another dtype.
+
+    The tensor remains the same Python object.
+    """
     if (like := sharded_like(tensor)) is None:
         tensor.data = shard
         return
@@ -38,7 +41,10 @@ class Unit:
         return [one.mp_policy for one in self.key.fsdp_params]
 
     def gathering_in(self, dtype: torch.dtype) -> list[Any]:
-        """The policies with that dtype, and with gradients summed in float32, unless the user has set one."""
+        """Return policies that gather the parameters in `dtype`, and by default reduce the gradients in float32.
+
+        If the user has set a `param_dtype` for any parameter of the unit, the policies are returned unchanged.
+        """
         if any(own.param_dtype is not None for own in self.dtypes):
             return self.dtypes
         return [
@@ -49,15 +55,18 @@ class Unit:
     @torch.inference_mode(False)
     @torch.no_grad()
     def change(self, dtypes: list[Any], stored: dict[int, torch.dtype]) -> None:
-        """Set the policies, and the dtype of the shards at these places. Parameters keep their identity."""
+        """Set each parameter's policy, and cast the shards whose indices are in `stored` to the dtypes given there.
+
+        The parameters remain the same Python objects.
+        """
         self._module.reshard()
-        self.key.mp_policy = dtypes[0]  # where torch 2.11 and 2.13 look
+        self.key.mp_policy = dtypes[0]  # torch 2.11 and 2.13 read the policy from the group
         for place, one in enumerate(self.key.fsdp_params):
             if place in stored:
                 p = getattr(one._module_info.module, one._module_info.param_name)
                 grad, p.grad = p.grad, None
                 set_shard(p, p._local_tensor.to(stored[place]))
-                if p.grad_dtype is not p.dtype:  # once set, it no longer follows the dtype
+                if p.grad_dtype is not p.dtype:  # once set, `grad_dtype` no longer follows the parameter's dtype
                     p.grad_dtype = None
                 p.grad = None if grad is None else grad.to(p.dtype)
                 one.reset_sharded_param()
@@ -76,7 +85,7 @@ def units(root: nn.Module) -> list[Unit]:
 
 
 def held_back(roots: Iterable[nn.Module]) -> tuple[set[int], Callable[[], list[Tensor]]]:
-    """The ids of the gathered parameters, and what gives the gradients that have yet to be summed over the ranks."""
+    """Return the ids of the gathered parameters, and a function that lists the gradients not yet reduced over ranks."""
     groups = [unit.key for root in roots for unit in units(root)]
     all_params = [one for group in groups for one in group.fsdp_params]
     gathered = [one._unsharded_param for one in all_params if "_unsharded_param" in vars(one)]

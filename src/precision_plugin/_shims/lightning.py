@@ -2,8 +2,8 @@
 
 Lightning refuses `precision=` beside a precision plugin, yet `Trainer(precision=16,
 plugins=[AmpPrecision()])` is how this package is used. `lift_refusals` wraps the method that
-refuses. If one of our plugins is among the arguments, it is handed the precision and
-Lightning is told that none was given; the plugin also supplies the default CheckpointIO.
+refuses. If one of our plugins is among the arguments, that plugin is handed the precision, and
+Lightning is told that no precision was given. The plugin also supplies the default CheckpointIO.
 Every other call passes through unchanged.
 """
 
@@ -18,7 +18,7 @@ from precision_plugin._shims import methods, private
 
 
 class Guest:
-    """A plugin for which the refusal is lifted."""
+    """The base class of the plugins that Lightning is made to accept together with `precision=`."""
 
     _default_io: type  # the CheckpointIO to use where the user names none
 
@@ -27,7 +27,7 @@ class Guest:
 
 
 _TRAINERS = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
-_HOSTS = {  # by namespace: the class that refuses, and where our plugin for that namespace is
+_HOSTS = {  # for each namespace: the class that refuses, and the module that has our plugin for it
     "pytorch_lightning": (_TRAINERS, "precision_plugin"),
     "lightning.pytorch": (_TRAINERS, "precision_plugin.lightning"),
     **dict.fromkeys(["lightning_fabric", "lightning.fabric"], ("connector:_Connector", "precision_plugin.fabric")),
@@ -35,13 +35,16 @@ _HOSTS = {  # by namespace: the class that refuses, and where our plugin for tha
 
 
 def lift_refusals() -> None:
-    """In each namespace that is in use, so that the plugin of another gets a message too."""
+    """Patch each Lightning namespace that has been imported.
+
+    All are patched so that a plugin that is passed to the wrong namespace gets a clear error too.
+    """
     for namespace in _HOSTS.keys() & sys.modules.keys():
         _lift_refusal(namespace)
 
 
 def _takes_io(namespace: str, strategy: object) -> bool:
-    """Fabric's ModelParallelStrategy writes its own files."""
+    """Whether the strategy accepts a CheckpointIO. Fabric's ModelParallelStrategy writes its own files."""
     return not ("fabric" in namespace and isinstance(strategy, sys.modules[namespace].strategies.ModelParallelStrategy))
 
 
@@ -71,7 +74,8 @@ def _lift_refusal(namespace: str) -> None:
     connector._check_config_and_set_final_flags = check
 
 
-# Lightning calls no hook before it collects the weights for a checkpoint, and shows no plugin what a step returns.
+# The methods of a strategy that we wrap. Lightning calls no hook before it collects the weights for a checkpoint, and
+# it does not show a plugin what a step returns.
 COLLECT_WEIGHTS = ("lightning_module_state_dict", "get_module_state_dict")  # the Trainer's, and Fabric's
 COLLECT_OPTIMIZER = ("optimizer_state", "get_optimizer_state")
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
@@ -84,7 +88,7 @@ def wrap_strategy(strategy: Any, names: Iterable[str], around: Callable[..., Any
 
 
 def run_hooks_and_clip(plugin: Any, model: Any, optimizer: Any) -> None:
-    """`on_before_optimizer_step`, then `configure_gradient_clipping`."""
+    """Have Lightning call `on_before_optimizer_step`, and then `configure_gradient_clipping`."""
     plugin._after_closure(model, optimizer)
 
 
@@ -94,7 +98,7 @@ def is_clipping(module: Any) -> bool:
 
 
 def logging_step(trainer: Any) -> int | None:
-    """The step to log this batch at, if it is one that the Trainer logs."""
+    """Return the step number under which to log this batch, or None if the Trainer does not log this batch."""
     if not trainer._logger_connector.should_update_logs:
         return None
     return batches_that_stepped(trainer)
@@ -105,7 +109,10 @@ def batches_that_stepped(trainer: Any) -> int:
 
 
 def pass_over_step(averagers: list[Any], trainer: Any) -> None:
-    """Have them take this batch's step for one that they have seen. An automatic one is not counted yet."""
+    """Make these `WeightAveraging` callbacks ignore this batch's step, by marking the step as already averaged.
+
+    Under automatic optimization, `global_step` does not include the current step yet.
+    """
     for callback in averagers:
         callback._latest_update_step = trainer.global_step + trainer.lightning_module.automatic_optimization
 
@@ -116,13 +123,13 @@ def shards_later(strategy: Any) -> bool:
 
 
 def averages_plainly(strategy: Any) -> bool:
-    """A communication hook may leave the ranks with different gradients."""
+    """Whether the strategy is DDP without a communication hook. A hook may leave the ranks with different gradients."""
     return getattr(strategy, "_ddp_comm_hook", NotImplemented) is None
 
 
 @contextmanager
 def fabric_allows_backward(namespaces: list[str]) -> Iterator[None]:
-    """Fabric raises at any backward through its models unless it has set this flag itself."""
+    """Allow a direct backward. Fabric raises at a backward through its models unless it has set this flag itself."""
     modules: list[Any] = [importlib.import_module(f"{name}.wrappers") for name in namespaces]
     before = [module._in_fabric_backward for module in modules]
     try:

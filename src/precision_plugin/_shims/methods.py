@@ -1,4 +1,4 @@
-"""Wraps a method of one object, for what no hook can do."""
+"""Wraps a method of a single object, in cases where no hook is available."""
 
 import copy
 import functools
@@ -10,7 +10,10 @@ from typing import Any
 
 
 class Wrapped:
-    """`around` gets the object, the method and its arguments. The method is None if the object had none."""
+    """A replacement for a method, which calls `around(owner, method, *args, **kwargs)`.
+
+    `method` is the method that was replaced, or None if the object had no method of that name.
+    """
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any], earlier: Any = None) -> None:
         self._owner, self._name, self.around, self.earlier = weakref.ref(owner), name, around, earlier
@@ -21,26 +24,30 @@ class Wrapped:
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`."""
+        """The method that was replaced, which `inspect.signature` looks for."""
         return Wrapped(self._owner(), self._name, lambda _, method: method, self.earlier)()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._owner(), self._name)  # a copy has the plain method
+        return getattr, (self._owner(), self._name)  # a copy or pickle of the object gets the unwrapped method
 
 
 class KeptInCopies(Wrapped):
-    """A deep copy of the object has the wrapper too. A pickle does not, so that it opens without this package."""
+    """A wrapper that deep copies of the object keep. A pickle drops it, so that it loads without this package."""
 
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         super().__init__(owner, name, around)
-        self._kept_alive = owner  # as by a bound method: `copy.deepcopy(model).save()` holds no other reference to it
+        # Keep the object alive, as a bound method does. `copy.deepcopy(model).save()` holds no other reference to it.
+        self._kept_alive = owner
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Wrapped:
         return KeptInCopies(copy.deepcopy(self._owner(), memo), self._name, self.around)
 
 
 def _as_function(wrapped: Wrapped) -> Any:
-    """torch.compile keeps its graphs for any `forward` with the same code, but only if that is a plain function."""
+    """Turn the wrapper into a plain function.
+
+    torch.compile reuses its graphs for any `forward` with the same code, but only if `forward` is a plain function.
+    """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
@@ -56,7 +63,7 @@ def _ours(method: Any) -> Wrapped | None:
 
 
 def wrappers(owner: object, name: str) -> list[Callable[..., Any]]:
-    """The innermost first."""
+    """Return the `around` functions that wrap this method of the object, the innermost first."""
     found, method = list[Any](), _ours(vars(owner).get(name))
     while method is not None:
         found, method = [method.around, *found], _ours(method.earlier)
@@ -64,14 +71,17 @@ def wrappers(owner: object, name: str) -> list[Callable[..., Any]]:
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Once for each function, or each function that is behind a partial."""
+    """Wrap the object's method in `around`, unless that function wraps it already. Partials count as their function."""
     if getattr(around, "func", around) not in [getattr(one, "func", one) for one in wrappers(owner, name)]:
         method = Wrapped(owner, name, around, vars(owner).get(name))
         vars(owner)[name] = _as_function(method) if name == "forward" else method
 
 
 def wrap_for_good(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Like a bound method, this keeps its object alive: `build().train()` holds no other reference to it."""
+    """Wrap the object's method permanently.
+
+    Like a bound method, the wrapper keeps the object alive, since `build().train()` holds no other reference to it.
+    """
     method = getattr(owner, name)
     setattr(owner, name, functools.update_wrapper(functools.partial(around, owner, method), method))
 

@@ -1,4 +1,4 @@
-"""The inside of `nn.Module`."""
+"""Private names of `nn.Module`."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel m
 
 
 def own_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """`module.parameters(recurse=False)`, ten times as fast."""
+    """Return the same as `module.parameters(recurse=False)`, ten times as fast."""
     return [p for p in module._parameters.values() if p is not None]
 
 
@@ -29,7 +29,7 @@ def with_buffers(modules: list[nn.Module]) -> list[nn.Module]:
 
 
 def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
-    """All modules and parameters, without the cost of naming them. Tied parameters come more than once."""
+    """Return all modules and parameters, without the cost of naming them. Tied parameters appear more than once."""
     modules, seen = [root], {root, None}
     for module in modules:
         for child in module._modules.values():
@@ -40,14 +40,14 @@ def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
 
 
 def run_always_called_hooks(module: nn.Module, ids: set[int]) -> None:
-    """Those with these ids, as torch runs them when a forward has raised an `Exception`."""
+    """Run the `always_call` forward hooks that have these ids, as torch does when a forward raises an `Exception`."""
     for key, hook in list(module._forward_hooks.items()):
         if key in ids and key in module._forward_hooks_always_called:
             hook(module, (), None)
 
 
 def change_id(handle: Any, new_id: int) -> None:
-    """Give a module's hook another key, in the same place of each table that it is in."""
+    """Give a module's hook a new id, keeping the hook's position in each table of hooks that holds it."""
     for table in [handle.hooks_dict_ref(), *(ref() for ref in handle.extra_dict_ref)]:
         entries = [(new_id if key == handle.id else key, value) for key, value in table.items()]
         table.clear()
@@ -56,19 +56,23 @@ def change_id(handle: Any, new_id: int) -> None:
 
 
 def copy_tables(module: nn.Module, without: set[int]) -> None:
-    """Give a shallow copy its own tables of children and of hooks, less the hooks with these ids."""
+    """Give a shallow copy of a module its own tables of children and hooks, without the hooks whose ids are given."""
     for name, table in list(vars(module).items()):
         if name == "_modules" or (name.startswith(("_forward_", "_state_dict_")) and "hooks" in name):
             vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
 
 
 def own_metadata(state_dict: Any) -> dict[str, Any]:
-    """What the root module has noted beside its `state_dict`. torch saves it, and ignores unknown keys."""
+    """Return the root module's entry in a state dict's metadata. torch saves the entry, and ignores unknown keys."""
     return getattr(state_dict, "_metadata", {}).get("", {})  # type: ignore[no-any-return]
 
 
 def is_distributed() -> bool:
-    """Then DDP or FSDP may hold on to a parameter's accumulator, and write gradients that no graph shows."""
+    """Whether a process group is initialized.
+
+    If so, DDP or FSDP may hold on to a parameter's gradient accumulator, and write gradients that no autograd graph
+    shows.
+    """
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 

@@ -1,4 +1,4 @@
-"""The inside of torch's optimizers."""
+"""Private names of torch's optimizers."""
 
 import sys
 from collections.abc import Callable
@@ -15,22 +15,26 @@ SHARE_WEIGHTS = "_sync_params"  # the method by which ZeRO's ranks send each oth
 
 
 def fused(name: str) -> Any:
-    """torch's kernel for "sgd", "adam" or "adamw"."""
+    """Return torch's fused kernel for "sgd", "adam" or "adamw"."""
     return private(f"torch:_fused_{name}_")
 
 
 def allow_foreach(kind: type[Tensor]) -> None:
-    """torch's optimizers choose their foreach code for the parameter types in this list, as DTensor's is."""
+    """Let torch's optimizers choose their foreach code for parameters of this type, as they do for DTensor."""
     private("torch.optim.optimizer:_foreach_supported_types").append(kind)
 
 
 def takes_hooks(optimizer: object) -> bool:
-    """False for wrappers that never ran `Optimizer.__init__`."""
+    """Whether hooks can be registered on the optimizer. A wrapper that never ran `Optimizer.__init__` has no tables."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def allow_no_groups(optimizer: Optimizer) -> None:
-    """As its constructor does, which a copy has not run. torch's step would take no groups for capturable ones."""
+    """Let the optimizer step without a warning while its `param_groups` is empty.
+
+    torch's step would take an empty list to mean that all groups are capturable, and warn that no graph is being
+    captured. The constructor sets this attribute, but a copied optimizer has not run the constructor.
+    """
     vars(optimizer).setdefault("_warned_capturable_if_run_uncaptured", True)
 
 
@@ -39,7 +43,10 @@ def is_hook_table(attribute: object) -> bool:
 
 
 def run_state_dict_hooks(optimizer: Optimizer, kind: str, *saved: Any) -> Any:
-    """For an optimizer with a `state_dict` of its own. Hooks that get the saved state may replace it."""
+    """Run the hooks of this kind, for an optimizer that overrides `state_dict` and `load_state_dict`.
+
+    A hook that is given the saved state may return a replacement. The final state is returned.
+    """
     for hook in getattr(optimizer, f"_optimizer_{kind}_hooks").values():
         if (changed := hook(optimizer, *saved)) is not None and saved:
             saved = (changed,)
@@ -51,7 +58,7 @@ def has_state_dict_hook(optimizer: Optimizer, hook: object) -> bool:
 
 
 def count_step_hooks(optimizer: Optimizer) -> tuple[int, int]:
-    """How many run before its step, and how many after it. That includes global hooks, except for ours."""
+    """Return how many hooks run before the optimizer's step, and how many after. Global hooks count, except ours."""
     everywhere = private("torch.optim.optimizer:_global_optimizer_pre_hooks").values()
     before = sum([getattr(hook, "__module__", None) != "precision_plugin._core.runs" for hook in everywhere])
     after = len(private("torch.optim.optimizer:_global_optimizer_post_hooks"))
@@ -62,9 +69,9 @@ def count_step_hooks(optimizer: Optimizer) -> tuple[int, int]:
 
 
 def has_plain_step(optimizer: Optimizer) -> bool:
-    """Whether nothing surrounds its `step` but torch's own wrappers: that for hooks, and that of a scheduler."""
+    """Whether the optimizer's `step` is wrapped only by torch itself, to run hooks or for a scheduler."""
     method, own = type(optimizer).step, vars(optimizer).get("step")
-    if private("torch.autograd:_profiler_enabled")():  # the wrapper for hooks also names the step in a profile
+    if private("torch.autograd:_profiler_enabled")():  # torch's wrapper must run, since it labels the step in a profile
         return False
     if own is not None and getattr(own, "__wrapped__", None) is not method:
         return False
@@ -73,19 +80,20 @@ def has_plain_step(optimizer: Optimizer) -> bool:
 
 
 def keep_innermost(optimizer: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
-    """Make these two of its step hooks the last to run before the step, and the first after it."""
+    """Reorder the optimizer's hooks, so that `before` runs last before the step and `after` runs first after it."""
     for table, last in ((optimizer._optimizer_step_pre_hooks, True), (optimizer._optimizer_step_post_hooks, False)):
         for key in [key for key, hook in table.items() if hook in (before, after)]:
             table.move_to_end(key, last)
 
 
 def is_zero(optimizer: object) -> bool:
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")  # slow to import, and noisy
+    # The module is not imported here, because its import is slow and emits warnings.
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
 def shares_of_zero(zero: Any) -> dict[int, list[Tensor]]:
-    """The parameters that each rank updates, by its global rank."""
+    """Return the parameters that each rank of a ZeRO optimizer updates, by global rank."""
     return {
         dist.get_global_rank(zero.process_group, rank): [p for group in groups for p in group["params"]]
         for rank, groups in enumerate(zero._partition_parameters())

@@ -1,4 +1,4 @@
-"""Subclasses, versions, shards, and operations on lists of tensors."""
+"""Private names of torch for tensor subclasses, version counters, shards, and operations on lists of tensors."""
 
 import functools
 import gc
@@ -15,14 +15,14 @@ from precision_plugin._shims import private
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# Within these, tensor subclasses do not, or do again, have their say through `__torch_function__`.
+# Two contexts: `as_stored` disables the `__torch_function__` of tensor subclasses, and `as_shown` enables it again.
 as_stored, as_shown = private("torch._C:DisableTorchFunctionSubclass"), private("torch._C:_EnableTorchFunction")
-without_torch_function = private("torch._C:DisableTorchFunction")  # neither subclasses nor modes have their say
-GRAD_ATTRIBUTES = (Tensor.grad, Tensor._grad)  # as descriptors, whose accessors `__torch_function__` is shown
+without_torch_function = private("torch._C:DisableTorchFunction")  # disables it for both subclasses and modes
+GRAD_ATTRIBUTES = (Tensor.grad, Tensor._grad)  # `__torch_function__` is given the accessors of these descriptors
 
 
 def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Run it `as_stored`. It must call no user code."""
+    """Decorate a function so that it runs within `as_stored`. The function must call no user code."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -34,7 +34,7 @@ def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For our own bookkeeping, which no autograd, transform, mode or subclass is to take for part of a forward."""
+    """Hide our own bookkeeping from autograd, transforms, modes and subclasses, which would take it for a forward's."""
     no_modes = private("torch.utils._python_dispatch:_disable_current_modes")
     no_transform = private("torch._C:_DisableFuncTorch")
     with without_torch_function(), no_transform(), no_modes(), torch.inference_mode(False), torch.no_grad():
@@ -54,12 +54,15 @@ def is_aliased(tensor: Tensor) -> bool:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """A sparse tensor has none, and nor has the wrapper that `torch.func` puts around a tensor."""
+    """Whether the tensor has a storage. Sparse tensors and the wrappers of `torch.func` have none."""
     return bool(private("torch._C:_has_storage")(tensor))
 
 
 def other_views(params: list[Tensor]) -> list[Tensor]:
-    """The plain tensors on the storages of these parameters. torch counts a storage's users, but does not list them."""
+    """Return the plain tensors that share a storage with these parameters.
+
+    torch counts a storage's users but does not list them, so this searches the garbage collector's objects.
+    """
     storages = {(p.untyped_storage().data_ptr(), p.dtype) for p in params if is_aliased(p)}
     plain = [one for one in gc.get_objects() if type(one) is Tensor] if storages else []
     stored = [one for one in plain if has_storage(one) and not one.requires_grad]
@@ -75,17 +78,17 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def owns_its_memory(value: Any) -> bool:
-    """Whether it is a plain, dense tensor outside any graph, whose values can be reached only through itself."""
+    """Whether `value` is a plain, dense tensor that is not a view and is not part of an autograd graph."""
     return type(value) is Tensor and not (value._is_view() or value.is_sparse or value.requires_grad)
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that it is a view of, or else itself."""
+    """Return the base of a view, or the tensor itself if it is not a view."""
     return tensor if (base := tensor._base) is None else base
 
 
 def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
-    """Set `.grad` of a tensor that is no leaf, where torch has no way to allow another dtype."""
+    """Set `.grad` of a non-leaf tensor, even to another dtype. torch can allow another dtype only for a leaf."""
     if grad is None or grad.dtype is tensor.dtype:
         tensor.grad = grad
         return
@@ -95,7 +98,7 @@ def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 
 def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
-    """A view of `value` whose writes autograd takes for writes to `tensor`."""
+    """Return an alias of `value` such that autograd takes writes to the alias for writes to `tensor`."""
     no_transform = private("torch._C:_DisableFuncTorch")
     with without_torch_function(), no_transform(), torch.inference_mode(False):
         view = tensor.detach()
@@ -114,9 +117,10 @@ def versions_kept(tensors: Sequence[Tensor]) -> Any:
 
 
 class MakesPlainParameters:
-    """For tensor subclasses whose `detach` gives a plain tensor, which `nn.Parameter(tensor)` would refuse.
+    """A mixin that lets `nn.Parameter(tensor)` accept a tensor subclass whose `detach` returns a plain tensor.
 
-    That constructor detaches, checks that the class has stayed, and then sets `_is_param`.
+    That constructor detaches the tensor, checks that the class has not changed, and then sets `_is_param`. So `detach`
+    keeps the class for this one caller, and setting `_is_param` turns the result into a plain Parameter.
     """
 
     def detach(self) -> Tensor:
@@ -136,24 +140,24 @@ class MakesPlainParameters:
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor, whose module is slow to import."""
+    """Whether the tensor is a DTensor. This avoids `isinstance`, because DTensor's module is slow to import."""
     return hasattr(tensor, "_local_tensor")
 
 
 def local(tensor: Any) -> Any:
-    """This rank's shard of a DTensor; anything else as it is."""
+    """Return this rank's shard of a DTensor. Anything else is returned unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def settled_shard(tensor: Any) -> Any:
-    """`local`, except for a DTensor that has yet to be summed over the ranks."""
+    """Like `local`, but return a DTensor unchanged if it has yet to be summed over the ranks."""
     if not is_sharded(tensor) or any([placement.is_partial() for placement in tensor._spec.placements]):
         return tensor
     return tensor._local_tensor
 
 
 def sharded_like(tensor: Any) -> Callable[[Tensor], Tensor] | None:
-    """For a DTensor, what makes another of its kind from a shard."""
+    """Return a function that wraps a shard into a DTensor laid out like this one, or None for any other tensor."""
     if not is_sharded(tensor):
         return None
     layout = dict(device_mesh=tensor.device_mesh, placements=tensor.placements, shape=tensor.shape)
@@ -171,7 +175,7 @@ foreach = _Foreach()
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:
-    """A flat copy of them all."""
+    """Return a copy of all the tensors, concatenated into one flat tensor."""
     whole: Tensor = private("torch._utils:_flatten_dense_tensors")(tensors)
     return whole.clone() if len(tensors) == 1 else whole
 
@@ -181,5 +185,5 @@ def unpack_into(tensors: list[Tensor], whole: Tensor) -> None:
 
 
 def current_stream(device: int) -> int:
-    """`torch.cuda.current_stream(device).cuda_stream`, without the objects on the way."""
+    """Return `torch.cuda.current_stream(device).cuda_stream`, without the cost of creating a Stream object."""
     return torch._C._cuda_getCurrentRawStream(device)

@@ -17,7 +17,7 @@ from precision_plugin.optim._base import OptimizerWrapper
 
 
 class _NumberedLosses(OptimizerWrapper):
-    """Gives the losses between two steps the ids 0, 1 and so on."""
+    """An optimizer wrapper that gives consecutive loss ids to the losses that are scaled between two steps."""
 
     def __init__(self, optimizer: Optimizer, first_id: int, count: int) -> None:
         super().__init__(optimizer)
@@ -53,7 +53,7 @@ class _Handle:
         return _NumberedLosses(optimizer, self._ids - num_loss, num_loss)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The casts, for a forward: `init` is given no model to put them on."""
+        """Return an autocast context for the forward. `init` is given no model, so it cannot add the casts itself."""
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         return torch.autocast(device.type, torch.float16, enabled=self.is_active())
 

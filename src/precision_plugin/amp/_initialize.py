@@ -1,4 +1,4 @@
-"""`amp.initialize`: apex's options as a policy, and an engine for the models."""
+"""`amp.initialize`, which turns apex's options into a policy and sets up an engine for the models."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _policy_of(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any,
 
 
 def _engine_for(wanted: policy.Policy, owners: list[Any]) -> Engine:
-    """Initialising again continues the run that the model or the optimizer already belongs to."""
+    """Return the engine to use. If one of the models or optimizers already belongs to a run, that run continues."""
     earlier = next((State.by_owner[one] for one in owners if one in State.by_owner), None)
     if earlier is None:
         return new_engine(wanted, steps_end_batches=True)
@@ -74,9 +74,10 @@ def initialize(
         opt_level: "O0" is float32, as is `enabled=False`. "O1" is autocast, "O2" half weights with masters, and "O3"
             half weights alone.
         cast_model_type, patch_torch_functions, keep_batchnorm_fp32, master_weights: Override the level, as in apex.
-        loss_scale, min_loss_scale, max_loss_scale: "dynamic", "adaptive" or a number, and the range of one that moves.
+        loss_scale: "dynamic", "adaptive" or a number.
+        min_loss_scale, max_loss_scale: The range of a dynamic or adaptive scale.
         cast_model_outputs: The dtype that the models return, in the place of float32.
-        num_losses: How many scales `amp.state_dict` lists at least.
+        num_losses: The minimum number of scales that `amp.state_dict` lists.
         verbosity: Accepted, and without effect.
         half_dtype: torch.float16 or torch.bfloat16.
         options: Further keywords of AmpPrecision, such as `keep_float32` or `growth_interval`.
@@ -102,7 +103,7 @@ def initialize(
     engine = _start(wanted, model_list, optimizer_list, cast_model_outputs)
     engine.allow_loss_ids(count)
     State.latest, State.num_losses = engine, count
-    # An iterator has been used up, so its list goes back in its place.
+    # If the caller passed an iterator, it is exhausted by now, so a list is returned in its place.
     models = models if isinstance(models, nn.Module | list | tuple) else model_list
     if optimizers is None:
         return models

@@ -1,4 +1,4 @@
-"""Which engine belongs to which model and optimizer, since apex's functions are given none."""
+"""Records which engine each model and optimizer belongs to, since apex's functions take no such argument."""
 
 import weakref
 from collections.abc import Iterable
@@ -14,7 +14,8 @@ from precision_plugin._engine import Engine
 class State:
     latest: Engine | None = None
     num_losses = 1
-    by_owner: ClassVar["weakref.WeakKeyDictionary[Any, Engine]"] = weakref.WeakKeyDictionary()  # models, optimizers
+    # The keys are models and optimizers.
+    by_owner: ClassVar["weakref.WeakKeyDictionary[Any, Engine]"] = weakref.WeakKeyDictionary()
 
 
 def listed(value: Any) -> list[Any]:

@@ -25,10 +25,10 @@ def scale_loss(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> Iterator[Tensor]:
-    """Yield the float32 loss times its scale. On exit the gradients are true, and the scale moves.
+    """Yield the float32 loss times its scale. On exit, the gradients are unscaled and the scale is updated.
 
-    After an overflow, the next `step()` of each of `optimizers` does nothing. The two delays
-    put off only the moving of the scale.
+    After an overflow, the next `step()` of each of `optimizers` does nothing. `delay_unscale` and
+    `delay_overflow_check` postpone only the update of the scale.
     """
     named = listed(optimizers)
     engine = engine_of(named)
@@ -42,14 +42,17 @@ def scale_loss(
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
-    """The float32 values that the optimizer updates, with the gradients that it will use."""
+    """Yield the float32 values that the optimizer updates, with the gradients that it will use."""
     engine = engine_of([optimizer])
     for p in parameters(optimizer):
         yield exposed_master(p) if engine.policy.master_weights and p.dtype in HALF else p
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The scales, in apex's layout. What `skip_spikes` and `stochastic_rounding` keep goes into the first."""
+    """Return the loss scales in apex's layout.
+
+    The state of `skip_spikes` and `stochastic_rounding` is added to the first scale's entry.
+    """
     scales = latest_engine().scales()
     destination = OrderedDict() if destination is None else destination
     ids = list(dict.fromkeys([*range(State.num_losses), *scales.states]))
@@ -61,5 +64,5 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
 
 
 def load_state_dict(state_dict: dict[str, Any]) -> None:
-    """Takes what `state_dict` wrote, here or in apex."""
+    """Load a state that `amp.state_dict` returned, in this package or in apex."""
     latest_engine().load_state_dict(state_dict, "amp")

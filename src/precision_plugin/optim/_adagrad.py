@@ -17,7 +17,7 @@ class FusedAdagrad(FusedOptimizer):
 
     Args:
         params, lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize: As in `torch.optim.Adagrad`.
-            Those after `lr` go by keyword, since torch and apex order them differently.
+            The arguments after `lr` are keyword-only, since torch and apex order them differently.
         adagrad_w_mode: Keep the decay out of g, and first multiply p by 1 - lr * weight_decay.
         set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam.
         foreach, fused: Accepted, and without effect.

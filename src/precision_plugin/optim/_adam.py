@@ -19,13 +19,13 @@ class FusedAdam(FusedOptimizer):
 
     Args:
         params, lr, betas, eps, amsgrad, maximize, differentiable: As in `torch.optim.Adam`.
-        weight_decay: AdamW's, as in apex, unless one of the next two is False.
+        weight_decay: Decoupled as in AdamW, which is apex's default, unless one of the next two arguments is False.
         adam_w_mode, decoupled_weight_decay: False adds the decay to the gradient, as `torch.optim.Adam` does.
         bias_correction: False leaves out the divisions by 1 - beta**t.
         set_grad_none: Whether `zero_grad` frees the gradients, or fills them with zeros.
         state_bits: 32, or 8 to keep the moments in 8 bits.
         master_weights: Give half parameters float32 masters, which the saved state then holds.
-        stochastic_rounding: Round each update into a bfloat16 parameter at random, which needs no master.
+        stochastic_rounding: Round each updated bfloat16 parameter up or down at random, so that it needs no master.
         foreach, fused, capturable: Accepted, and without effect.
     """
 

@@ -1,4 +1,4 @@
-"""What the fused optimizers, and the optimizers that wrap another, have in common."""
+"""The base classes of the fused optimizers, and of the optimizers that wrap another optimizer."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -24,7 +24,7 @@ from precision_plugin.optim._stepping import Update, parameters, torch_rule
 class FusedOptimizer(Optimizer):
     _rule: ClassVar[Rule]
     _step_supports_amp_scaling = True  # torch's GradScaler then hands over grad_scale and found_inf
-    # These are not in the groups, where a checkpoint would decide them.
+    # These settings are kept out of `param_groups`, where loading a checkpoint would overwrite them.
     state_bits, master_weights, stochastic_rounding = 32, False, False
 
     def __init__(
@@ -59,7 +59,7 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         unpickling = "defaults" not in vars(self)
-        if "_storage" in state:  # as version 0.2 pickled them
+        if "_storage" in state:  # version 0.2 pickled the storage settings as one tuple
             self.state_bits, _, self.master_weights = state.pop("_storage")
         super().__setstate__(state)
         if unpickling:
@@ -67,7 +67,7 @@ class FusedOptimizer(Optimizer):
         for group in self.param_groups:
             for name, value in self.defaults.items():
                 group.setdefault(name, value)
-            group_step = group.pop("step", 0)  # apex counts per group
+            group_step = group.pop("step", 0)  # apex keeps one step count for each group, not for each parameter
             for p in group["params"]:
                 own = self.state.get(p, {})
                 if "exp_avg" in own and "step" in self._rule.state(group) and not isinstance(own.get("step"), Tensor):
@@ -116,7 +116,7 @@ def why_not_8_bits(optimizer: Optimizer, rule: Rule | None) -> str | None:
 
 
 def native_rule(optimizer: Optimizer, fuse_torch: bool) -> Rule | None:
-    """The rule by which the kernels can stand in for this optimizer's `step`."""
+    """Return the update rule with which the kernels can replace this optimizer's `step`, or None if there is none."""
     if isinstance(optimizer, FusedOptimizer):
         own_step = getattr(type(optimizer).step, "__wrapped__", None) is FusedOptimizer.step
         rule = optimizer._rule if own_step else None
@@ -126,7 +126,7 @@ def native_rule(optimizer: Optimizer, fuse_torch: bool) -> Rule | None:
 
 
 class OptimizerWrapper(Optimizer):
-    """A real Optimizer whose groups and state are another's, also after that one has loaded new ones."""
+    """An Optimizer that shares the groups and state of an inner optimizer, even after that one loads a checkpoint."""
 
     param_groups: Any = property(attrgetter("optimizer.param_groups"))
     state: Any = property(attrgetter("optimizer.state"))

@@ -1,4 +1,4 @@
-"""Several optimizers as one."""
+"""An optimizer that combines several others."""
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping
@@ -51,7 +51,8 @@ class Combined(Optimizer):
     """Several optimizers, each with parameters of its own, as one: Muon on matrices and AdamW on the rest, say.
 
     Its `param_groups` are those of the parts, in order, so one scheduler serves all. A new group goes to the last
-    part. Under the plugin the parts share one clip and one skip, and each that it knows runs on the kernels.
+    part. Under the plugin, the parts are clipped together and skip a step together. Each part for which the plugin
+    has an update rule runs on the kernels.
 
     Args:
         optimizers: The parts. No parameter may be in two of them.
@@ -70,7 +71,7 @@ class Combined(Optimizer):
         first, *others = (part.defaults for part in self.optimizers)
         self.defaults = {name: value for name, value in first.items() if all(name in other for other in others)}
         if "betas" not in self.defaults and all({"momentum", "betas"} & own.keys() for own in (first, *others)):
-            self.defaults["momentum"] = None  # so that a scheduler cycles it; see `_step_parts`
+            self.defaults["momentum"] = None  # lets a scheduler cycle the momentum; see `_step_parts`
         super().__setstate__({})  # sets up the hooks, without the groups that __init__ would make
 
     def _refuse_shared(self, new: list[Any]) -> None:
@@ -113,7 +114,11 @@ class Combined(Optimizer):
 
     @uninterrupted
     def _step_parts(self) -> None:
-        """A scheduler that cycles momentum knows one name for it, which a part with betas would not read."""
+        """Step each part.
+
+        A scheduler that cycles the momentum writes the same key into every group. If that key is "momentum", a part
+        that reads "betas" would ignore it, so the value is copied into the first beta.
+        """
         for part in self.optimizers:
             for group in part.param_groups if "momentum" not in part.defaults else ():
                 if "momentum" in group and "betas" in group:
@@ -128,7 +133,7 @@ class Combined(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """In the layout of a single optimizer."""
+        """Return the state of all parts in the layout of a single optimizer."""
         run_state_dict_hooks(self, "state_dict_pre")
         state: dict[int, Any] = {}
         groups: list[dict[str, Any]] = []

@@ -1,6 +1,6 @@
 """Keeps the state of half parameters in float32 through `Optimizer.load_state_dict`.
 
-torch casts loaded state to its parameter's dtype, which would round the moments away.
+torch casts loaded state to its parameter's dtype, which would round the moments to 16 bits.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from precision_plugin._trees import HALF, widened
 
 
 def widen_state(optimizer: Optimizer) -> None:
-    """For state that was made in half precision, as Adagrad's constructor does."""
+    """Convert state that was created in half precision to float32. Adagrad's constructor creates such state."""
     for p, state in optimizer.state.items():
         if isinstance(p, Tensor) and p.dtype in HALF and isinstance(state, dict):
             dict.update(state, {key: widened(value) for key, value in dict.items(state) if isinstance(value, Tensor)})
@@ -34,7 +34,7 @@ def _unrounded(loaded: Any, saved: Any, originals: dict[int, Tensor]) -> Any:
 
 
 def with_keys(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[Tensor, Any]]:
-    """Each parameter, with its key in the saved state. If the groups do not match, torch says so."""
+    """Yield each parameter with its key in the saved state. If the groups do not match, torch reports that later."""
     for group, other in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         yield from zip(group["params"], other["params"], strict=False)
 
@@ -48,7 +48,10 @@ def keep_float32_state(optimizer: Optimizer) -> list[RemovableHandle]:
     loading: list[tuple[dict[str, Any], dict[int, Tensor]]] = []
 
     def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        """Hand torch rounded tensors, or it warns of a rounding that will not last. `saved` is its shallow copy."""
+        """Hand torch tensors that are already rounded, or it would warn about a rounding that `after` undoes.
+
+        `saved` is only a shallow copy of the caller's dict.
+        """
         originals: dict[int, Tensor] = {}
         saved["state"] = dict(saved["state"])
         for p, key in _half_parameters(optimizer, saved):

@@ -21,9 +21,9 @@ class FusedLAMB(FusedOptimizer):
         p = p - lr * u * norm(p) / norm(u)
 
     Args:
-        max_grad_norm: The gradients of all groups are first clipped together to this. 0 or None does not clip.
+        max_grad_norm: The gradients of all groups are first clipped together to this norm. 0 or None does not clip.
         use_nvlamb: Apply the ratio in groups without decay too.
-        grad_averaging: With False, the first moment takes all of the gradient.
+        grad_averaging: With False, the gradient is added to the first moment without the factor 1 - beta1.
         params, lr, betas, eps, weight_decay, adam_w_mode, bias_correction, maximize: As in FusedAdam.
         set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam. amsgrad must stay False.
     """
@@ -69,7 +69,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
     """FusedLAMB that keeps float32 masters of half parameters, and saves them in its state.
 
     Args:
-        step: The count that each parameter starts from.
+        step: The step count that each parameter starts from.
         reduced_precision_dtype: Accepted, and without effect: all half parameters get masters.
         params, lr, options: As in FusedLAMB.
     """

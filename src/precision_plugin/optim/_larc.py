@@ -25,7 +25,7 @@ class LARC(OptimizerWrapper):
         g = a * (g + weight_decay * p)
 
     Args:
-        optimizer: The inner one, which then steps without decay.
+        optimizer: The optimizer to wrap. It steps without weight decay, since the decay is already part of g.
         trust_coefficient, clip, eps: As above.
     """
 

@@ -15,7 +15,8 @@ class FusedLion(FusedOptimizer):
         m = beta2 * m + (1 - beta2) * g
 
     Args:
-        lr, betas, weight_decay: As above. Take a rate 3 to 10 times below AdamW's, and a decay as much above.
+        lr, betas, weight_decay: As above. Use a learning rate 3 to 10 times smaller than for AdamW, and a weight decay
+            that is larger by the same factor.
         params, maximize, set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam.
     """
 

@@ -1,4 +1,4 @@
-"""For a fused optimizer with `master_weights`: its half parameters get masters, which its saved state then holds."""
+"""Saves and loads the masters of half parameters in the state of a fused optimizer that has `master_weights`."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _KEY = "master_param"  # as in apex
 
 
 def _is_plain_half(p: Tensor) -> bool:
-    """Under the plugin, a weight's digits are saved with its model."""
+    """Whether `p` is a half parameter outside the plugin, which saves unrounded weights with the model instead."""
     return not isinstance(p, StoredParameter) and p.dtype in HALF
 
 
@@ -28,14 +28,14 @@ def save_and_load_masters(optimizer: Optimizer) -> None:
 
     def before(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         loading.clear()
-        saved["state"] = dict(saved["state"])  # `saved` is torch's shallow copy
+        saved["state"] = dict(saved["state"])  # `saved` is only a shallow copy of the caller's dict
         for p, key in with_keys(optimizer, saved):
             if _KEY in saved["state"].get(key, {}):
                 own = saved["state"][key] = dict(saved["state"][key])
                 loading[p] = own.pop(_KEY)
 
     def after(optimizer: Optimizer) -> None:
-        """The weights are left to the model's own state, which may be loaded before this or after."""
+        """Load only the masters. The weights come from the model's state dict, which may load earlier or later."""
         while loading:
             p, value = loading.popitem()
             if _is_plain_half(p) and value.shape == p.shape:

@@ -23,8 +23,8 @@ class FusedNovoGrad(FusedOptimizer):
     Args:
         lr, betas, eps, weight_decay, init_zero: As above. amsgrad must stay False.
         reg_inside_moment: As in the paper, m takes g / d + weight_decay * p, and p moves by m alone.
-        grad_averaging: With False, m takes all of g.
-        norm_type: 2. With 0 or infinity, sqrt(v) is the running mean of the largest magnitude.
+        grad_averaging: With False, g is added to m without the factor 1 - beta1.
+        norm_type: 2 for the Euclidean norm. With 0 or infinity, sqrt(v) is the running mean of g's largest magnitude.
         params, bias_correction, maximize, set_grad_none: As in FusedAdam.
         state_bits, master_weights, stochastic_rounding: As in FusedAdam.
     """

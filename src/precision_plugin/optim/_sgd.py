@@ -17,7 +17,7 @@ class FusedSGD(FusedOptimizer):
 
     Args:
         params, lr, momentum, dampening, weight_decay, nesterov, maximize, differentiable: As in `torch.optim.SGD`.
-        wd_after_momentum: Add the decay in the last line, so that it stays out of b.
+        wd_after_momentum: Apply the weight decay in the last line of the formula, so that the decay stays out of b.
         set_grad_none, state_bits, master_weights, stochastic_rounding: As in FusedAdam.
         foreach, fused, materialize_master_grads: Accepted, and without effect.
     """

@@ -21,7 +21,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def torch_rule(optimizer: Optimizer) -> Rule | None:
-    """The rule of a plain torch optimizer. A subclass has none, since it may step in its own way."""
+    """Return the update rule of a plain torch optimizer. A subclass has none, since it may step in its own way."""
     return _TORCH_RULES.get(type(optimizer))
 
 
@@ -34,19 +34,19 @@ def _zeros(like: Tensor) -> Tensor:
 
 
 def _scalar_on(device: torch.device, value: Tensor | float | None) -> Tensor:
-    """Without a wait for the device."""
+    """Return `value` as a float32 scalar on the device, without synchronizing with the device."""
     if isinstance(value, Tensor):
         return value.to(device, torch.float32, non_blocking=value.is_cpu)
     return torch.full((), value or 0.0, dtype=torch.float32, device=device)
 
 
 def _stays_sparse(group: Group, p: Tensor) -> bool:
-    """Whether its moments do, as they do in torch."""
+    """Whether the parameter's moments stay sparse. As in torch, that needs a sparse gradient and no weight decay."""
     return p.grad is not None and p.grad.is_sparse and not group.settings.weight_decay
 
 
 class Update:
-    """One step of weights that are closed. It notes where the tensors are, so none may be replaced before `run`."""
+    """One optimizer step on packed weights. It records the tensors' addresses, so replace no tensor before `run`."""
 
     @on_stored
     def __init__(
@@ -57,7 +57,11 @@ class Update:
         rounded_steps: int | None = None,
         only: list[Tensor] | None = None,
     ) -> None:
-        """With `rounded_steps`, the count of the run, bfloat16 weights that have no master are rounded at random."""
+        """Plan the step, for all parameters or for those in `only`.
+
+        `rounded_steps` is the run's step count under stochastic rounding. If it is given, bfloat16 weights that have no
+        master are rounded at random.
+        """
         in_8_bits = 8 in (state_bits, getattr(optimizer, "state_bits", 32)) and rule.coded_moments
         self._optimizer, self._rule = optimizer, rule.in_8_bits if in_8_bits else rule
         self._differentiable, self._seed = bool(optimizer.defaults.get("differentiable")), rounded_steps
@@ -69,9 +73,10 @@ class Update:
         for group in self._groups:
             if group.codes:
                 _coded_state.save_as_float32(optimizer)
-                _coded_state.refit(group, optimizer.state)
+                _coded_state.encode_again(group, optimizer.state)
         self._step = _kernels.Step(self._rule, self._groups, optimizer.state, self._differentiable)
-        self.total = self._step.total  # pass one over the gradients that there are, if one plan holds them all
+        # Runs pass one over the existing gradients, or returns None unless a single plan covers them all.
+        self.total = self._step.total
 
     def _read_groups(self) -> list[Group]:
         groups = [self._rule.group(options) for options in self._optimizer.param_groups]
@@ -83,22 +88,26 @@ class Update:
 
     @on_stored
     def run(self, control: Control) -> None:
-        """The host waits for the device only if state must be created, which a skip must not do."""
+        """Run pass two.
+
+        This synchronizes with the device only if state is missing. The host must then know whether the step is skipped,
+        because a skipped step must not create state.
+        """
         if not self._step.rest:
             self._step.update(self._with_own_clipping(control) if self._rule.max_norm else control)
             return
-        misfits = [(group, p) for group in self._step.rest for p in group.params if p.grad is not None]
-        self._refuse_sparse([p for _, p in misfits])
-        for group, p in misfits:
+        rejected = [(group, p) for group in self._step.rest for p in group.params if p.grad is not None]
+        self._refuse_sparse([p for _, p in rejected])
+        for group, p in rejected:
             self._refuse_incomplete(group, p)
         control = self._with_own_clipping(control)
-        new = {id(p) for group, p in misfits if self._lacks(group, p, group.keys[1:])}
-        creates = new or any(self._lacks(group, p, group.keys[:1]) for group, p in misfits)
+        new = {id(p) for group, p in rejected if self._lacks(group, p, group.keys[1:])}
+        creates = new or any(self._lacks(group, p, group.keys[:1]) for group, p in rejected)
         if creates and (skips := control.skips()) is not None and skips:
             return
         with torch.set_grad_enabled(self._differentiable):
-            mended = [self._mend(group, p) for group, p in misfits]
-            if any(mended):
+            changed = [self._prepare_state(group, p) for group, p in rejected]
+            if any(changed):
                 groups = self._with_first_steps(new)
                 self._step = _kernels.Step(self._rule, groups, self._optimizer.state, self._differentiable)
             self._step.update(control)
@@ -111,7 +120,7 @@ class Update:
             )
 
     def _refuse_incomplete(self, group: Group, p: Tensor) -> None:
-        """A moment that starts afresh beside one that goes on gives updates of any size."""
+        """Raise if only some moments are missing. Restarting one while another continues gives updates of any size."""
         missing = [key for key in (*group.keys[1:], group.scalar) if self._lacks(group, p, (key,))]
         if missing and len(missing) < len(group.keys[1:]) + bool(group.scalar):
             raise ValueError(
@@ -133,8 +142,11 @@ class Update:
         coded = () if group.codes_of(p, self._optimizer.state) is None else group.keys[1:]
         return any(key and key not in coded and state.get(key) is None for key in keys)
 
-    def _mend(self, group: Group, p: Tensor) -> bool:
-        """Create missing state, give the rest the form that the back ends take, and say whether that changed any."""
+    def _prepare_state(self, group: Group, p: Tensor) -> bool:
+        """Create missing state, and convert existing state to the form that the back ends take.
+
+        Return whether anything changed, in which case the step must be planned again.
+        """
         master, grad = master_of(p), p.grad
         assert grad is not None
         if is_sharded(grad) and grad.placements != p.placements:  # type: ignore[attr-defined]
@@ -149,21 +161,25 @@ class Update:
             all_state[p] = _coded_state.encoded(all_state[p], p, group)
             changed = changed or group.codes in all_state[p]
         state = all_state[p]
-        fitted = {key: _scalar_on(p.device, state.get(key)) for key in (step, group.scalar) if key}
+        prepared = {key: _scalar_on(p.device, state.get(key)) for key in (step, group.scalar) if key}
         if group.codes_of(p, all_state) is None:
-            fitted |= {key: self._fitted_moment(group, p, key, state.get(key)) for key in moments if key}
-        changed = changed or any(state.get(key) is not value for key, value in fitted.items())
-        for key, value in fitted.items():
+            prepared |= {key: self._prepared_moment(group, p, key, state.get(key)) for key in moments if key}
+        changed = changed or any(state.get(key) is not value for key, value in prepared.items())
+        for key, value in prepared.items():
             state[key] = value
         return changed
 
     def _new_seed(self, p: Tensor) -> int:
-        """Its steps count from 0 again, and its random bits must not. Where no run counts, its own bits serve."""
+        """Return the seed for the stochastic rounding of a parameter whose state is new.
+
+        The parameter's step count starts from 0 again, but its random bits must not repeat. The seed is the run's step
+        count or, outside a run, a checksum of the parameter's bits.
+        """
         if self._seed is not None or p.dtype is not torch.bfloat16:
             return self._seed or 0
         return int(local(p).detach().view(torch.int16).sum(dtype=torch.int16)) % 2**16
 
-    def _fitted_moment(self, group: Group, p: Tensor, key: str, moment: Tensor | None) -> Tensor:
+    def _prepared_moment(self, group: Group, p: Tensor, key: str, moment: Tensor | None) -> Tensor:
         if moment is None and (initial := self._rule.initial) is not None:
             return _zeros(p).add_(initial(self._optimizer.defaults) * (1 + 1j if p.is_complex() else 1))
         if moment is None:
@@ -181,7 +197,7 @@ class Update:
         return moment if fits else _zeros(p).copy_(moment)
 
     def _with_first_steps(self, new: set[int]) -> list[Group]:
-        """The groups, with the parameters whose state is new set apart if the rule treats them otherwise."""
+        """Return the groups. If the update rule has a special first step, parameters with new state are split off."""
         first_step, self._groups = self._rule.first_step, self._read_groups()
         if first_step is None or not new:
             return self._groups

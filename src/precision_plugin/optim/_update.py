@@ -1,4 +1,4 @@
-"""Version 0.2 pickled its optimizers with this class."""
+"""Pickles of optimizers from version 0.2 name this class, so it must stay importable from here."""
 
 from typing import NamedTuple
 

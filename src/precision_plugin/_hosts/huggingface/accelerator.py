@@ -34,7 +34,7 @@ Method = Callable[..., Any]
 
 class _Scaler(Scaler):
     def state_dict(self) -> dict[str, Any]:
-        """Never empty, which the GradScaler of a float16 run without us would refuse."""
+        """Never return an empty dict, which GradScaler would refuse if a float16 run resumed without the plugin."""
         return super().state_dict() or checkpoint.as_grad_scaler(MovingScales(make_policy()))
 
 
@@ -51,7 +51,10 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
         return self.link.engine.was_skipped(self.optimizer)
 
     def state_dict(self) -> Any:
-        """Both hosts save this, so our state goes with it. An optimizer without us passes over the key."""
+        """Return the optimizer's state with the plugin's state added under one more key.
+
+        Both Accelerate and transformers' Trainer save this dict. Without the plugin, an optimizer ignores the key.
+        """
         engine = self.link.engine
         return {**engine.optimizer_to_save(self.optimizer.state_dict), checkpoint.KEY: engine.state_dict()}
 
@@ -60,13 +63,17 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self.optimizer.load_state_dict({key: value for key, value in state_dict.items() if key != checkpoint.KEY})
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy is Accelerate's own."""
+        """Make a copy or a pickle a plain AcceleratedOptimizer, with no link to the plugin."""
         state = {name: value for name, value in vars(self).items() if name != "link" and not callable(value)}
         return object.__new__, (AcceleratedOptimizer,), state
 
 
 class Link:
-    """Between one Accelerator and its engine. Each wrapper gets the accelerator, the method, and its arguments."""
+    """Connects one Accelerator to its engine.
+
+    A method that is named like one of the Accelerator's wraps that method. It is given the accelerator, the original
+    method, and the arguments of the call.
+    """
 
     def __init__(self, accelerator: Accelerator, policy: Policy) -> None:
         self.engine, self.device = new_engine(policy, steps_end_batches=True), accelerator.device
@@ -81,10 +88,10 @@ class Link:
         ).split():
             methods.wrap_for_good(accelerator, name, getattr(self, name))
 
-    # A run.
+    # The start and end of a run.
 
     def adopt(self, model: nn.Module) -> None:
-        """Its `forward` and `generate` then run under autocast, and give float32."""
+        """Prepare the model, so that its `forward` and `generate` run under autocast and return float32."""
         if model in self.engine.models:
             return
         self._after_run.enter_context(left_runnable(model))
@@ -92,7 +99,7 @@ class Link:
         if (dtype := self.engine.policy.compute_dtype) is not torch.float32:
             region = regions.Region(dtype, outputs=torch.float32, uncached=not self.engine.policy.cache_casts)
             add_hooks(model, region.install(model))
-            if hasattr(type(model), "generate"):  # which calls parts of the model, such as its encoder
+            if hasattr(type(model), "generate"):  # `generate` calls parts of the model directly, such as the encoder
                 module_hooks.wrap(model, "generate", self._generate)
 
     def _generate(self, _: nn.Module, generate: Method, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +145,7 @@ class Link:
         return prepared
 
     def free_memory(self, _: Accelerator, free: Method, *objects: Any) -> Any:
-        """The run goes on, since loops call this between batches too."""
+        """Free memory without ending the run, since training loops also call this between batches."""
         self.engine.unscale()  # gradients that are still scaled keep their parameters alive
         return free(*objects)
 
@@ -181,7 +188,8 @@ class Link:
 
     def load_state(self, accelerator: Accelerator, load: Method, *args: Any, **kwargs: Any) -> Any:
         with self.engine.saving(), Undo() as undo:
-            undo.set(accelerator, "scaler", None)  # Accelerate would insist on a file, which only float16 runs have
+            # With a scaler, Accelerate would insist on a scaler file, which only float16 runs have.
+            undo.set(accelerator, "scaler", None)
             return load(*args, **kwargs)
 
     def _load_scaler(self, models: list[nn.Module], folder: str) -> None:

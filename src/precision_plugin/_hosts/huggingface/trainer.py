@@ -12,17 +12,19 @@ from precision_plugin._shims.accelerate import SAVE_SCALER, tell_of_plain_gradie
 
 
 def _save_no_scaler(*_: Any, **__: Any) -> None:
-    """A checkpoint with a scaler.pt would resume only under `fp16=True`. Our state is in the optimizer's file."""
+    """Write no scaler.pt, since a checkpoint with one resumes only under `fp16=True`.
+
+    The plugin's state is saved in the optimizer's file instead.
+    """
 
 
 class Runs:
-    """Each wrapper gets the trainer, the method, and its arguments."""
+    """Wraps the methods of one Trainer. Each wrapper is given the trainer, the original method, and its arguments."""
 
     def __init__(self, trainer: Any, link: Link) -> None:
         self._link, self._is_running = link, False
-        trainer.accelerator.unwrap_model(
-            trainer.model, keep_fp32_wrapper=False
-        )  # the autocast of an earlier `evaluate`
+        # Remove the autocast wrapper that an earlier `evaluate` may have left on the model.
+        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         tell_of_plain_gradients(trainer)
         methods.wrap_for_good(trainer, SAVE_SCALER, _save_no_scaler)
         for name in ("train", "evaluate", "predict"):
@@ -31,7 +33,11 @@ class Runs:
             methods.wrap_for_good(trainer, name, getattr(self, name))
 
     def _run(self, trains: bool, trainer: Any, method: Method, *args: Any, **kwargs: Any) -> Any:
-        """The model is fitted first: a Trainer loads a checkpoint before `prepare`, into whatever dtype it has."""
+        """Call `train`, `evaluate` or `predict` as one run.
+
+        The model is prepared first. A Trainer loads a checkpoint before it calls `Accelerator.prepare`, and would round
+        the loaded weights to whatever dtype the model has at that point.
+        """
         if self._is_running:
             return method(*args, **kwargs)
         with Undo() as undo:
@@ -39,7 +45,8 @@ class Runs:
             undo.set(self._link, "trains", trains)
             undo.set(trainer.accelerator, "scaler", self._link.scaler)
             undo.callback(self._link.close)
-            undo.callback(lambda: setattr(trainer, "model_wrapped", trainer.model))  # a DDP would miss the new dtypes
+            # Drop any DDP wrapper afterwards, because it would not notice that the weights' dtypes have changed.
+            undo.callback(lambda: setattr(trainer, "model_wrapped", trainer.model))
             if not (trains and trainer.model_init is not None):
                 self._link.adopt(self._link.unwrapped(trainer.accelerator, trainer.model))
             return method(*args, **kwargs)

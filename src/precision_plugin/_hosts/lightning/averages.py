@@ -1,4 +1,7 @@
-"""The weight averages of callbacks. These copy the model before the plugin sees it, in the dtype that it came in."""
+"""Support for callbacks that average weights.
+
+These callbacks copy the model before the plugin sees it, so the copy has the model's original dtype.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ def _shapes(module: nn.Module) -> list[tuple[int, ...]]:
 
 
 def half_copies(trainer: Any) -> list[tuple[Any, nn.Module]]:
-    """Each callback's copies of the model, or of a part of it, that have 16-bit weights."""
+    """Return the callbacks' 16-bit copies of the model or of a submodule, each paired with its callback."""
     held = [(callback, one) for callback in trainer.callbacks for one in vars(callback).values()]
     half = [
         pair for pair in held if isinstance(pair[1], nn.Module) and any(p.dtype in HALF for p in pair[1].parameters())
@@ -23,7 +26,10 @@ def half_copies(trainer: Any) -> list[tuple[Any, nn.Module]]:
 
 
 def load_again(lightning: Any, trainer: Any, saved: dict[str, Any]) -> None:
-    """Lightning's averaging callbacks have loaded this checkpoint while their copy and the model were half."""
+    """Load the checkpoint into Lightning's averaging callbacks a second time.
+
+    They first loaded it while their copy and the model were still in 16 bits, which rounded the averages.
+    """
     for callback, _ in half_copies(trainer):
         state = saved.get("callbacks", {}).get(callback.state_key)
         if isinstance(callback, lightning.callbacks.WeightAveraging):

@@ -1,4 +1,4 @@
-"""What the Trainer's and Fabric's plugins share: their arguments, their state, and the user's questions."""
+"""What the Trainer's and Fabric's plugins share: their arguments, their state, and the methods that users call."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ _REFUSED = {
 
 
 def refuse_unsupported(strategy: object) -> None:
-    """`strategy` is an instance, or a name such as "deepspeed_stage_2"."""
+    """Raise if the plugin cannot work with `strategy`, which is an instance or a name such as "deepspeed_stage_2"."""
     lightnings = [c.__name__ for c in type(strategy).__mro__ if "lightning" in c.__module__.split(".")[0]]
     names = strategy if isinstance(strategy, str) else " ".join(lightnings)
     for kind, reason in _REFUSED.items():
@@ -39,11 +39,12 @@ def refuse_unsupported(strategy: object) -> None:
 
 
 class DirectSaving:
-    """For a CheckpointIO. Lightning's builds the whole file in memory before it writes."""
+    """A CheckpointIO mixin that writes straight to the file. Lightning's own builds the whole file in memory first."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
-            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]  # which refuses them
+            # Lightning's method raises its usual error for `storage_options`.
+            super().save_checkpoint(checkpoint, path, storage_options)  # type: ignore[misc]
         _files.save(checkpoint, path)
 
 
@@ -60,16 +61,18 @@ def _explained_loading(strategy: Any, load: Callable[..., Any], *args: Any, **kw
 
 
 def unwrap(optimizer: Any) -> Optimizer:
-    """The user's optimizer inside Lightning's or Fabric's wrapper."""
+    """Return the user's optimizer from inside Lightning's or Fabric's wrapper, if there is a wrapper."""
     wrapped = type(optimizer).__bases__[0].__name__ in ("LightningOptimizer", "_FabricOptimizer")
     return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
 
 
 class PluginBase(shim.Guest):
     _steps_end_batches = False
-    _connector: Any = None  # Lightning's, which has the strategy
-    _choice: tuple[str, str] | None = None  # what "auto" has come to in this process, and why
-    _state_is_from_workers = False  # of a spawned fit, which Lightning lets no later fit go on from
+    _connector: Any = None  # Lightning's connector, which holds the strategy
+    _choice: tuple[str, str] | None = None  # the precision that "auto" has chosen in this process, and the reason
+    # True if the state came from the workers of a spawned fit. Lightning does not let a later fit continue from a
+    # spawned one, so the next fit starts with a fresh state.
+    _state_is_from_workers = False
 
     @named_errors
     def __init__(
@@ -96,30 +99,32 @@ class PluginBase(shim.Guest):
         compact_checkpoints: bool = False,
         step_in_backward: bool = False,
     ) -> None:
-        """Mixed precision that keeps a float32 module right.
+        """Mixed precision for a module that was written for float32.
 
         Args:
             precision: "16-mixed", "bf16-mixed", "16-true", "bf16-true", "32-true", or "auto" for the fastest that
-                the device has hardware for. None takes the Trainer's, else "16-mixed".
+                the device has hardware for. None takes the Trainer's precision, or else "16-mixed".
             opt_level: apex's name for a precision, "O0" to "O3".
-            master_weights: Keep float32 masters behind half weights. On, except at O3.
-            loss_scale: "dynamic", "adaptive" or a number. None is "dynamic" for float16, else no scaling.
-            init_scale: Where a moving scale starts.
-            growth_interval: Clean batches before a dynamic scale doubles.
-            min_scale: The scale's floor.
-            max_scale: The scale's ceiling.
-            hysteresis: Overflows in a row before the scale is lowered.
-            max_consecutive_skips: Then training stops with a diagnosis. None never stops.
-            skip_together: Once an optimizer skips, the later ones in that batch skip too.
-            fuse_optimizers: Run plain Adam, AdamW, SGD and Adagrad on the kernels. On, except for "32-true".
+            master_weights: Keep float32 masters behind half weights. On by default, except at O3.
+            loss_scale: "dynamic", "adaptive" or a number. None means "dynamic" for float16, and otherwise no scaling.
+            init_scale: The initial value of a dynamic or adaptive scale.
+            growth_interval: The number of batches without an overflow after which a dynamic scale doubles.
+            min_scale: The lowest value that the scale may take.
+            max_scale: The highest value that the scale may take.
+            hysteresis: The number of overflows in a row after which the scale is lowered.
+            max_consecutive_skips: After this many skips in a row, training stops with a diagnosis. None never stops.
+            skip_together: Once an optimizer skips, the optimizers that step later in that batch skip too.
+            fuse_optimizers: Run plain Adam, AdamW, SGD and Adagrad on the kernels. On by default, except for
+                "32-true".
             keep_float32: Modules to run in float32: dotted names, patterns with *, or class names.
             cache_casts: Cast each weight once per forward, however often it is used. The manual says when that is safe.
             diagnose: Look for the cause when steps keep being skipped.
             state_bits: 32, or 8 to keep the optimizer's moments in 8 bits.
             stochastic_rounding: With "bf16-true", keep no masters, and round each update into its weight at random.
-            skip_spikes: Skip a step whose gradient norm lies so many standard deviations above the recent ones.
+            skip_spikes: Skip a step whose gradient norm lies this many standard deviations above the recent norms.
             compact_checkpoints: Save weights and moments as they are stored. Only the plugin resumes from such a file.
-            step_in_backward: Update each weight as soon as its gradient is complete, and free that. For the Trainer.
+            step_in_backward: Update each weight as soon as its gradient is complete, and then free the gradient.
+                Only the Trainer supports this.
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
@@ -130,7 +135,7 @@ class PluginBase(shim.Guest):
         self._device = torch.device("cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        engine = self._engine.pickled()  # first, since it may take in the workers' state
+        engine = self._engine.pickled()  # this comes first, since reading `_engine` may load the workers' state
         return {**vars(self), "_own_engine": engine, "_choice": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -151,7 +156,7 @@ class PluginBase(shim.Guest):
         self._mailbox = Mailbox() if shim.may_spawn(strategy) else None
 
     def _choose_precision(self, strategy: Any) -> None:
-        """For "auto", before the first model. All ranks come here together."""
+        """Resolve "auto" to a precision, before the first model is prepared. All ranks must call this together."""
         if self._own_engine.policy.is_auto and self._choice is None:
             self._choice = fastest_precision(strategy.root_device, strategy.reduce_boolean_decision)
             rank_zero_info('AmpPrecision("auto") uses {}, since {}.'.format(*self._choice))
@@ -177,9 +182,10 @@ class PluginBase(shim.Guest):
 
     @property
     def precision(self) -> str:
-        """Until a run begins, "auto" gives what this process's device alone would come to.
+        """The precision in use. Before a run begins, "auto" gives what it would choose for this process's device alone.
 
-        It stays "auto" while that device is not initialised, since asking it would keep workers from being forked.
+        The value stays "auto" while that device is not initialised, because querying the device would initialise it,
+        and workers could then no longer be forked.
         """
         if self._own_engine.policy.is_auto and self._choice is None:
             device = (
@@ -216,7 +222,7 @@ class PluginBase(shim.Guest):
         return self._engine.was_skipped(unwrap(optimizer))
 
     def step_together(self, *optimizers: Any) -> bool:
-        """Step all of the optimizers or none, and say whether they stepped."""
+        """Step all of the optimizers or none, and return whether they stepped."""
         self._engine.skip_together([unwrap(optimizer) for optimizer in optimizers])
         for optimizer in optimizers:
             optimizer.step()
@@ -233,9 +239,9 @@ class PluginBase(shim.Guest):
         loss_id: LossId = "grad",
         **kwargs: Any,
     ) -> tuple[Tensor, ...]:
-        """`torch.autograd.grad` under the scale of `loss_id`. The results are true gradients, in float32.
+        """Run `torch.autograd.grad` under the scale of `loss_id`, and return unscaled gradients in float32.
 
-        After an overflow they are NaN, so that the step which depends on them is skipped.
+        After an overflow the gradients are NaN, so that the step which depends on them is skipped.
         """
         kwargs.update(grad_outputs=grad_outputs, create_graph=create_graph)
         return self._engine.grad(outputs, inputs, loss_id, self._is_training(), **kwargs)  # type: ignore[no-any-return]
@@ -247,7 +253,7 @@ class PluginBase(shim.Guest):
         return self._engine.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes our own state, GradScaler's and apex's. The constructor's arguments win over saved settings."""
+        """Load state saved by this plugin, GradScaler or apex. The constructor's arguments override saved settings."""
         if state_dict != {}:
             self._engine.load_state_dict(state_dict, checkpoint.KEY)
             self._state_is_from_workers = False

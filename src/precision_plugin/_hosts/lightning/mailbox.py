@@ -1,4 +1,4 @@
-"""Brings the plugin's state from spawned or forked workers back to their parent, which Lightning does not."""
+"""Carries the plugin's state from spawned or forked workers back to their parent, since Lightning does not."""
 
 import json
 import os
@@ -10,7 +10,7 @@ _CAPACITY = 1 << 17
 
 
 class Mailbox:
-    """Shared memory, which stays shared when the workers get their copy of the plugin."""
+    """A buffer in shared memory, which stays shared when the workers get their copy of the plugin."""
 
     def __init__(self) -> None:
         self._parent = os.getpid()

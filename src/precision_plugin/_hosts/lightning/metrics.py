@@ -1,4 +1,4 @@
-"""What the plugin tells a Trainer's loggers."""
+"""The metrics that the plugin sends to a Trainer's loggers."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from precision_plugin._shims import lightning as shim
 
 
 def log(engine: Engine, trainer: Any, steps: list[GradStats]) -> None:
-    """`steps` are those of this batch. A spike is logged whenever it comes."""
+    """Log the metrics of a batch, whose optimizer steps are `steps`. A spike is logged even between logging steps."""
     if spikes := {f"amp/spike/{stats.spike.module}": stats.spike.norm for stats in steps if stats.spike}:
         for logger in trainer.loggers:
             logger.log_metrics(spikes, step=shim.batches_that_stepped(trainer))

@@ -1,4 +1,7 @@
-"""The hooks that a Trainer calls between a backward and its step. Without user code there, one pass does for both."""
+"""Finds user code in the hooks that a Trainer calls between a backward and its step.
+
+If those hooks hold no user code, the gradients need no separate pass to unscale them, because the step does that.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ BEFORE_STEP = ("on_before_optimizer_step", *CLIPPING)
 
 
 def _is_lightnings(lightning: Any, callback: type, hooks: tuple[str, ...]) -> bool:
-    """Lightning's own callbacks read no gradients, unless they are made of the user's functions."""
+    """Whether the callback's hooks are Lightning's own, which read no gradients. A LambdaCallback runs user code."""
     methods = (getattr(callback, hook) for hook in hooks if hasattr(callback, hook))
     own = all(method.__module__.startswith(lightning.__name__) for method in methods)
     return own and not issubclass(callback, lightning.callbacks.LambdaCallback)
@@ -26,7 +29,7 @@ def overrides(owner: Any, parent: type, hook: str) -> bool:
 
 
 def user_defines(lightning: Any, module: Any, hooks: tuple[str, ...]) -> str | None:
-    """The first of these hooks that has user code, in the module or in a callback of its Trainer."""
+    """Return the name of the first of these hooks that the module or a callback overrides with user code, or None."""
     callbacks = [c for c in module.trainer.callbacks if not _is_lightnings(lightning, type(c), hooks)]
     owners = [(module, lightning.LightningModule), *((callback, lightning.Callback) for callback in callbacks)]
     found = (f"{type(one).__name__}.{hook}" for one, parent in owners for hook in hooks if overrides(one, parent, hook))

@@ -36,21 +36,25 @@ def _with_float32_outputs(strategy: Any, step: Callable[..., Any], *args: Any, *
 
 
 class _Run:
-    """What lasts from a Trainer's set-up to its teardown."""
+    """The state that lasts from a Trainer's set-up to its teardown."""
 
     def __init__(self, module: Any, sharded: bool) -> None:
         self.module: Any = weakref.proxy(module)
         self.sharded = sharded
-        self.same_grads = False  # DDP averages plainly
+        self.same_grads = False  # true if DDP leaves every rank with the same gradients
         self.in_training_step = False
         self.in_optimizer_step = False
-        self.clips: list[Clip] | None = None  # a list while Lightning's own clipping may be left to the step
-        self.put_off: list[Any] = []  # the backward, until the step runs it
+        # A list while Lightning's own clipping can be deferred to the step, which collects the requested clips here.
+        self.clips: list[Clip] | None = None
+        self.put_off: list[Any] = []  # under `step_in_backward`, the deferred backward, until the step runs it
         self.until_next_batch = ExitStack()
 
 
 class CheckedLoading:
-    """For a CheckpointIO. Lightning shows a plugin its state only after it has loaded the weights."""
+    """A CheckpointIO mixin that checks the plugin's state as soon as a checkpoint is read.
+
+    Lightning itself shows a plugin its state only after the weights have been loaded.
+    """
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         saved: dict[str, Any] = super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
@@ -62,7 +66,7 @@ class CheckedLoading:
 
 
 class TrainerPlugin(PluginBase):
-    _lightning: Any  # the namespace
+    _lightning: Any  # the module `lightning.pytorch` or `pytorch_lightning`
     _run: _Run | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +78,7 @@ class TrainerPlugin(PluginBase):
         self._choose_precision(trainer.strategy)
         if self._engine.policy.step_in_backward and trainer.state.fn == "fit":
             check_step_in_backward(self._lightning, module)
-        engine = self._engine  # which takes in the state of any workers
+        engine = self._engine  # reading this property loads the state of any spawned workers
         if self._state_is_from_workers and trainer.state.fn == "fit":
             engine.start_afresh()
             self._state_is_from_workers = False
@@ -110,11 +114,11 @@ class TrainerPlugin(PluginBase):
             run.until_next_batch.close()
             methods.unwrap_all(run.module.trainer)
             methods.unwrap_all(strategy := run.module.trainer.strategy)
-            if engine.policy.compact_checkpoints:  # for a save after the fit
+            if engine.policy.compact_checkpoints:  # the user may still save a checkpoint after the fit
                 self._wrap_saving(strategy)
             if self._mailbox is not None and run.module.trainer.local_rank == 0:
                 self._mailbox.post(self.state_dict())
-        engine.close()  # last, since its warning about skips may be an error
+        engine.close()  # this comes last, since a warnings filter may turn its warning about skips into an error
 
     def autocast_context_manager(self) -> Any:
         policy = self._own_engine.policy
@@ -150,14 +154,14 @@ class TrainerPlugin(PluginBase):
                 schedules.gate(config, functools.partial(self.step_was_skipped, optimizer), until)
 
     def _add_optimizers(self) -> None:
-        """The user may have added or replaced some."""
+        """Add the Trainer's optimizers that are new to the engine, since the user may add or replace optimizers."""
         assert self._run is not None
         for optimizer in self._run.module.trainer.optimizers:
             if optimizer not in self._own_engine.added_optimizers:
                 self._own_engine.add_optimizer(unwrap(optimizer))
 
     def _around_manual_hooks(self, module: Any, hooks: tuple[str, ...]) -> AbstractContextManager[None]:
-        """In manual optimization, Lightning calls these hooks inside the training step, and so under autocast."""
+        """Return a context for hooks that manual optimization runs inside the training step, and so under autocast."""
         return self._own_engine.hooks(see_grads=user_defines(self._lightning, module, hooks) is not None)
 
     def _is_training(self) -> bool:
@@ -195,10 +199,10 @@ class TrainerPlugin(PluginBase):
         engine, run = self._own_engine, self._run
         assert run is not None
         automatic = model.automatic_optimization
-        looks = automatic and user_defines(self._lightning, model, BEFORE_STEP)
-        clips_plainly = automatic and not (looks and user_defines(self._lightning, model, CLIPPING))
+        sees_grads = automatic and user_defines(self._lightning, model, BEFORE_STEP)
+        clips_plainly = automatic and not (sees_grads and user_defines(self._lightning, model, CLIPPING))
         has_closure = closure is not self._lightning.core.optimizer.do_nothing_closure
-        runs_user_code = looks or user_defines(self._lightning, model, (*AFTER_BACKWARD, "backward"))
+        runs_user_code = sees_grads or user_defines(self._lightning, model, (*AFTER_BACKWARD, "backward"))
         may_differ = not automatic or not has_closure or runs_user_code or model.trainer.accumulate_grad_batches > 1
 
         def evaluate() -> Any:
@@ -209,7 +213,7 @@ class TrainerPlugin(PluginBase):
 
         def before_update() -> Clip:
             clips = [Clip()]
-            if looks:
+            if sees_grads:
                 engine.unscale()
             run.clips = clips if clips_plainly else None
             with nullcontext() if automatic else self._around_manual_hooks(model, BEFORE_STEP):
@@ -253,7 +257,8 @@ class TrainerPlugin(PluginBase):
             shim.pass_over_step(averagers, trainer)
 
     def on_save_checkpoint(self, saved: dict[str, Any]) -> None:
-        saved[checkpoint.KEY] = self.state_dict()  # a subclass's own key would hide it from this class
+        # Lightning saves a plugin's state under its class name, where this class would not find a subclass's state.
+        saved[checkpoint.KEY] = self.state_dict()
         if for_lightning := self.scaler.state_dict():
             saved[checkpoint.LIGHTNING_KEY] = for_lightning
 
@@ -261,7 +266,8 @@ class TrainerPlugin(PluginBase):
         if self._run is not None:
             self._engine.reload(self._run.module, saved.get("state_dict", {}))
             averages.load_again(self._lightning, self._run.module.trainer, saved)
-        # Lightning itself hands these two keys to `load_state_dict`, right after this call.
+        # Lightning itself passes the state under "native_amp_scaling_state", or under this class's name, to
+        # `load_state_dict` right after this call. So those two are not loaded here.
         key = checkpoint.find(saved)
         if key == "native_amp_scaling_state":
             checkpoint.parse(saved[key], key)

@@ -1,4 +1,4 @@
-"""The update rules. Each is one entry here, and one formula in csrc/rules/."""
+"""The update rules. Each has one `Rule` in this package, and one formula for the kernels in csrc/rules/."""
 
 from precision_plugin._kernels.rules.adagrad import ADAGRAD
 from precision_plugin._kernels.rules.adam import ADAM

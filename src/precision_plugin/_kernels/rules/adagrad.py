@@ -29,7 +29,7 @@ def _settings(group: Options) -> Settings:
 
 
 def _sparse_update(grad: Tensor, squares: Tensor, eps: float | Tensor) -> Tensor:
-    """It touches only the rows that have a gradient."""
+    """Add the squared gradient to `squares` and return the update, touching only the rows that have a gradient."""
     update = grad.coalesce().clone()
     squares.add_(update * update)
     update.values().div_(squares.sparse_mask(update).values().sqrt().add_(eps))
@@ -43,7 +43,8 @@ def _formula(s: Settings, o: Operands) -> None:
     else:
         foreach.addcmul_(sums, grads, grads)
         roots = foreach.sqrt(sums)
-        foreach.add_(roots, [eps] * len(roots) if isinstance(eps, Tensor) else eps)  # a lone tensor would be read
+        # A tensor is passed as a list, because torch would read a single tensor's value to the host.
+        foreach.add_(roots, [eps] * len(roots) if isinstance(eps, Tensor) else eps)
         updates = foreach.div(grads, roots)
     if s.lr_decay:
         steps = torch.stack(o.steps).view(-1).to(o.weights[0].dtype).clamp(min=1.0)

@@ -39,19 +39,19 @@ def _state(group: Options) -> tuple[str, ...]:
 
 
 def corrections(s: Any, o: Operands) -> tuple[Tensor, Tensor]:
-    """For each tensor, 1 - beta1**t and the root of 1 - beta2**t, in a form that keeps their digits in float32."""
+    """Return 1 - beta1**t and sqrt(1 - beta2**t) for each tensor, computed so that they stay accurate in float32."""
     steps = torch.stack(o.steps).view(-1).to(o.weights[0].dtype).clamp(min=1.0 if s.bias_correction else math.inf)
     first, second = (-torch.expm1(steps * (math.log(beta) if beta else -math.inf)) for beta in (s.beta1, s.beta2))
     return first, second.sqrt()
 
 
 def _spare(tensors: list[Tensor]) -> list[Tensor]:
-    """Copies in a differentiable step, where autograd needs values that are about to be overwritten."""
+    """Return copies of the tensors in a differentiable step, where autograd needs values that will be overwritten."""
     return [tensor.clone() for tensor in tensors] if torch.is_grad_enabled() else list(tensors)
 
 
 def direction(s: Any, o: Operands, gain1: float) -> list[Tensor]:
-    """Move the moments on, and return what Adam multiplies by the learning rate."""
+    """Update the moments, and return the direction that Adam multiplies by the learning rate."""
     grads, (first, second, *peak) = o.decayed_grads(s), o.moments
     foreach.mul_(first, o.unless_skipped(s.beta1, 1.0))
     foreach.add_(first, grads, alpha=gain1)
@@ -76,7 +76,8 @@ def _formula(s: Settings, o: Operands) -> None:
 
 def fused_step(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
     first, second, *peak = o.moments
-    steps = o.steps if s.bias_correction else [torch.full_like(o.steps[0], 1e30)] * len(o.steps)  # corrections of 1
+    # A huge step count makes both bias corrections equal to 1.
+    steps = o.steps if s.bias_correction else [torch.full_like(o.steps[0], 1e30)] * len(o.steps)
     fused("adamw" if s.decoupled else "adam")(
         o.weights, o.grads, first, second, peak[0] if peak else [], steps,
         lr=o.lr, beta1=s.beta1, beta2=s.beta2, weight_decay=s.weight_decay, eps=s.eps,

@@ -39,7 +39,7 @@ def _formula(s: Settings, o: Operands) -> None:
 
 
 def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
-    """A step of Adam at a rate of -1 adds its direction."""
+    """Compute LAMB's direction with torch's fused Adam: a step with a learning rate of -1 adds Adam's direction."""
     updates = list(foreach.mul(o.weights, s.weight_decay))
     plain = adam.Settings(s.beta1, s.beta2, s.eps, 0.0, True, s.maximize, s.bias_correction)
     adam.fused_step(plain, o._replace(weights=updates, lr=-1.0), grad_scale)

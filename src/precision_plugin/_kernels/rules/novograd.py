@@ -20,11 +20,11 @@ class Settings(NamedTuple):
     beta2: float
     eps: float
     weight_decay: float
-    decoupled: bool  # otherwise g is divided, and the decay added, before it enters m
+    decoupled: bool  # if false, g is normalized and the decay is added before g enters m
     maximize: bool
     bias_correction: bool
     grad_averaging: bool
-    by_largest: bool  # the norm is the largest magnitude, and its mean is taken without squaring
+    by_largest: bool  # the norm is the largest magnitude, and its running mean is taken without squaring
     init_zero: bool
 
 

@@ -37,7 +37,7 @@ def _formula(s: Settings, o: Operands) -> None:
         # A sparse gradient can be added to a dense buffer, but not the reverse.
         updates = foreach.add(foreach.mul(buffers, s.momentum), updates) if s.nesterov else buffers
     o.shrink_weights(s)
-    o.move_weights(foreach.mul(updates, 1.0))  # copies
+    o.move_weights(foreach.mul(updates, 1.0))  # the product is a copy, since `move_weights` overwrites its argument
 
 
 def _fused(s: Settings, o: Operands, grad_scale: Tensor | None) -> None:
@@ -56,9 +56,9 @@ SGD = Rule(
     _formula,
     example=dict(lr=0.1, momentum=0.9, dampening=0.5, weight_decay=0.1, nesterov=False),
     fused=_fused,
-    first_step=lambda settings: settings._replace(dampening=0.0),  # from zeros, that makes b = g
+    first_step=lambda settings: settings._replace(dampening=0.0),  # with a buffer of zeros, this gives b = g
     takes_sparse=True,
     coded_moments=1,
 )
-# With these settings, a step at a rate of 1 adds the gradients to the weights.
+# With these settings, a step with a learning rate of 1 adds the gradients to the weights.
 ADDING = _settings(dict(momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=True))
