@@ -1,4 +1,4 @@
-"""Reads arguments as people and YAML files spell them, or says what is wrong with them."""
+"""Parses arguments in the spellings that people and YAML files use, and explains what is wrong with invalid ones."""
 
 import difflib
 import functools
@@ -14,6 +14,7 @@ Betas = tuple[float | Tensor, float | Tensor]
 
 
 def _number(value: Any) -> float:
+    """Return the value as a float, or NaN if it is a bool or not a number. NaN then fails every range check."""
     try:
         return math.nan if isinstance(value, bool) else float(value.detach() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -36,7 +37,7 @@ def parse_positive(name: str, value: object) -> float:
 
 
 def parse_not_negative(name: str, value: Any) -> Any:
-    """A tensor stays one."""
+    """Check that the value is 0 or more. A string becomes a float, and a number or a tensor is left as it is."""
     if not (number := _number(value)) >= 0:
         raise ValueError(f"{name}={value!r} is invalid. Pass a single number that is 0 or more.")
     return number if isinstance(value, str) else value
@@ -87,7 +88,7 @@ def refuse_unknown(owner: str, given: Sequence[str], function: Callable[..., Any
 
 
 def named_errors(init: _F) -> _F:
-    """For a constructor: a keyword that it lacks gets an error that names the user's class, and the likely keyword."""
+    """Decorate a constructor, so that an unknown keyword's error names the user's class and the likely keyword."""
 
     @functools.wraps(init)
     def wrapper(self: object, *args: Any, **kwargs: Any) -> None:
@@ -98,7 +99,7 @@ def named_errors(init: _F) -> _F:
 
 
 def parsed(init: _F) -> _F:
-    """For a constructor: its flags, numbers and betas are read by their annotations, before it sees them."""
+    """Decorate a constructor, so that its flags, numbers and betas are first parsed according to their annotations."""
     signature = inspect.signature(init)
 
     @functools.wraps(init)

@@ -1,6 +1,6 @@
-"""Writes a checkpoint to any fsspec path, so that a save which fails leaves the earlier file whole.
+"""Writes a checkpoint to any fsspec path, in such a way that a failed save leaves the earlier file intact.
 
-The checkpoint goes straight to the file system. Lightning's writer builds the whole file in memory first.
+The checkpoint is streamed to the file system, whereas Lightning's writer first builds the whole file in memory.
 """
 
 import errno
@@ -18,7 +18,8 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-# These show a new object only once its upload has been completed. To rename one, they would copy and delete it.
+# These stores show a new object only once its upload is complete, so no temporary name is needed. A rename would also
+# make them copy the object and delete the original.
 _OBJECT_STORES = {"s3", "gs", "abfs"}
 _SYNC_IS_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
@@ -38,7 +39,7 @@ def save(checkpoint: Any, path: str | os.PathLike[str]) -> None:
 
 
 class _Destination:
-    """A file that remembers why a write failed. torch.save hides that behind a RuntimeError of its own."""
+    """Wraps a file and remembers why a write failed, since torch.save hides that behind a RuntimeError of its own."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.flush = file, file.flush
@@ -62,7 +63,7 @@ def _serialize(checkpoint: Any, file: IO[bytes]) -> None:
 
 
 def _upload(checkpoint: Any, system: AbstractFileSystem, name: str) -> None:
-    """Closing the file completes the upload, so after an error it is abandoned instead."""
+    """Write to an object store. Closing the file completes the upload, so after an error it is discarded instead."""
     file = system.open(name, "wb")
     try:
         _serialize(checkpoint, file)
@@ -75,18 +76,22 @@ def _upload(checkpoint: Any, system: AbstractFileSystem, name: str) -> None:
 
 
 def _can_rename_onto(system: AbstractFileSystem, name: str) -> bool:
-    """fsspec's default for a rename is a copy, which can fail half way. A device or a pipe must not be replaced."""
+    """Return whether a temporary file can safely be renamed to `name`.
+
+    The file system needs a rename of its own, since fsspec's default is a copy, which can fail halfway. And `name` must
+    be a regular file or not exist, since a device or a pipe must not be replaced.
+    """
     return type(system).mv is not AbstractFileSystem.mv and (system.isfile(name) or not system.exists(name))
 
 
 def _replace(checkpoint: Any, system: AbstractFileSystem, name: str) -> None:
-    """Write a hidden file, and give it the name when it is whole. That survives a kill too."""
+    """Write a hidden file, and rename it once it is complete. The earlier file then survives even a killed process."""
     is_local = isinstance(system, LocalFileSystem)
     folder, separator, _ = name.rpartition("/")
     partial = f"{folder}{separator}.{uuid.uuid4().hex}.partial"
     try:
         file = system.open(partial, "wb")
-    except OSError:  # the folder takes no new file, but the old one may be writable
+    except OSError:  # no file can be created in the folder, but the existing file may be writable
         _overwrite(checkpoint, system, name)
         return
     try:
@@ -104,7 +109,7 @@ def _replace(checkpoint: Any, system: AbstractFileSystem, name: str) -> None:
 
 
 def _sync(file: IO[bytes]) -> None:
-    """A network file system may report a full disk only here."""
+    """Flush the file to disk. A network file system may not report a full disk until this is done."""
     file.flush()
     try:
         os.fsync(file.fileno())
@@ -114,7 +119,7 @@ def _sync(file: IO[bytes]) -> None:
 
 
 def _overwrite(checkpoint: Any, system: AbstractFileSystem, name: str) -> None:
-    """Write in place. A temporary copy of the earlier file is put back if that fails."""
+    """Write in place. If that fails, restore the earlier file from a temporary copy."""
     existed, was_file = system.exists(name), system.isfile(name)
     with tempfile.TemporaryFile() as earlier:
         if was_file:

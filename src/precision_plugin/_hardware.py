@@ -1,27 +1,36 @@
-"""Questions to the devices, such as which half dtypes they multiply in hardware. Nothing is timed, so runs repeat."""
+"""Finds out what the devices support, such as which half dtypes they multiply in hardware.
+
+Nothing is timed here, so every run on the same machine gets the same answers.
+"""
 
 import os
 from collections.abc import Callable
 
 import torch
 
-# Values of ONEDNN_MAX_CPU_ISA.
+# The values of ONEDNN_MAX_CPU_ISA that rule out bfloat16 instructions, and the values that allow float16 ones.
 _WITHOUT_BFLOAT16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI")
 _WITH_FLOAT16 = ("DEFAULT", "ALL", "AVX512_CORE_AMX_FP16", "AVX10_1_512_AMX_FP16", "AVX10_2_512_AMX_2")
 
 
 def is_initialized(device: torch.device) -> bool:
-    """Asking a GPU anything would initialise it, after which the process cannot fork workers."""
+    """Return whether the device's runtime has started.
+
+    Any other query would initialise a GPU, after which the process cannot fork workers.
+    """
     return bool(getattr(torch.get_device_module(device), "is_initialized", lambda: True)())
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is recording this thread's work. That work does not run, and the host cannot wait for it."""
+    """Return whether a CUDA graph is capturing this thread's work, which then does not run and cannot be waited for."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """torch uses such instructions only through oneDNN. Those that merely convert float16 do not count."""
+    """Return whether torch can multiply this half dtype with native instructions of the CPU.
+
+    torch uses such instructions only through oneDNN. Instructions that merely convert float16 do not count.
+    """
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     has = torch.cpu.get_capabilities().get
@@ -32,13 +41,16 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 
 
 def half_dtypes(device: torch.device) -> list[torch.dtype]:
-    """Those that are worth using on it. On a CPU, float16 has no gain over bfloat16, and needs a loss scale."""
+    """Return the half dtypes that are worth using on the device.
+
+    On a CPU that is never float16, which is no faster than bfloat16 there, and needs a loss scale.
+    """
     if device.type == "cpu":
         return [torch.bfloat16] * cpu_multiplies(torch.bfloat16)
-    if device.type == "cuda" and torch.version.hip:  # torch takes any AMD card for one that has bfloat16
+    if device.type == "cuda" and torch.version.hip:  # torch reports bfloat16 support for every AMD card
         architecture = torch.cuda.get_device_properties(device).gcnArchName
         return [torch.float16, *[torch.bfloat16] * (not architecture.startswith(("gfx900", "gfx906", "gfx10")))]
-    if device.type == "cuda":  # before 7.0, only 6.0 multiplies float16 faster than float32
+    if device.type == "cuda":  # below compute capability 7.0, only 6.0 multiplies float16 faster than float32
         version = torch.cuda.get_device_capability(device)
         return [torch.float16] * (version >= (7, 0) or version == (6, 0)) + [torch.bfloat16] * (version >= (8, 0))
     if device.type == "xpu":
@@ -47,7 +59,10 @@ def half_dtypes(device: torch.device) -> list[torch.dtype]:
 
 
 def fastest_precision(device: torch.device, on_all_ranks: Callable[[bool], bool] = bool) -> tuple[str, str]:
-    """Its name, and the reason."""
+    """Return the name of the fastest precision that every rank supports, and the reason for that choice.
+
+    `on_all_ranks` takes this rank's answer to a question, and returns whether the answer is yes on every rank.
+    """
     own, name = half_dtypes(device), f"this {device.type} device"
     has_bfloat16, has_float16 = (on_all_ranks(dtype in own) for dtype in (torch.bfloat16, torch.float16))
     if has_bfloat16:

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while weights are being changed, so that a step is taken whole or not at all."""
+"""Delays Ctrl-C while weights are being changed, so that a step is taken completely or not at all."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each call in an enum, which costs more than the call
 import functools
@@ -13,7 +13,7 @@ _R = TypeVar("_R")
 
 @dataclass
 class _Guard:
-    """A handler that passes the first signal on later. A second goes through at once, in case the step hangs."""
+    """A SIGINT handler that delays the first signal. A second signal is handled at once, in case the step hangs."""
 
     handler: Callable[..., Any]
     holds: bool = True
@@ -26,12 +26,12 @@ class _Guard:
 
 
 def _handler() -> Any:
-    """None outside the main thread, which no signal interrupts."""
+    """Return the current SIGINT handler, or None outside the main thread, since signals interrupt only that thread."""
     return _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
 def uninterrupted(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Ctrl-C during the function takes effect when it has returned."""
+    """Decorate a function, so that a Ctrl-C during the call takes effect only when the function has ended."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -41,7 +41,7 @@ def uninterrupted(function: Callable[_P, _R]) -> Callable[_P, _R]:
         try:
             return function(*args, **kwargs)
         finally:
-            if _handler() is guard:  # user code may have set its own
+            if _handler() is guard:  # user code may have installed a handler of its own meanwhile
                 _signal.signal(_signal.SIGINT, handler)
             guard.holds = False
             if guard.is_pending:
@@ -51,7 +51,7 @@ def uninterrupted(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def interruptible(function: Callable[[], _R]) -> _R:
-    """Call it, within an `uninterrupted` function, so that Ctrl-C ends it at once."""
+    """Call `function` so that Ctrl-C ends it at once, even from within an `uninterrupted` function."""
     if not isinstance(guard := _handler(), _Guard) or not guard.holds:
         return function()
     try:

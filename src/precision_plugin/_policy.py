@@ -1,4 +1,4 @@
-"""The user's arguments, checked, and the dtypes that follow from them."""
+"""Checks the user's arguments, and holds them together with the dtypes and defaults that follow from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def parse_opt_level(value: object) -> str:
 
 @dataclass(frozen=True)
 class Policy:
-    """Build one with `make_policy`."""
+    """The checked settings of a run. Build one with `make_policy`."""
 
     precision: str
     master_weights: bool
@@ -57,14 +57,14 @@ class Policy:
     cache_casts: bool
     diagnose: bool
     float32_norms: bool = True  # only apex's front end turns this off
-    shows_half: bool = False  # a half weight tells its stored dtype, as under apex
+    shows_half: bool = False  # a half weight's `.dtype` is the dtype in which it is stored, as under apex
     state_bits: int = 32
     stochastic_rounding: bool = False
     skip_spikes: float | None = None
     compact_checkpoints: bool = False
     step_in_backward: bool = False
-    is_auto: bool = False  # the precision was chosen by the hardware
-    widens: bool = False  # under "32-true", weights that came in 16 bits are float32 for the run
+    is_auto: bool = False  # the user asked for "auto", so the precision was chosen to suit the hardware
+    widens: bool = False  # under "32-true", weights that were loaded in 16 bits become float32 for the run
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -84,7 +84,7 @@ class Policy:
 
     @cached_property
     def passthrough(self) -> bool:
-        """Whether training must be, bit for bit, what it is without us."""
+        """Whether training must give the same results, bit for bit, as it does without the plugin."""
         plain = self.precision == "32-true" and not self.is_scaled
         return plain and not self.fuse_optimizers and self.skip_spikes is None
 
@@ -144,9 +144,11 @@ def make_policy(
     shows_half: bool = False,
     widens: bool = False,
 ) -> Policy:
-    """Check each argument, as people and YAML files spell it, and fill in what the precision implies.
+    """Check each argument, in the spellings that people and YAML files use, and fill in what the precision implies.
 
-    `chosen` is the precision that "auto" stands for.
+    `host_precision` is the `precision=` that the Trainer or Fabric was given. `awaits_host` means that this value is
+    not known yet, so that `stochastic_rounding` is not checked against the default precision. `chosen` is the precision
+    that "auto" stands for.
     """
     level = None if opt_level is None else parse_opt_level(opt_level)
     name = wanted = _precision(precision, level, host_precision)

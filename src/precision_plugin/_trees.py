@@ -14,6 +14,7 @@ _PLAIN = (int, float, bool, type(None))
 
 
 def _parts(data: Any) -> dict[Any, Any] | None:
+    """Return a container's items by index, key or field name, or None if `data` is not a container."""
     if data is None or isinstance(data, (Tensor, int, float, type)):
         return None
     if isinstance(data, (list, tuple)):
@@ -31,7 +32,7 @@ def leaves(*data: Any) -> list[Any]:
 
 
 def tensors_in(*data: Any) -> list[Tensor]:
-    """Many operations of a forward come through here, so the common kinds come first."""
+    """Return all tensors in the data. Many operations of a forward call this, so common types are tested first."""
     found = []
     for value in data:
         if isinstance(value, Tensor):
@@ -44,7 +45,7 @@ def tensors_in(*data: Any) -> list[Tensor]:
 
 
 def mapped(data: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A copy with each tensor changed."""
+    """Return a copy of the data with `change` applied to each tensor. Containers that hold no tensor are not copied."""
     if (parts := _parts(data)) is None or not tensors_in(data):
         return change(data) if isinstance(data, Tensor) else data
     new = {key: mapped(part, change) for key, part in parts.items()}
@@ -62,14 +63,14 @@ def mapped(data: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = _FLOATS) -> Any:
-    """With each tensor of a source dtype cast. If there is none, it is the same object."""
+    """Cast each tensor whose dtype is in `sources` to `dtype`. If no tensor needs a cast, return the same object."""
     if not any([tensor.dtype in sources and tensor.dtype != dtype for tensor in tensors_in(data)]):
         return data
     return mapped(data, lambda tensor: tensor.to(dtype) if tensor.dtype in sources else tensor)
 
 
 def widened(data: Any) -> Any:
-    """With float32 tensors in the place of half ones."""
+    """Return the data with each float16 or bfloat16 tensor cast to float32."""
     if isinstance(data, Tensor):
         return data.to(torch.float32) if data.dtype in HALF else data
     return cast(data, torch.float32, HALF)

@@ -1,4 +1,4 @@
-"""What one batch did, and what that means for the scales."""
+"""Records what one batch did, and updates the loss scales from that record."""
 
 import math
 import weakref
@@ -15,18 +15,19 @@ from precision_plugin._core.stats import GradStats
 
 @dataclass
 class Batch:
-    """In automatic optimization, a whole accumulation window."""
+    """The losses and steps of one batch. In automatic optimization, a whole accumulation window counts as one batch."""
 
-    losses: dict[LossId, list[Tensor]] = field(default_factory=dict)  # kept only for a scale that moves
-    # The largest unscaled gradient, or infinity, of each loss that this rank measured after its backward.
+    losses: dict[LossId, list[Tensor]] = field(default_factory=dict)  # kept only if the loss scale can change
+    # For each loss whose gradients this rank measured right after its backward: the largest unscaled gradient, or
+    # infinity after an overflow.
     largest: dict[LossId, float] = field(default_factory=dict)
-    with_graph: set[LossId] = field(default_factory=set)  # those of `plugin.grad` with `create_graph`
-    left_scaled: LossId | None = None  # the loss whose gradients only the step measures
+    with_graph: set[LossId] = field(default_factory=set)  # the loss ids for which `plugin.grad` used `create_graph`
+    left_scaled: LossId | None = None  # the loss whose gradients stay scaled, and are measured only by the step
     steps: list[tuple[weakref.ref[Optimizer], GradStats]] = field(default_factory=list)
-    stepped: set[int] = field(default_factory=set)  # the ids of those optimizers
+    stepped: set[int] = field(default_factory=set)  # the ids of the optimizers in `steps`
 
     def keep(self, loss_id: LossId, losses: list[Tensor]) -> None:
-        """As copies: a CUDA graph writes over its outputs when it is replayed, and so may the user."""
+        """Record copies of the losses, since a CUDA graph's replay overwrites its outputs, and so may user code."""
         self.losses.setdefault(loss_id, []).extend([loss.detach().clone() for loss in losses])
 
     @property
@@ -34,9 +35,11 @@ class Batch:
         return sum(stats.found_inf for _, stats in self.steps)
 
     def update(self, scales: Scales, ranks: Ranks, only_overflows: bool = False) -> None:
-        """Move each scale once, and forget what moved it.
+        """Update the scale of each loss once, and then forget that loss, so that it is not counted twice.
 
-        A loss that was itself not finite, on any rank, says nothing about its scale. Nor does a spike.
+        An overflow says nothing about the scale if the loss itself was not finite on some rank. Nor does a batch with a
+        spike. In both cases the scale is left alone. With `only_overflows`, the losses that have not overflowed are
+        kept for a later call.
         """
         ids = sorted((i for i in self.losses if i in self.largest or self.steps), key=repr)
         if not ids:

@@ -1,4 +1,4 @@
-"""Keeps a bad batch out of a model's buffers."""
+"""Restores a model's buffers after a batch that overflowed, so that a bad batch leaves no trace in them."""
 
 import math
 import weakref
@@ -19,7 +19,8 @@ from precision_plugin._kernels.backend import LARGEST
 from precision_plugin._shims.modules import buffer_table, own_buffers
 from precision_plugin._shims.tensors import flattened
 
-_SMALL = 2**16  # values. A buffer of this size is copied before every batch, written or not
+# A buffer of at most this many values is copied before every batch, whether or not the forward writes to it.
+_SMALL = 2**16
 
 
 def _is_copyable(buffer: Any) -> bool:
@@ -27,13 +28,20 @@ def _is_copyable(buffer: Any) -> bool:
 
 
 class Buffers:
-    """Running statistics go back after any overflow. The others do if an overflow has made one of them non-finite."""
+    """Copies buffers before a batch, and restores them at its end if necessary.
+
+    Running statistics, such as BatchNorm's, are restored after any overflow, and whenever they are no longer finite.
+    The other buffers are restored together, and only if an overflow has made one of them non-finite.
+    """
 
     def __init__(self) -> None:
         self._large: weakref.WeakKeyDictionary[nn.Module, dict[str, Constant]] = weakref.WeakKeyDictionary()
 
     def keep(self, undo: Undo, modules: list[nn.Module], found_inf: Callable[[], Flag]) -> None:
-        """Before a batch, for the modules that have buffers."""
+        """Copy the buffers of these modules before a batch. Closing `undo` then restores them if necessary.
+
+        `found_inf` is called at that point, and says whether anything in the batch has overflowed.
+        """
         statistics, places = list[Tensor](), list[tuple[nn.Module, str]]()
         for module in modules:
             if not vars(module).get("track_running_stats"):
@@ -47,7 +55,11 @@ class Buffers:
             _keep(undo, places, found_inf)
 
     def _is_copied(self, undo: Undo, module: nn.Module, name: str, found_inf: Callable[[], Flag]) -> bool:
-        """Most large ones are constants, such as masks, of which a copy before each batch would be a waste."""
+        """Return whether this buffer is to be copied before the batch.
+
+        Most large buffers are constants, such as masks, and copying them before each batch would be a waste. A
+        `Constant` protects such a buffer instead, until the buffer is seen to change.
+        """
         if not _is_copyable(buffer := buffer_table(module)[name]):
             return False
         if buffer.numel() <= _SMALL or not buffer.is_floating_point() or is_capturing():
@@ -56,7 +68,7 @@ class Buffers:
         constant = known.get(name) or known.setdefault(name, Constant(buffer))
         is_copied = constant.begin_batch(buffer)
         if not constant.has_changed:
-            owner = weakref.ref(module)  # in a plain loop, a batch may never end
+            owner = weakref.ref(module)  # in a plain loop a batch may never end, and must not keep the module alive
             undo.callback(lambda: constant.end_batch(_buffer_of(owner, name), found_inf()))
         return is_copied
 
@@ -67,7 +79,11 @@ def _is_not_finite(buffers: list[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def _keep(undo: Undo, places: list[tuple[nn.Module, str]], found_inf: Callable[[], Flag]) -> None:
-    """By name, since a forward may replace a buffer. One that comes back in another shape is left alone."""
+    """Copy the buffers in `places`, and have `undo` restore them if an overflow makes one of them non-finite.
+
+    A buffer is identified by its module and its name, since a forward may replace the tensor. A replacement that has
+    another shape, dtype or device is left alone.
+    """
     groups = defaultdict(list)
     for module, name in places:
         buffer = buffer_table(module)[name]
@@ -92,7 +108,10 @@ def _buffer_of(module: "weakref.ref[nn.Module]", name: str) -> Tensor | None:
 
 
 def _successor(like: Tensor, module: "weakref.ref[nn.Module]", name: str, shape: torch.Size) -> Any:
-    """The buffer of that name, or else a tensor that takes its place in the packed copy."""
+    """Return the module's current buffer of that name, if it still matches the copy that was saved.
+
+    Otherwise return a dummy tensor of the old shape, which keeps the other buffers at their offsets in the flat copy.
+    """
     new = _buffer_of(module, name)
     fits = new is not None and (new.shape, new.dtype, new.device) == (shape, like.dtype, like.device)
     return new if fits else like.new_zeros(shape)

@@ -1,4 +1,7 @@
-"""The saved form of the scales, and the older forms that are read. docs/checkpoints.md describes them."""
+"""Writes and reads the plugin's saved state, and reads the formats of GradScaler and apex too.
+
+docs/checkpoints.md describes the formats.
+"""
 
 import math
 import sys
@@ -21,9 +24,10 @@ OLDER_KEYS = (
     "native_amp_scaling_state",
     "amp_scaling_state",
 )
-# These keys are left out while they have these values.
+# A checkpoint omits each of these keys while the key has the default value that is given here.
 OPTIONAL = {"log_norms": [], "rounded_steps": 0, "own_scales": [], "zeroed_grads": []}
-# The keys of a saved scale, with the attribute that each fills and its type. They stay, whatever is renamed.
+# Each key of a saved scale, with the attribute of `ScaleState` that it fills and its type. The keys are part of the
+# saved format, so they must stay the same if an attribute is renamed.
 _SCALE_KEYS = {
     "scale": ("scale", float),
     "growth_tracker": ("growth_tracker", int),
@@ -32,7 +36,7 @@ _SCALE_KEYS = {
     "recover_to": ("recover_to", float),
     "peak": ("peak", float),
 }
-_OPTIONAL_SCALE_KEYS = {  # left out while they are zero
+_OPTIONAL_SCALE_KEYS = {  # a checkpoint omits each of these keys while its value is zero
     "faint": ("underflows", int),
     "risen_from": ("risen_from", float),
     "vain_rises": ("vain_rises", int),
@@ -40,13 +44,15 @@ _OPTIONAL_SCALE_KEYS = {  # left out while they are zero
 
 
 class Saved(NamedTuple):
+    """The plugin's state, as it is written to a checkpoint or parsed from one."""
+
     precision: str | None
     scales: dict[LossId, ScaleState]
     skipped_steps: int
-    norms: Sequence[dict[str, Any]] = ()  # what `skip_spikes` knows of each optimizer
-    rounded_steps: int = 0  # those taken with `stochastic_rounding`
-    own_scales: Mapping[LossId, ScaleState] = {}  # of the user's own backwards
-    zeroed_grads: Sequence[int] = ()  # the places of the parameters that `zero_grad` has left a gradient
+    norms: Sequence[dict[str, Any]] = ()  # each optimizer's recent gradient norms, for `skip_spikes`
+    rounded_steps: int = 0  # the number of steps taken with `stochastic_rounding`
+    own_scales: Mapping[LossId, ScaleState] = {}  # the scales of the backwards that user code starts
+    zeroed_grads: Sequence[int] = ()  # the indices of the parameters whose gradients `zero_grad` zeroes in place
     version: int = PORTABLE
 
 
@@ -73,7 +79,7 @@ def dump(saved: Saved) -> dict[str, Any]:
 
 
 def as_grad_scaler(scales: Scales) -> dict[str, Any]:
-    """Loss 0's scale, or else the lowest, in the form of `torch.amp.GradScaler.state_dict()`."""
+    """Return the scale of loss id 0, or else the lowest scale, in the form of `torch.amp.GradScaler.state_dict()`."""
     if not scales.states and scales.policy.loss_scale is None:
         return {}
     lowest = min(scales.states.values(), key=lambda state: state.scale, default=ScaleState(scales.get(0)))
@@ -88,14 +94,14 @@ def as_grad_scaler(scales: Scales) -> dict[str, Any]:
 
 
 def as_apex(index: int, loss_id: LossId, state: ScaleState) -> dict[str, Any]:
-    """One entry of apex's `amp.state_dict()`. Where its two keys do not say it all, ours stand beside them."""
+    """Return one entry of apex's `amp.state_dict()`. Our keys are added if apex's two cannot express the state."""
     entry = {"loss_scale": state.scale, "unskipped": state.growth_tracker}
     plain = loss_id == index and state == ScaleState(state.scale, state.growth_tracker, has_held=True)
     return entry if plain else {**entry, **_entry(loss_id, state)}
 
 
 def find(checkpoint: Mapping[str, Any]) -> str | None:
-    """The key of a Lightning checkpoint that holds the newest kind of state."""
+    """Return the key under which a Lightning checkpoint holds precision state, preferring the newest format."""
     return KEY if KEY in checkpoint else next((key for key in OLDER_KEYS if checkpoint.get(key)), None)
 
 
@@ -107,6 +113,7 @@ def _damaged(path: str, problem: str) -> ValueError:
 
 
 def _field(owner: Any, path: str, name: str, *kinds: type) -> Any:
+    """Return `owner[name]`, after checking its type and range. `path` names the owner in error messages."""
     if not isinstance(owner, Mapping):
         raise _damaged(path, f"should be a dict, not {type(owner).__name__}")
     if name not in owner:
@@ -123,10 +130,12 @@ def _field(owner: Any, path: str, name: str, *kinds: type) -> Any:
 
 
 def _foreign(state: Any, path: str, scale: str, tracker: str) -> ScaleState:
+    """Read a scale that GradScaler or apex saved. `scale` and `tracker` are the names of that format's two keys."""
     return ScaleState(_field(state, path, scale, float), _field(state, path, tracker, int), has_held=True)
 
 
 def _own(entry: Any, path: str) -> tuple[LossId, ScaleState]:
+    """Read a scale that was saved in our format, and return it with its loss id."""
     fields = {name: _field(entry, path, key, kind) for key, (name, kind) in _SCALE_KEYS.items()}
     fields |= {
         name: _field(entry, path, key, kind) for key, (name, kind) in _OPTIONAL_SCALE_KEYS.items() if key in entry
@@ -149,6 +158,7 @@ def _norms(entry: Any, path: str) -> dict[str, Any]:
 
 
 def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[LossId, ScaleState], list[int]]:
+    """Read the keys in OPTIONAL, and return their values in the order of the fields of `Saved`."""
     state = OPTIONAL | dict(state)
     lists = enumerate(_field(state, path, "log_norms", list))
     norms = [_norms(entry, f"{path}['log_norms'][{index}]") for index, entry in lists]
@@ -161,7 +171,7 @@ def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[Lo
 
 
 def parse(state: Any, path: str) -> Saved:
-    """Read our form, GradScaler's or apex's. Nothing is changed here, so an error leaves all as it was."""
+    """Read state in our format, GradScaler's or apex's. This changes nothing, so an error leaves the run as it was."""
     if isinstance(state, Mapping) and "version" not in state and "scales" not in state:
         if all(str(name).startswith("loss_scaler") for name in state):
             scales = dict(_from_apex(i, entry, f"{path}[{name!r}]") for i, (name, entry) in enumerate(state.items()))
@@ -186,7 +196,7 @@ def is_broken(state: ScaleState) -> bool:
 
 
 def usable(scales: Mapping[LossId, ScaleState], init_scale: float) -> dict[LossId, ScaleState]:
-    """The same states, with those whose scale has run away started afresh."""
+    """Return the states, but replace each whose scale is not positive and finite by a new one, with a warning."""
     result = dict(scales)
     for loss_id, state in scales.items():
         if is_broken(state):

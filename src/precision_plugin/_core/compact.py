@@ -14,13 +14,14 @@ from precision_plugin._shims.modules import own_metadata
 from precision_plugin._trees import widened
 from precision_plugin.optim._coded_state import FORM, SMALLEST, CodedState, Form, saved_as_codes
 
-# In the place of "state", which any optimizer that cannot read the codes then misses.
+# This key replaces "state" in an optimizer's `state_dict`. An optimizer that cannot read 8-bit moments then fails on
+# the missing key, and does not load codes as if they were moments.
 STATE = "compact_state"
 _AS_LOADED = "loaded_in_16_bits"  # a key in the metadata of a `state_dict`
 
 
 def _changed_once(weights: Any, change: Callable[[Tensor], Tensor], except_for: Collection[str] = ()) -> Any:
-    """A copy of a `state_dict`, in which tied weights stay tied."""
+    """Return a copy of a `state_dict` with `change` applied once to each distinct tensor, so tied weights stay tied."""
     weights, done = copy.copy(weights), dict[Any, tuple[Tensor, Tensor]]()
     for name, value in weights.items():
         if type(value) is Tensor and value.layout is torch.strided and not value.is_meta and name not in except_for:
@@ -31,7 +32,7 @@ def _changed_once(weights: Any, change: Callable[[Tensor], Tensor], except_for: 
 
 
 def narrowed(weights: Any, dtype: torch.dtype) -> Any:
-    """Each large float32 tensor of a `state_dict` in this dtype, if that loses nothing."""
+    """Return a copy of a `state_dict` in which each large float32 tensor is cast to `dtype`, if that cast is exact."""
 
     def narrow(value: Tensor) -> Tensor:
         is_large = value.dtype is torch.float32 and value.numel() >= SMALLEST
@@ -41,13 +42,17 @@ def narrowed(weights: Any, dtype: torch.dtype) -> Any:
 
 
 def note_loaded_in_16_bits(weights: Any, entries: list[Tensor]) -> None:
-    """Name these entries of a `state_dict` in its metadata. A portable checkpoint would have them in 16 bits too."""
+    """Record in the metadata of a `state_dict` which entries are weights that were loaded in 16 bits.
+
+    A portable checkpoint would hold these entries in 16 bits too, so `portable` must not widen them.
+    """
     known = set(map(id, entries))
     if names := [name for name, value in weights.items() if id(value) in known]:
         own_metadata(weights)[_AS_LOADED] = names
 
 
 def optimizer_state(collect: Callable[[], Any]) -> Any:
+    """Call `collect` for an optimizer's `state_dict`, and return that with any 8-bit moments left encoded."""
     with saved_as_codes():
         saved = collect()
     if not any(isinstance(own, dict) and FORM in own for own in saved.get("state", {}).values()):
@@ -56,11 +61,12 @@ def optimizer_state(collect: Callable[[], Any]) -> Any:
 
 
 def is_compact(saved: Any) -> bool:
-    """For an optimizer's state."""
+    """Return whether `saved` is an optimizer's `state_dict` in the compact format."""
     return isinstance(saved, Mapping) and STATE in saved
 
 
 def _restored(own: Any, path: str) -> Any:
+    """Return one parameter's saved state as a `CodedState` if it holds 8-bit moments, and otherwise unchanged."""
     if not (isinstance(own, Mapping) and (FORM in own or codes.KEY in own)):
         return own
     try:
@@ -76,7 +82,7 @@ def _restored(own: Any, path: str) -> Any:
 
 
 def readable(saved: Any) -> Any:
-    """An optimizer's state in torch's layout. Its moments are decoded when they are asked for."""
+    """Return an optimizer's saved state in torch's layout. 8-bit moments are decoded only when they are read."""
     if not is_compact(saved):
         return saved
     state = {key: _restored(own, f"{STATE}[{key!r}]") for key, own in saved[STATE].items()}
@@ -84,7 +90,7 @@ def readable(saved: Any) -> Any:
 
 
 def load_any(optimizer: Any, load: Callable[..., Any], state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around an optimizer's `load_state_dict`."""
+    """Wrap an optimizer's `load_state_dict`, which is given as `load`, so that it accepts compact state too."""
     return load(readable(state_dict), *args, **kwargs)
 
 
@@ -117,5 +123,5 @@ def _expanded(saved: Any) -> Any:
 
 
 def portable(saved: Any) -> Any:
-    """A whole checkpoint, the Trainer's or Fabric's, as it would have been saved without `compact_checkpoints`."""
+    """Convert a whole checkpoint, the Trainer's or Fabric's, to the form that it has without `compact_checkpoints`."""
     return _expanded(saved) if _has_compact_part(saved) else saved

@@ -1,4 +1,7 @@
-"""Follows the batches of a run: it moves the scales and counts the skips, as late as that may be done."""
+"""Follows the batches of a run, to update the loss scales and to count the skipped steps.
+
+Reading a batch's results makes the host wait for the device, so they are read as late as possible.
+"""
 
 import atexit
 import functools
@@ -16,13 +19,13 @@ from precision_plugin._core.scales import LossId, Scales, ScaleState
 from precision_plugin._core.stats import GradStats
 from precision_plugin._hardware import is_capturing
 
-# How many batches the host may run ahead of the last one that it has read, while no scale depends on it.
-# The third skip in a row is then still noticed when it happens.
+# How many batches the host may run ahead of the last one whose results it has read, if no scale depends on them.
+# With this lag, the third skip in a row is still noticed in the batch in which it happens.
 LAG = 2
 
 
 def _warn_of_many_skips(counts: Counter[str]) -> None:
-    if 10 * counts["skips"] > counts["steps"] and sys.exc_info()[0] is None:  # an error says more
+    if 10 * counts["skips"] > counts["steps"] and sys.exc_info()[0] is None:  # no warning if an error is raised
         warnings.warn(
             f"precision-plugin skipped {counts['skips']} of {counts['steps']} optimizer steps in this run, because "
             "their gradients were not finite, or spikes. Look for bad batches; PrecisionReport shows when they came.",
@@ -34,19 +37,21 @@ def _warn_of_many_skips(counts: Counter[str]) -> None:
 class History:
     def __init__(self, scales: Scales, own_scales: Scales, ranks: Ranks) -> None:
         self.batch = Batch()
-        self.streak = 0  # the most skips in a row of any optimizer, as far as they have been read
+        self.streak = 0  # the longest current run of skipped steps of any optimizer, in the batches read so far
         self.scales, self._ranks = scales, ranks
-        self.own_scales = own_scales  # of the backwards that this rank runs alone
-        self._skipped_before = 0  # this run
-        self._unread: deque[Batch] = deque()  # their sums may still be on their way from the device
+        self.own_scales = own_scales  # for the backwards that user code starts, which each rank runs alone
+        self._skipped_before = 0  # the steps skipped before this run, as a checkpoint gave them
+        self._unread: deque[Batch] = deque()  # ended batches, whose results may still be on the device
         self._recent: deque[Batch] = deque(maxlen=LAG + 1)
-        self._watchful = False  # a streak has been noticed, by all ranks after the same batch
+        # Whether a streak of skips has been noticed. All ranks set this after the same batch, and from then on read
+        # each batch as soon as it ends.
+        self._watchful = False
         self._streaks: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._counts: Counter[str] = Counter()
         self._warn = functools.partial(_warn_of_many_skips, self._counts)
 
     def start_from(self, scales: dict[LossId, ScaleState], own: dict[LossId, ScaleState], skipped_steps: int) -> None:
-        """Saved ones, in the place of all that has happened so far."""
+        """Discard everything that has happened so far, and continue from saved scales and a saved count of skips."""
         self.conclude(warn=False)
         self.scales.load(scales)
         History.__init__(self, self.scales, self.own_scales, self._ranks)
@@ -54,17 +59,22 @@ class History:
         self._skipped_before = skipped_steps
 
     def conclude(self, warn: bool) -> None:
+        """Cancel the warning about many skipped steps that is due at exit. With `warn`, give that warning now."""
         atexit.unregister(self._warn)
         if warn:
             self._warn()
 
     def skips(self) -> int:
-        """This waits for the device."""
+        """Return the total number of skipped steps. This waits for the device."""
         self.read()
         return self._skipped_before + self._counts["skips"] + self.batch.skips
 
     def note_step(self, optimizer: Optimizer, stats: GradStats) -> None:
-        """An optimizer that steps again within a batch need not wait for its end to get a lower scale."""
+        """Record a step of the current batch.
+
+        If an optimizer steps again within one batch and overflows, the scale is lowered at once, so that its further
+        steps need not wait for the end of the batch.
+        """
         self._counts["steps"] += 1
         is_repeated = id(optimizer) in self.batch.stepped
         self.batch.stepped.add(id(optimizer))
@@ -74,8 +84,8 @@ class History:
             self.batch.update(self.scales, self._ranks, only_overflows=True)
 
     def end_batch(self) -> int:
-        """Return the streak of skips that all ranks know of."""
-        if is_capturing():  # the batch has not run, and its replays will pass the host by
+        """End the current batch, and return the number of skips in a row, as far as all ranks know of them."""
+        if is_capturing():  # a captured batch has not run, and the host will not see the graph's replays
             self._counts["steps"] -= len(self.batch.steps)
             self.batch = Batch()
             return 0
@@ -84,7 +94,8 @@ class History:
         self._unread.append(self.batch)
         self._recent.append(self.batch)
         self.batch = Batch()
-        # All ranks must decide alike, whatever each has been asked meanwhile, since collectives follow from it.
+        # All ranks must decide alike here, since the result leads to collective calls. So the decision must not depend
+        # on what a rank happens to have read early, as when user code has asked it for the scale.
         if (
             self._watchful
             or (self._ranks.size > 1 and policy.moving_scale)
@@ -96,7 +107,10 @@ class History:
         return self.streak if self._watchful else 0
 
     def read(self, wait: bool = True) -> None:
-        """Take in the batches that have ended; without `wait`, only those that are old or on the host."""
+        """Apply the results of the batches that have ended to the scales and the counts.
+
+        Without `wait`, stop at the first batch that is among the last LAG and whose results are still on the device.
+        """
         while self._unread and not is_capturing():
             if not (wait or len(self._unread) > LAG or all([stats.on_host for _, stats in self._unread[0].steps])):
                 return
@@ -104,7 +118,7 @@ class History:
             if batch.losses:
                 batch.update(self.scales, self._ranks)
             if (skips := batch.skips) and not self._counts["skips"]:
-                atexit.register(self._warn)  # a plain loop has no other end that we are told of
+                atexit.register(self._warn)  # in a plain loop, nothing else tells us that the run has ended
             self._counts["skips"] += skips
             if self.streak or skips:
                 for ref, stats in batch.steps:

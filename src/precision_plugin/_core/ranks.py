@@ -1,4 +1,4 @@
-"""What the ranks of a distributed run tell each other."""
+"""The collective calls by which the ranks of a distributed run reach the same decisions."""
 
 import math
 import weakref
@@ -13,7 +13,7 @@ from precision_plugin._shims.tensors import is_sharded
 
 
 class Ranks:
-    """Alone until a front end calls `join` or `follow`."""
+    """The ranks of a run. The process counts as the only rank until a front end calls `join` or `follow`."""
 
     def __init__(self) -> None:
         self.size = 1
@@ -30,21 +30,21 @@ class Ranks:
         return self.size == 1 or not dist.is_initialized() or dist.get_rank(self._group) == 0
 
     def follow(self, ddp: Any) -> bool:
-        """Say whether it is new."""
+        """Join the process group of this DistributedDataParallel wrapper, and return whether the wrapper is new."""
         if is_new := ddp not in self.wrappers:
             self.wrappers.add(ddp)
             self.join(ddp.device, ddp.process_group, self.sharded)
         return is_new
 
     def syncs(self) -> tuple[bool, bool]:
-        """Whether DDP may, and whether it surely will, average the next backward."""
+        """Return two flags: whether DDP may average the next backward's gradients, and whether it is certain to."""
         flags = [
             flag for ddp in self.wrappers for flag in (ddp.require_backward_grad_sync, ddp.require_forward_param_sync)
         ]
         return any(flags), all(flags)
 
     def largest(self, values: Tensor) -> Tensor:
-        """The elementwise maximum over the ranks."""
+        """Return the elementwise maximum over the ranks."""
         values = values.to(self._device, copy=True)
         dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
         return values
@@ -55,11 +55,14 @@ class Ranks:
         return -self.largest(torch.tensor([-value], dtype=torch.float64, device="cpu")).item()
 
     def harmless_nodes(self) -> set[str]:
-        """DDP's own autograd node only passes gradients on, unless the graph is declared static."""
+        """Return the names of DDP's autograd nodes that can safely run twice.
+
+        DDP's node only passes gradients on, unless the graph is declared static.
+        """
         return set() if any(ddp.static_graph for ddp in self.wrappers) else {"_DDPSinkBackward"}
 
     def first_text(self, text: str | None) -> str | None:
-        """This rank's text, or else that of the lowest rank that has one."""
+        """Return this rank's text, or else the text of the lowest rank that has one. All ranks must call this."""
         if self.size == 1:
             return text
         texts: list[str | None] = [None] * self.size
@@ -67,7 +70,10 @@ class Ranks:
         return text or next((f"On rank {rank}: {other}" for rank, other in enumerate(texts) if other), None)
 
     def over_shards(self, params: list[Tensor], sums: Tensor) -> Tensor:
-        """Pass one's total for the whole model, from each rank's rows, in one collective."""
+        """Combine each rank's gradient statistics into the total for the whole model, with one collective call.
+
+        `sums` is this rank's result of pass one: a row for its total, and then a row for each parameter.
+        """
         own = sums[0].to(self._device, copy=True)
         shares = [self._share(p) for p in params]
         if len(set(shares)) > 1:
@@ -82,7 +88,7 @@ class Ranks:
         return total
 
     def _share(self, p: Any) -> float:
-        """One over the number of ranks that hold the same values."""
+        """Return one over the number of ranks that hold the same values of `p`, so that the total counts them once."""
         if not is_sharded(p):
             return 1 / self.size
         pieces = [size for size, how in zip(p.device_mesh.shape, p.placements, strict=True) if not how.is_replicate()]

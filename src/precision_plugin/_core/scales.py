@@ -1,4 +1,4 @@
-"""Loss scales: plain numbers on the host, one per loss id."""
+"""The loss scales of a run. There is one for each loss id, and each is a plain number on the host."""
 
 from dataclasses import dataclass
 
@@ -6,22 +6,26 @@ from precision_plugin._policy import Policy
 
 LossId = int | str
 MAX_LOSS_IDS = 64
-OWN_ID = "backward"  # of a `loss.backward()` that the user calls
+OWN_ID = "backward"  # the loss id of a `loss.backward()` that user code calls directly
 
 
 @dataclass
 class ScaleState:
-    """What a checkpoint keeps of one scale."""
+    """One loss scale and the state of its schedule. A checkpoint saves all of these fields."""
 
     scale: float
-    growth_tracker: int = 0  # clean batches since the scale last moved or overflowed
-    overflows: int = 0  # in a row
-    has_held: bool = False  # the first search is over
-    recover_to: float = 0.0  # the scale before the present or the last long run of overflows
-    peak: float = 0.0  # the largest unscaled gradient: a fading one if adaptive, and else that of the underflows
-    underflows: int = 0  # underflowing batches in a row
-    risen_from: float = 0.0  # the scale before the last rise, until the new one has grown or overflowed
-    vain_rises: int = 0  # those that did not help
+    growth_tracker: int = 0  # batches without an overflow since the scale last changed or overflowed
+    overflows: int = 0  # the number of overflows in a row
+    has_held: bool = False  # the search for a first working scale is over
+    recover_to: float = 0.0  # the scale to climb back to: that before the current, or the last long, run of overflows
+    # The largest unscaled gradient. The adaptive schedule keeps a decaying maximum here, and the dynamic schedule the
+    # maximum over the current run of underflowing batches.
+    peak: float = 0.0
+    underflows: int = 0  # the number of underflowing batches in a row
+    # The scale before the last rise, which is an increase in response to underflows. It returns to zero once the new
+    # scale has grown or overflowed.
+    risen_from: float = 0.0
+    vain_rises: int = 0  # the number of rises that did not help
 
     @property
     def has_just_risen(self) -> bool:
@@ -29,9 +33,10 @@ class ScaleState:
 
 
 class Scales:
-    """A fixed scale, or none. Loaded states are carried along unused, for a later resume.
+    """The scales of a run whose loss scale is fixed, or that has none.
 
-    `_scaling/schedules.py` has the subclass whose scales move.
+    States that were loaded from a checkpoint are not used, but are saved again for a later resume.
+    `_scaling/schedules.py` has the subclass whose scales change.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -45,7 +50,7 @@ class Scales:
         return self._fixed
 
     def use(self, loss_id: LossId) -> float:
-        """The scale for a backward that is about to run."""
+        """Register the loss id, and return the scale for its backward, which is about to run."""
         if type(loss_id) not in (int, str):
             raise TypeError(f'loss_id={loss_id!r} is invalid. Pass a string or an int, such as "critic" or 1.')
         if loss_id not in self.in_use and len(self.in_use) >= self.limit:
@@ -60,7 +65,10 @@ class Scales:
         return self.states[loss_id].scale if self.policy.moving_scale else self._fixed
 
     def update(self, loss_id: LossId, overflow: bool, largest: float, creates_graph: bool = False) -> None:
-        """Learn from one batch, whose largest unscaled gradient was `largest` if it did not overflow."""
+        """Update a scale after one batch. A fixed scale has nothing to update.
+
+        `largest` is the batch's largest unscaled gradient, if the batch did not overflow.
+        """
 
     def load(self, states: dict[LossId, ScaleState]) -> None:
         self.states = states

@@ -1,4 +1,7 @@
-"""What pass one found in one optimizer's gradients."""
+"""The statistics of one optimizer's gradients, and ways to use them without waiting for the device.
+
+A step makes two passes over the tensors. Pass one measures the gradients, and pass two updates the weights.
+"""
 
 import math
 from functools import cached_property
@@ -10,17 +13,21 @@ from torch import Tensor
 from precision_plugin._hardware import is_capturing
 from precision_plugin._kernels.backend import FLOAT32_MAX, LARGEST, SQUARES
 
-Flag = Tensor | bool  # a tensor where reading it would make the host wait for the device
+Flag = Tensor | bool  # a flag stays a tensor if reading its value would make the host wait for the device
 
 
 def either(one: Flag, other: Flag) -> Flag:
+    """Return the logical or of two flags, without waiting for the device."""
     if isinstance(one, Tensor) and isinstance(other, Tensor) and not other.is_cpu:
         one = one.to(other.device, non_blocking=True)
     return other if one is False else one | other
 
 
 def unless(flag: Flag, value: Tensor | float, otherwise: float) -> Tensor | float:
-    """A number where that needs no wait, and else a tensor on the device."""
+    """Return `otherwise` if the flag is set, and else `value`.
+
+    The result is a Python number if that needs no wait for the device, and else a tensor on the device.
+    """
     if isinstance(flag, Tensor):
         return torch.where(flag, otherwise, value)
     return otherwise if flag else value.reshape(1).tolist()[0] if isinstance(value, Tensor) and value.is_cpu else value
@@ -34,19 +41,19 @@ class Clip(NamedTuple):
 class Spike(NamedTuple):
     norm: float
     usual: float  # the geometric mean of the recent norms
-    module: str  # whose own parameters gave the most to the norm
+    module: str  # the module whose own parameters contributed the most to the norm
 
     def __str__(self) -> str:
         return f"a gradient norm of {self.norm:.3g}, where {self.usual:.3g} is usual, led by module {self.module!r}"
 
 
 class HostCopy:
-    """A few numbers that a GPU sends to the host at once. Reading them then waits for no later work."""
+    """Starts to copy a few numbers from a GPU to the host, so that reading them later waits for no later work."""
 
     def __init__(self, values: Tensor) -> None:
         self._values, self._arrived = values, None
         self._read = values.tolist() if values.is_cpu else None
-        if values.is_cuda and not is_capturing():  # what a CUDA graph captures has not run, so nothing would arrive
+        if values.is_cuda and not is_capturing():  # captured work does not run, so no values would arrive
             self._values = values.to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(values.device).record_event()
 
@@ -59,13 +66,15 @@ class HostCopy:
 
 
 class GradStats:
-    """The sums stay on the device, where pass two reads them. `found_inf`, `largest` and `norm` wait for them.
+    """The result of pass one: the sum of the squared gradients, and their largest magnitude.
 
-    That wait ends with pass one, when the device still has pass two, or the next forward, to work on.
+    These sums stay on the device, where pass two reads them. `found_inf`, `largest` and `norm` wait for them to reach
+    the host. That wait lasts only until pass one ends, when the device still has pass two or the next forward to work
+    on.
     """
 
     def __init__(self, measured: Tensor, unscale: float, spike: Spike | None = None) -> None:
-        self.spike = spike  # `found_inf` is then set too, since that is what skips a step
+        self.spike = spike  # for a spike `found_inf` is true as well, since that is what skips a step
         self.measured, self.unscale = measured, unscale
         self.on_host = measured.is_cpu  # the sums can be read without a wait
         if self.on_host:
@@ -92,7 +101,7 @@ class GradStats:
 
     @property
     def norm_on_device(self) -> Tensor:
-        """`norm` in float32, with no wait."""
+        """`norm` as a float32 tensor, which is computed without waiting for the device."""
         norm = (self.measured[SQUARES].sqrt() * self.unscale).float()
         return norm.masked_fill(torch.as_tensor(self.found_inf_flag, device=norm.device), math.inf)
 

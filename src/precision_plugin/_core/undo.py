@@ -1,4 +1,4 @@
-"""The one way to put things back: after a step, a trial, a skipped batch or a failed set-up."""
+"""Restores state that was changed for a while: after a step, a trial, a skipped batch or a failed set-up."""
 
 import random
 import sys
@@ -16,18 +16,19 @@ from precision_plugin._store import unrounded_copy, write
 
 
 def is_whole(tensor: Tensor) -> bool:
+    """Return whether this rank has all of the tensor's values, which is not so for a lazy or a sharded tensor."""
     return type(tensor) is Tensor or not (torch.nn.parameter.is_lazy(tensor) or is_sharded(tensor))
 
 
 class Undo(ExitStack):
-    """`close` puts back all that was kept, the latest first. `pop_all` lets the changes stand."""
+    """A stack of changes to undo. `close` undoes them all, the latest first, and `pop_all` lets them stand."""
 
     def set(self, owner: object, name: str, value: object) -> None:
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
     def keep_contents(self, container: dict[Any, Any] | list[Any]) -> None:
-        """They go back into the same container, which others may share."""
+        """Save a container's contents. They are restored into the same object, since other code may share it."""
         if isinstance(container, list):
             self.callback(container.extend, list(container))
         else:
@@ -35,13 +36,20 @@ class Undo(ExitStack):
         self.callback(container.clear)
 
     def keep_value(self, tensor: Tensor, device: torch.device | None) -> Tensor:
-        """Of this rank's share of a weight or of state. Return the copy, which is on `device` or beside the tensor."""
+        """Save the values of a weight or of an optimizer's state tensor. If it is sharded, save this rank's shard.
+
+        Return the copy, which is on `device`, or on the tensor's own device if `device` is None.
+        """
         copy = unrounded_copy(local(tensor), device)
         self.callback(lambda: write(local(tensor), copy) if local(tensor).shape == copy.shape else None)
         return copy
 
     def keep_buffers(self, buffers: list[Tensor], go_back: Callable[[], Tensor | bool] = lambda: True) -> None:
-        """Of many small tensors at once. If `go_back` answers with a flag on a device, the choice is made there."""
+        """Save many small tensors at once, in one flat copy for each device and dtype.
+
+        `close` restores the tensors only if `go_back` then returns true. If `go_back` returns a flag on a device, the
+        choice is made on that device, and the host does not wait.
+        """
         groups = defaultdict(list)
         for buffer in filter(is_whole, buffers):
             if not buffer.is_inference() and layouts.is_dense(buffer):
@@ -61,11 +69,11 @@ class Undo(ExitStack):
 
 @torch.no_grad()
 def put_back(saved: list[tuple[list[Tensor], Tensor]], flag: Tensor | bool) -> None:
-    """Each list of tensors from its packed copy, if the flag is set."""
+    """Restore each list of tensors from its flat copy, if the flag is set."""
     for buffers, before in saved:
         if isinstance(flag, Tensor) and not flag.is_cpu:
             before = torch.where(flag.to(before.device), before, flattened(buffers))
         elif not flag:
             return
-        with versions_kept(buffers):  # a graph that is still to be run may have saved them
+        with versions_kept(buffers):  # a graph whose backward has yet to run may have saved these tensors
             unpack_into(buffers, before)

@@ -1,1 +1,5 @@
-"""Features that a batch does not need: spikes, the step inside the backward, the diagnosis, and the tools."""
+"""Features that an ordinary batch does not need.
+
+They are the skipping of spikes, the step inside the backward, the diagnosis of skipped steps, the audit, the HTML
+report and the command line.
+"""

@@ -1,4 +1,4 @@
-"""Searches for the modules to keep in float32, and checks what it finds on batches that it did not search on."""
+"""Searches for the modules to keep in float32, and checks the result on batches that the search did not use."""
 
 import re
 from typing import NamedTuple
@@ -7,7 +7,8 @@ from torch import nn
 
 from precision_plugin._extras.trials import Trials
 
-# They round nothing. In float32 one would only widen what follows it, which may hide the cause on one batch.
+# These modules round nothing, so they are never candidates. Keeping one in float32 would only widen the input of what
+# follows it, which may hide the real cause on one batch.
 _EXACT = (
     *(nn.Identity, nn.Flatten, nn.Unflatten, nn.ReLU, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.PixelShuffle),
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
@@ -17,9 +18,9 @@ _MARGIN = 0.7  # the share of the tolerance that a search aims for, since other 
 
 class Advice(NamedTuple):
     kept: list[str]
-    error: float  # the largest, over all batches
-    unseen: int  # how many of those the search did not see
-    cut_short: bool
+    error: float  # the largest error over all batches, with the `kept` modules in float32
+    unseen: int  # how many of the batches the search did not use
+    cut_short: bool  # a search reached its limit of passes, so fewer modules may be enough
 
 
 def _outermost(names: set[str]) -> tuple[str, ...]:
@@ -27,10 +28,12 @@ def _outermost(names: set[str]) -> tuple[str, ...]:
 
 
 class _Search:
-    """Starts with all modules in float32, and lets them go, half of them at a time, wherever the error stays low.
+    """Finds a small set of modules that must stay in float32 for one batch.
 
-    Parents go before their children, so a parent stays only for its own code. A module after the one that has lost
-    the digits cannot bring them back, and so it goes. Like modules of repeated blocks are first tried as one.
+    The search starts with all modules in float32. It returns them to half precision by bisection, wherever the error
+    stays low. Parents are tried before their children, so a parent stays in float32 only if its own code needs that. A
+    module that runs after the one that loses the accuracy cannot bring it back, and so does not stay. Corresponding
+    modules of repeated blocks are first tried as one group. The `pinned` modules always stay.
     """
 
     def __init__(self, trials: Trials, names: list[str], pinned: set[str], tolerance: float, passes: int) -> None:
@@ -43,7 +46,8 @@ class _Search:
             roles: dict[str, set[str]] = {}
             for name in [name for name in names if name not in pinned]:
                 role = re.sub(r"\d+(?=\.)", "*", name)
-                roles[role] = roles.pop(role, set()) | {name}  # it moves to the end, behind all of its parents
+                # Reinserting the group moves it to the end of the dict, behind all of its parents.
+                roles[role] = roles.pop(role, set()) | {name}
             self._let_go(list(roles.values()))
             self._let_go([{name} for name in names if name in self.kept - pinned])
         self.error = self._error(self.kept)
@@ -54,12 +58,14 @@ class _Search:
         return self._errors[names]
 
     def _holds(self, kept: set[str]) -> bool:
+        """Return whether the error is low enough with these modules in float32. If no passes are left, return False."""
         if _outermost(kept) not in self._errors and self._trials.count + self._trials.retries >= self._limit:
             self.cut_short = True
             return False
         return self._error(kept) <= self._aim
 
     def _let_go(self, groups: list[set[str]]) -> None:
+        """Return these groups to half precision if the error stays low. Otherwise try each half of the list in turn."""
         if self._holds(rest := self.kept.difference(*groups)):
             self.kept = rest
         elif len(groups) > 1:
@@ -70,7 +76,10 @@ class _Search:
 def advise(
     root: nn.Module, called: list[str], first: Trials, others: list[Trials], tolerance: float, passes: int
 ) -> Advice:
-    """Where the advice fails on another batch, the search goes on with that one, and only adds modules."""
+    """Search on the `first` batch, and check the resulting advice on the `others`.
+
+    If the advice fails on another batch, the search continues on that batch, and may then only add modules.
+    """
     names = [name for name in called if type(root.get_submodule(name)) not in _EXACT]
     batch, unseen, kept, cut_short = first, list(others), set[str](), False
     while True:

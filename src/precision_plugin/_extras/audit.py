@@ -15,7 +15,8 @@ from precision_plugin._half_weights.exemptions import check_names
 from precision_plugin._policy import make_policy
 from precision_plugin._shims.tensors import is_sharded
 
-_PASSES, _PASSES_IF_SMALL, _SMALL = 29, 200, 1_000_000  # the most that a search makes; small is in parameters
+# A search makes at most _PASSES passes, or _PASSES_IF_SMALL for a model with fewer than _SMALL parameters.
+_PASSES, _PASSES_IF_SMALL, _SMALL = 29, 200, 1_000_000
 _ROWS = 12
 
 
@@ -25,19 +26,20 @@ def _percent(error: float | None) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """Each error is relative to float32, and the largest over the batches.
+    """The result of an audit. Each error is relative to float32, and is the largest over the audited batches.
 
     Attributes:
-        gradient_error: The norm of the whole gradient's error, over the norm of the gradient.
-        keep_float32: The modules that bring all errors under the tolerance, beyond those that were kept already.
-        loss_error, output_error: Those of the loss, and of the last module's output.
+        gradient_error: The norm of the whole gradient's error, divided by the norm of the gradient.
+        keep_float32: The modules to keep in float32, besides any that are kept already, so that all errors are within
+            the tolerance.
+        loss_error, output_error: The errors of the loss and of the last module's output.
     """
 
     gradient_error: float
     keep_float32: list[str]
     _healthy: bool
     _verdict: str
-    _rows: list[tuple[str, float | None, float | None]]  # a module, its output's error, and its gradient's
+    _rows: list[tuple[str, float | None, float | None]]  # a module's name, output error and gradient error
     _line: str
     loss_error: float = 0.0
     output_error: float = 0.0
@@ -52,7 +54,7 @@ class Audit:
 
 
 def _rows(reference: Pass, half: Pass, kept: list[str]) -> list[tuple[str, float | None, float | None]]:
-    """The modules that are to be kept, and the worst of the others, in the order in which they ran."""
+    """Return the table's rows: the modules to keep in float32 and the worst of the others, in the order they ran."""
     rows: list[tuple[str, float | None, float | None]] = []
     for name, output in reference.outputs.items():
         grads = [(half.grads.get(key), grad) for key, grad in reference.grads.items() if key.startswith(f"{name}.")]
@@ -63,7 +65,7 @@ def _rows(reference: Pass, half: Pass, kept: list[str]) -> list[tuple[str, float
 
 
 def refusal(module: nn.Module) -> str | None:
-    """Why this module cannot be audited."""
+    """Return the reason why this module cannot be audited, or None if it can be."""
     params = list(module.parameters())
     if any(map(is_lazy, params)):
         return "The module has lazy parameters. Run one forward before the audit."
@@ -85,9 +87,9 @@ def audit(
     """Compare gradient, loss and output in `precision` with float32's, and find the modules that must stay in float32.
 
     Args:
-        module: It is left as it was, and so are gradients and random state.
-        loss_fn: Runs the forward on one batch, and returns the loss. Or a list of such functions, one for each batch.
-        precision: As for AmpPrecision.
+        module: The model to audit. The audit does not change it, its gradients or the random state.
+        loss_fn: A function that runs the forward on one batch and returns the loss, or a list with one for each batch.
+        precision: The precision to audit, in any spelling that AmpPrecision accepts.
         tolerance: The highest error that counts as healthy.
         plugin_arguments: Further arguments of AmpPrecision.
     """
@@ -123,7 +125,7 @@ def run_audit(
         advice = None
         if max(errors) > tolerance:
             others = [one for one in trials if one is not worst]
-            if not others:  # other draws are the nearest thing to another batch
+            if not others:  # with only one batch, other random numbers are the best substitute for another
                 others = [one for one in [Trials(module, batches[0], policy, agree, bar.update, 1)] if one.is_usable]
             called = agree([name for name, _ in module.named_modules() if name in worst.reference.outputs])
             advice = advise(module, called, worst, others, tolerance, passes)
@@ -142,7 +144,10 @@ def run_audit(
 
 
 def _first_look(trials: list[Trials]) -> tuple[Errors, Trials, Pass]:
-    """The largest errors, and the batch that is furthest off, with its pass."""
+    """Run each batch once with the user's settings.
+
+    Return the largest errors, the batch that is furthest from float32, and that batch's pass in half precision.
+    """
     found: list[Errors] = []
     for one in trials:
         errors, result = one.run(())
@@ -163,7 +168,7 @@ def _finding(errors: Errors, precision: str, batches: int, tolerance: float) -> 
 
 
 def _reassurance(rows: list[tuple[str, float | None, float | None]], reference: Pass, tolerance: float) -> str:
-    """Why the table's large figures do no harm."""
+    """Explain why the errors in the table that exceed the tolerance do no harm, for a model that is healthy."""
     text, squares = "", {name: float(grad.norm()) ** 2 for name, grad in reference.grads.items()}
     if names := [name for name, _, gradient in rows if (gradient or 0.0) > tolerance]:
         own = sum(size for key, size in squares.items() if key.startswith(tuple(f"{name}." for name in names)))

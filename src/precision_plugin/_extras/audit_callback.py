@@ -19,7 +19,7 @@ _SILENCED = ("log", "log_dict", "print", "clip_gradients", "toggle_optimizer", "
 
 
 class _IdleOptimizer(torch.optim.Optimizer):
-    """Stands in for an optimizer, or for a scheduler."""
+    """Stands in for an optimizer or a scheduler during the audit, and updates nothing."""
 
     def __init__(self) -> None:
         super().__init__([torch.zeros(1)], {"lr": 0.0})
@@ -36,7 +36,11 @@ def _idle(count: int) -> Any:
 
 
 def _loss(trainer: Any, module: Any, arguments: tuple[Any, ...]) -> Any:
-    """It runs in the sandbox, which takes the stand-ins away again. In manual optimization it is the sum of all."""
+    """Run the module's `training_step`, and return its loss. In manual optimization, return the sum of all its losses.
+
+    Logging, optimizers and `manual_backward` are first replaced by stand-ins. This function runs inside the sandbox,
+    which removes the stand-ins again.
+    """
     losses: list[Tensor] = []
     vars(module).update(
         dict.fromkeys(_SILENCED, lambda *_, **__: None),
@@ -56,17 +60,17 @@ class AuditCallback:
 
         Args:
             tolerance: The highest error that counts as healthy.
-            batches: How many to judge. The audit runs when the last of them has come.
-            every_n_steps: Look again after so many steps, since a model may lose its digits only as it learns.
+            batches: How many batches to audit. The audit runs when the last of them has arrived.
+            every_n_steps: Repeat the audit after this many steps, since a model may lose accuracy only as it learns.
         """
         self._tolerance, self._batches = parse_positive("tolerance", tolerance), parse_count("batches", batches)
         self._every = math.inf if every_n_steps is None else parse_count("every_n_steps", every_n_steps)
         self._due_at: float = 0
         self._collected: list[tuple[Any, ...]] = []
-        self.result: Audit | None = None  # the latest
+        self.result: Audit | None = None  # the result of the latest audit
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        AuditCallback.__init__(self)  # a pickle of an earlier release lacks some of its attributes
+        AuditCallback.__init__(self)  # a pickle from an earlier release lacks some of the attributes
         vars(self).update(state)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

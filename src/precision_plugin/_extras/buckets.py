@@ -1,4 +1,4 @@
-"""Takes each gradient from its parameter as soon as it is complete, and hands them on a few at a time."""
+"""Takes each gradient from its parameter as soon as it is complete, and processes the gradients in buckets."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -10,11 +10,16 @@ from torch import Tensor
 from precision_plugin._core.grads import with_grads
 from precision_plugin._shims.tensors import as_stored, on_stored
 
-_COUNT = 16  # so that a bucket adds an eighth of a byte to each parameter
+# The number of buckets. With this many, one bucket of 16-bit gradients costs an eighth of a byte per parameter of the
+# model.
+_COUNT = 16
 
 
 class Buckets:
-    """For one backward. `use` gets parameters that have their gradients for the length of that call."""
+    """Collects the gradients of one backward, and calls `use` with the parameters of each full bucket.
+
+    Those parameters have their `.grad` only during that call. Afterwards the gradients are freed.
+    """
 
     def __init__(
         self,
@@ -23,17 +28,20 @@ class Buckets:
         shared: set[int],
         must_wait: Callable[[Tensor], bool] = lambda _: False,
     ) -> None:
-        """The `shared` ones get their gradient in parts. They and those that `must_wait` are left to the end."""
+        """`shared` holds the ids of the parameters whose gradient arrives in several parts.
+
+        Those parameters, and any for which `must_wait` returns true, are not passed to `use` until `finish`.
+        """
         self._params, self._use, self._shared, self._must_wait = params, use, shared, must_wait
         self._taken: set[int] = set()
         self._bucket: list[tuple[Tensor, Tensor]] = []
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self._size = self._limit = 0
-        self._lock = threading.Lock()  # each device has a thread of its own
+        self._lock = threading.Lock()  # autograd runs each device's hooks in a thread of its own
 
     @contextmanager
     def filled(self) -> Iterator[None]:
-        """Surround the backward."""
+        """Surround the backward with this context, which registers the hooks that fill the buckets."""
         with ExitStack() as stack:
             with as_stored():
                 trained = [p for p in self._params if p.requires_grad]
@@ -55,6 +63,7 @@ class Buckets:
 
     @on_stored
     def _hand_on(self, pairs: list[Any]) -> None:
+        """Give each parameter its gradient back for one call of `use`, and empty the list of pairs."""
         params, later = [p for p, _ in pairs], [p.grad for p, _ in pairs]
         for p, grad in pairs:
             p.grad = grad
@@ -69,7 +78,11 @@ class Buckets:
 
     @on_stored
     def finish(self) -> set[int]:
-        """After the backward. Return the parameters that got more after they were taken, and drop that."""
+        """Pass the remaining gradients to `use`, after the backward.
+
+        Return the ids of the parameters that received a further gradient after theirs had been taken. Those further
+        gradients are dropped.
+        """
         left: list[Any] = with_grads(self._params)
         repeated = {id(p) for p in left} & self._taken
         last = [*self._bucket, *self._waiting, *((p, p.grad) for p in left if id(p) not in repeated)]

@@ -39,7 +39,7 @@ def _backend(device: torch.device) -> str:
 
 
 def _seconds(device: torch.device, dtype: torch.dtype, width: int) -> float:
-    """The median time of a small network's forward and backward."""
+    """Return the median time of a small network's forward and backward, not counting the first run."""
     model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)).to(device)
     batch = torch.randn(width, width, device=device)
     times: list[float] = []
@@ -54,7 +54,7 @@ def _seconds(device: torch.device, dtype: torch.dtype, width: int) -> float:
 
 
 def _busy_width(device: torch.device) -> int:
-    """One at which the device, and not Python, sets the pace."""
+    """Return a layer width at which the device, and not Python's overhead, determines the time."""
     return next((width for width in (256, 1024) if _seconds(device, torch.float32, width) > 0.003), 4096)
 
 
@@ -112,7 +112,7 @@ def _load(path: str, trust: bool) -> Mapping[str, Any]:
 
 
 def _verdict(saved: Mapping[str, Any], state: checkpoint.Saved, damaged: bool) -> str:
-    """What it holds, and what a resume would do with it."""
+    """Describe what the checkpoint holds, and what a resume would do with it."""
     has_optimizer = any("optim" in str(name) and part for name, part in saved.items() if isinstance(part, dict | list))
     parts = {"weights": next(_tensors(saved), None), "optimizer state": has_optimizer, "a loss scale": state.scales}
     *others, last = [name for name, present in parts.items() if present] or ["nothing to train with"]

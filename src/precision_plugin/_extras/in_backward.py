@@ -1,6 +1,7 @@
-"""The step that runs inside the backward, so that the gradients never stand all at once.
+"""Runs the optimizer's step inside the backward, so that the gradients are never all in memory at once.
 
-Where the step needs the whole gradient first, a backward that keeps nothing measures it, and a second one updates.
+Some steps depend on all gradients, for example to clip by their norm. In that case a first backward only measures the
+gradients and keeps none of them, and a second backward updates the weights.
 """
 
 import math
@@ -30,12 +31,15 @@ from precision_plugin._policy import Policy
 from precision_plugin._scaling.search import without_a_trace
 from precision_plugin._shims.autograd import is_selectively_checkpointed
 
-_REENTRANT = "CheckpointFunctionBackward"  # it hides how often a parameter gets a gradient
-_AGREEMENT = 0.02  # of two backwards' squared norms. On a GPU, sums in no fixed order make them differ a little
+# A reentrant checkpoint's node hides how many times each parameter receives a gradient.
+_REENTRANT = "CheckpointFunctionBackward"
+# The relative tolerance between the squared gradient norms of the two backwards. They differ a little on a GPU, where
+# sums have no fixed order.
+_AGREEMENT = 0.02
 
 
 class _Measured:
-    """Pass one, bucket by bucket."""
+    """Accumulates the gradient statistics of the step's pass one, bucket by bucket."""
 
     def __init__(self, peaks: bool) -> None:
         self.total = torch.zeros(COLUMNS, dtype=torch.float64, device="cpu")
@@ -63,12 +67,15 @@ class InBackward:
         return self._rereads
 
     def step(self, call: StepCall, backward: AbstractContextManager[Tensor]) -> GradStats:
-        """`backward` surrounds the batch's, and gives its scaled loss."""
+        """Run the batch's backward, and update the weights during it.
+
+        `backward` is the context that must surround the batch's backward. It yields the scaled loss.
+        """
         self._check(call)
         stats, seen = None, _Measured(self._policy.loss_scale == "adaptive")
 
         def update(params: list[Tensor]) -> None:
-            """Once a gradient has not been finite, no later bucket steps either."""
+            """Update one bucket. Once a gradient is not finite, this bucket and all later ones are skipped."""
             seen.add(params)
             total, found_inf = seen.total if stats is None else stats.measured, seen.total[LARGEST] == math.inf
             self._update(call, params, Control(total, unscale, *call.clip, found_inf=found_inf))
@@ -109,11 +116,16 @@ class InBackward:
             raise not_in_backward("an optimizer clips by a norm of its own. Give it max_grad_norm=None")
 
     def _needs_whole(self, call: StepCall) -> bool:
+        """Return whether the step must measure all gradients before it may update any weight."""
         judges = self._policy.moving_scale or self._policy.skip_spikes is not None
         return bool(judges or call.clip.max_norm or call.has_rule_that_clips)
 
     def _measure(self, call: StepCall, loss: Tensor, graph: Graph, running: BackwardState) -> GradStats:
-        """If a parameter turns out to get its gradient in parts, this begins again."""
+        """Run a backward that only measures the gradients.
+
+        If a parameter turns out to receive its gradient in several parts, it is noted as shared, and the backward runs
+        again.
+        """
         if not self._has_begun and any(map(is_selectively_checkpointed, graph.nodes)):
             raise not_in_backward("selective activation checkpointing allows no second backward. Drop its context_fn")
         self._has_begun, stepped, known = True, set(map(id, call.params)), set(map(id, self._models.parameters()))
@@ -122,7 +134,8 @@ class InBackward:
         while True:
             measured = _Measured(self._policy.loss_scale == "adaptive")
             buckets = Buckets(call.params, measured.add, self._shared)
-            sums.forget_uses(call.params)  # so that a backward rounds alike, however many have come before it
+            # This makes each backward round its sums in the same way, however many have run before it.
+            sums.forget_uses(call.params)
             with Undo() as undo, without_a_trace(list(self._models), loss.device) as traces:
                 for leaf in others.values():
                     undo.set(leaf, "grad", None)
@@ -135,7 +148,7 @@ class InBackward:
                     if self._spikes is not None:
                         stats = self._spikes.checked(call.optimizer, stats, True, measured.squares)
                     if stats.found_inf:
-                        traces.pop_all()  # no other backward follows, so this one counts
+                        traces.pop_all()  # no second backward follows, so this one's side effects are kept
                     return stats
             self._shared |= repeated
 

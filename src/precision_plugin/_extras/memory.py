@@ -1,4 +1,4 @@
-"""The memory that each setting needs, for `doctor`."""
+"""Estimates the memory that each setting needs, for the `doctor` command."""
 
 import argparse
 import math
@@ -27,12 +27,15 @@ def _size(count: float) -> str:
 
 
 def _peaks(weight: float, master: float, state: float, rounds: bool = False) -> tuple[float, float, float]:
-    """In steps, with accumulation, and while a portable checkpoint is saved after that.
+    """Return the peak bytes per parameter: in plain steps, with accumulation, and while a portable checkpoint is saved.
 
-    Such a checkpoint shares float32 weights and moments with the run, and else adds them.
+    The arguments are the bytes per parameter of the weight, its master and the optimizer's state, and `rounds` stands
+    for stochastic rounding. The save is assumed to follow accumulation. A portable checkpoint shares the weights and
+    moments that the run holds in float32, and needs additional memory for the others.
     """
     is_half = weight == 2
-    steps = weight + master + (2 if is_half else 4 + 2) + state  # the casts stand beside the last step's gradients
+    # In mixed precision, the weights' 16-bit casts exist at the same time as the last step's float32 gradients.
+    steps = weight + master + (2 if is_half else 4 + 2) + state
     summed = weight + master + (2 if rounds else 4) + state
     return steps, max(steps, summed), summed + (4 - master) * is_half + 8 * (state != 8)
 

@@ -1,4 +1,8 @@
-"""Opens a checkpoint for the command line. Each ValueError gives the reason, as the end of a sentence."""
+"""Loads a checkpoint for the command line.
+
+The message of each ValueError is the end of a sentence, which the caller begins with "cannot inspect FILE:" or the
+like.
+"""
 
 import zipfile
 from typing import IO, Any
@@ -10,7 +14,7 @@ _ADVICE = "Copy it again, or use an earlier checkpoint"
 
 
 def load(path: str, trust: bool) -> Any:
-    """With `trust`, the file may hold any objects, and so run any code."""
+    """Load the file onto the CPU. With `trust`, the file may hold any objects, and so loading it may run any code."""
     try:
         with open(path, "rb") as file:
             start = file.read(len(_OLD_FORMAT))
@@ -26,12 +30,12 @@ def load(path: str, trust: bool) -> Any:
         raise ValueError("it is no checkpoint: torch.save has not written it")
     try:
         return torch.load(path, map_location="cpu", weights_only=not trust)
-    except Exception as error:  # unpickling a stranger's bytes can raise anything
+    except Exception as error:  # unpickling arbitrary bytes can raise any exception
         raise ValueError(_why_refused(path, trust, error)) from None
 
 
 def _check_archive(file: IO[bytes]) -> None:
-    """torch.load reads no checksum, so a damaged tensor would pass."""
+    """Verify the zip archive's checksums. torch.load ignores them, so it would load a damaged tensor silently."""
     try:
         archive = zipfile.ZipFile(file)
     except (zipfile.BadZipFile, OSError):
@@ -54,7 +58,7 @@ def _why_refused(path: str, trust: bool, error: Exception) -> str:
         return f"it is damaged, or no checkpoint: torch.load raises {type(error).__name__}"
     try:
         names = f", such as {min(torch.serialization.get_unsafe_globals_in_checkpoint(path))!r}"
-    except Exception:  # torch lists them only for an archive of its own
+    except Exception:  # torch can list the refused objects only for its own zip format
         names = ""
     return (
         f"it {'holds' if names else 'is damaged, or holds'} objects that weights_only=True refuses{names}. "

@@ -1,4 +1,4 @@
-"""Gathers what the HTML report shows."""
+"""The callback that collects the data for the HTML report. `report_page.py` draws the page."""
 
 import math
 import os
@@ -22,7 +22,7 @@ _MAX_POINTS = 2000
 
 class ReportCallback:
     def __init__(self, path: str | os.PathLike[str] = "precision-report.html", every_n_steps: int = 50) -> None:
-        """Writes one self-contained HTML page when training ends, also by an error.
+        """Writes one self-contained HTML page when training ends, even if an error ends it.
 
         Args:
             path: The file to write.
@@ -32,11 +32,11 @@ class ReportCallback:
         self._every = parse_count("every_n_steps", every_n_steps)
         self._points: list[Point] = []
         self._layers: dict[str, Layer] = {}
-        self._spikes: list[tuple[int, Spike]] = []  # with the batch
+        self._spikes: list[tuple[int, Spike]] = []  # each with the number of its batch
         self._batches = 0
         self._stride = 1
         self._all_steps = self._skipped_before = 0
-        self._steps: dict[int, int] = {}  # by optimizer, since the last sample
+        self._steps: dict[int, int] = {}  # the steps since the last sample, by the optimizer's id
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not isinstance(trainer.precision_plugin, PluginBase):
@@ -56,7 +56,7 @@ class ReportCallback:
             return
         own = {id(p) for group in optimizer.param_groups for p in group["params"]}
         grads = {name: values(p) for name, p in pl_module.named_parameters() if id(p) in own and p.grad is not None}
-        if all(grad.isfinite().all() for grad in grads.values()):  # else try again at the next step
+        if all(grad.isfinite().all() for grad in grads.values()):  # otherwise the next step is sampled
             self._steps[id(optimizer)] = 1
             scale = min(self._scales(trainer).values())
             for name, grad in grads.items():
@@ -89,7 +89,7 @@ class ReportCallback:
         return Point(self._batches, self._scales(trainer), trainer.precision_plugin.skipped_steps)
 
     def _faults(self, trainer: Any, audit: Audit | None) -> list[str]:
-        """Each says what went wrong, and what to change."""
+        """Return a message for each problem of the run. Each message says what went wrong, and what to change."""
         plugin, faults = trainer.precision_plugin, []
         policy, skipped = plugin._engine.policy, plugin.skipped_steps - self._skipped_before - len(self._spikes)
         if skipped > max(2, self._all_steps / 10):
@@ -128,7 +128,7 @@ class ReportCallback:
 
 
 def _histogram(grad: Tensor, scale: float) -> tuple[list[int], int]:
-    """How many scaled values lie in each power of two from LOWEST to HIGHEST, and how many are zero."""
+    """Count the scaled gradient's values in each power of two from LOWEST to HIGHEST, and count its zeros."""
     magnitudes = grad.detach().abs().flatten().float()
     present = magnitudes[magnitudes > 0]
     powers = (present.log2() + math.log2(scale)).floor().clamp(LOWEST, HIGHEST).long()

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from precision_plugin._core.stats import Spike
 
-LOWEST, HIGHEST = -40, 20  # the powers of two that a histogram covers
-_FLUSHED, _NORMAL, _TOP = -25, -14, 16  # where float16 rounds to zero, has all its digits, and ends
+LOWEST, HIGHEST = -40, 20  # the lowest and highest exponents of two that a histogram covers
+# The exponents of two below which float16 rounds to zero, from which it has full precision, and at which it overflows.
+_FLUSHED, _NORMAL, _TOP = -25, -14, 16
 _COLOURS = ("#1f5fa8", "#c2571a", "#2c8a4b", "#8a3fa0", "#7a6a00", "#00808a")
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
@@ -30,6 +31,8 @@ class Point(NamedTuple):
 
 @dataclass
 class Layer:
+    """A histogram of one layer's scaled gradients, with one count for each power of two."""
+
     counts: list[int] = field(default_factory=lambda: [0] * (HIGHEST - LOWEST + 1))
     zeros: int = 0
 
@@ -41,12 +44,12 @@ class Layer:
         return (self.zeros + sum(self.counts[: power - LOWEST])) / max(1, self.zeros + sum(self.counts))
 
     def is_underflowing(self) -> bool:
-        """Whether most of the values that are not zero lose digits."""
+        """Return whether most of the nonzero values lie below float16's normal range, where they lose precision."""
         return sum(self.counts[: _NORMAL - LOWEST]) > sum(self.counts) / 2
 
 
 def _round_step(span: float, parts: int) -> int:
-    """The smallest of 1, 2, 5, 10, 20 and so on that covers the span in so many parts."""
+    """Return the smallest step out of 1, 2, 5, 10, 20 and so on that covers `span` in at most `parts` steps."""
     steps = (int(n * 10**power) for power in itertools.count() for n in (1, 2, 5))
     return next(step for step in steps if step * parts >= span)
 

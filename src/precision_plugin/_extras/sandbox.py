@@ -1,4 +1,4 @@
-"""Lets a model run without a trace, and with the same random draws in every precision."""
+"""Runs a model without side effects, and with the same random numbers in every precision."""
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def _copy(value: Any, copies: dict[int, Tensor], in_float32: bool) -> Any:
 
 
 class _Float32Draws(TorchDispatchMode):  # type: ignore[misc]
-    """From the same seed, torch draws other numbers in half precision than in float32."""
+    """Draws random numbers in float32 and casts them, since the same seed gives other numbers in half precision."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
@@ -51,7 +51,10 @@ class _Float32Draws(TorchDispatchMode):  # type: ignore[misc]
 
 @contextmanager
 def sandbox(root: nn.Module, device: torch.device, in_float32: bool) -> Iterator[None]:
-    """The modules stay the same objects, but hold copies of their tensors, and nothing of a run under way."""
+    """Give the modules copies of their tensors, and remove the hooks of any run, until the context ends.
+
+    The modules stay the same objects. Their attributes and the random state are restored on exit.
+    """
     modules, copies = list(root.modules()), dict[int, Tensor]()
     with Undo() as stack:
         for module in modules:
@@ -60,6 +63,6 @@ def sandbox(root: nn.Module, device: torch.device, in_float32: bool) -> Iterator
         stack.enter_context(module_hooks.forgotten(modules))
         stack.keep_random_state(device)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused kernels draw their dropout otherwise
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused kernels draw different dropout masks
         stack.enter_context(_Float32Draws())
         yield

@@ -18,11 +18,11 @@ from precision_plugin._core.stats import GradStats, Spike
 from precision_plugin._kernels.backend import LARGEST, SQUARES
 from precision_plugin.optim._stepping import parameters
 
-_WARM_UP, _WINDOW = 20, 64  # in steps
-_PATIENCE = 8  # so many spikes are no accident, but a lasting rise, or a second kind of batch
-_MEMORY = 256  # steps without a high norm, after which those before are forgotten
-_LEAST_DEVIATION = 0.1  # or a run whose norm hardly varies would skip at the slightest rise
-Squares = Callable[[list[Tensor]], list[float]]  # the squared norm of each parameter's gradient
+_WARM_UP, _WINDOW = 20, 64  # the number of norms that are needed before any is judged, and the number that are kept
+_PATIENCE = 8  # this many spikes are no accident, but a lasting rise of the norm, or a second kind of batch
+_MEMORY = 256  # after this many steps without a high norm, the earlier high norms are forgotten
+_LEAST_DEVIATION = 0.1  # without this floor, a run whose norm hardly varies would skip at the slightest rise
+Squares = Callable[[list[Tensor]], list[float]]  # returns the squared norm of each parameter's gradient
 
 
 def _squares(params: list[Tensor]) -> list[float]:
@@ -37,11 +37,15 @@ def _stands_out(value: float, among: list[float], deviations: float) -> bool:
 
 @dataclass
 class Norms:
-    """One optimizer's, as logarithms. Norms vary by factors, so on a linear scale a healthy run has outliers."""
+    """The logarithms of one optimizer's recent gradient norms.
 
-    recent: list[float] = field(default_factory=list)  # the usual ones
-    refused: list[float] = field(default_factory=list)  # the high ones, which are refused until they are common
-    calm: int = 0  # steps since the last high one
+    Norms vary by factors, so on a linear scale even a healthy run would have outliers.
+    """
+
+    recent: list[float] = field(default_factory=list)  # the norms that were not high
+    # the high norms, whose steps are skipped until such norms are common
+    refused: list[float] = field(default_factory=list)
+    calm: int = 0  # the number of steps since the last high norm
 
     def is_high(self, value: float, deviations: float) -> bool:
         return len(self.recent) >= _WARM_UP and _stands_out(value, self.recent, deviations)
@@ -72,7 +76,10 @@ class Spikes:
         self._places.clear()
 
     def _look(self, optimizer: Optimizer, stats: GradStats, same_on_all_ranks: bool) -> tuple[Norms, float] | None:
-        """This waits for the device."""
+        """Return the optimizer's history and the logarithm of this step's norm. This waits for the device.
+
+        Return None if the norm is zero or not finite. If the ranks' norms may differ, all ranks use the largest.
+        """
         if stats.found_inf:
             return None
         norm = stats.norm if same_on_all_ranks or self._ranks.sharded else -self._ranks.smallest(-stats.norm)

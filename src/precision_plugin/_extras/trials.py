@@ -16,19 +16,21 @@ from precision_plugin._policy import Policy, make_policy
 from precision_plugin._scaling.schedules import UNDERFLOWING, raised
 from precision_plugin._trees import HALF, tensors_in
 
-_SAMPLE = 4096  # so many values of each module's output are compared
-_RETRIES = 3  # with a lower loss scale, over all passes
+_SAMPLE = 4096  # about this many values of each large module output are compared
+_RETRIES = 3  # how often one batch may be repeated with a lower loss scale after an overflow, over all its passes
 
 
 class Pass(NamedTuple):
-    grads: dict[str, Tensor]  # by parameter
-    outputs: dict[str, Tensor]  # by module, of its first call: some values, in their own dtype
+    """The results of one forward and backward."""
+
+    grads: dict[str, Tensor]  # by the parameter's name
+    outputs: dict[str, Tensor]  # by the module's name: a sample of its first call's output, in the output's dtype
     loss: float = math.nan
     failure: str = ""
 
 
 class Errors(NamedTuple):
-    """Relative to float32's."""
+    """The errors of a pass in half precision, each relative to the result in float32."""
 
     gradient: float
     loss: float
@@ -40,7 +42,7 @@ class Errors(NamedTuple):
 
 
 def relative_error(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> float:
-    """The norm of the differences over that of the expected values, which come second."""
+    """Return the norm of the differences over the norm of the expected values. Each pair is (actual, expected)."""
     error = size = 0.0
     for actual, expected in pairs:
         difference = actual.float() - expected if actual is not None and actual.shape == expected.shape else expected
@@ -52,7 +54,10 @@ def relative_error(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> float:
 
 
 def _sample(output: Any) -> Tensor:
-    """Of its first tensor with several values, which passes over the loss that a model returns beside its logits."""
+    """Return evenly spaced values from the output's first floating-point tensor that has several values.
+
+    That choice passes over the scalar loss that a model may return beside its logits.
+    """
     floats = [t for t in tensors_in(output) if t.is_floating_point()]
     tensors = [t for t in floats if t.numel() > 1] or floats
     if not tensors or tensors[0].layout is not torch.strided or tensors[0].is_nested:
@@ -62,7 +67,7 @@ def _sample(output: Any) -> Tensor:
 
 
 def output_error(actual: Tensor | None, expected: Tensor) -> float:
-    """Over the values that are finite in float32, where a mask may not be."""
+    """Return the relative error over the values that are finite in float32, since a mask may hold infinities."""
     finite = expected.isfinite()
     return relative_error(
         [(actual[finite] if actual is not None and actual.shape == expected.shape else None, expected[finite])]
@@ -70,7 +75,11 @@ def output_error(actual: Tensor | None, expected: Tensor) -> float:
 
 
 def _result_error(actual: Tensor | None, expected: Tensor) -> float:
-    """A half result is judged against how much it varies: forecasts near 1,000 are useless in steps of 4."""
+    """Return the error of the model's final output.
+
+    If that output is in half precision, its rounding error is also compared with the spread of its values. For example,
+    bfloat16 rounds forecasts near 1,000 to multiples of 4, which is a small relative error but may make them useless.
+    """
     error, values = output_error(actual, expected), expected[expected.isfinite()].double()
     if (
         actual is None
@@ -96,7 +105,7 @@ def _checked(loss: Any) -> Tensor:
 
 
 class Trials:
-    """Of one batch."""
+    """Runs one batch in half precision, with various modules kept in float32, and compares each pass with float32."""
 
     def __init__(
         self,
@@ -107,13 +116,16 @@ class Trials:
         tick: Callable[[], object],
         seed: int | None = None,
     ) -> None:
-        """`agree` gives every rank the first one's value, so that all make the same passes.
+        """Run the reference pass in float32.
 
-        With a `seed`, the random draws are others than those that come next.
+        `agree` returns the first rank's value on every rank, so that all ranks make the same passes. `tick` is called
+        after each pass. With a `seed`, each pass draws its random numbers from that seed, and not from the current
+        random state.
         """
         self._root, self._loss_fn, self._policy, self._agree, self._tick = root, loss_fn, policy, agree, tick
         self._device, self._seed = next(root.parameters()).device, seed
-        self._steepness = 0.0  # how far the loss moves if each weight changes by its own size, with a random sign
+        # An estimate of how far the loss moves if each weight changes by its own size, with a random sign.
+        self._steepness = 0.0
         self.retries, self.count = _RETRIES if policy.moving_scale else 0, 0
         self.reference = self._run(make_policy("32-true"), None)
         peak = max([float(grad.abs().max()) for grad in self.reference.grads.values() if grad.numel()], default=0.0)
@@ -123,7 +135,7 @@ class Trials:
         self._scale = float(policy.loss_scale or 1.0) if not policy.moving_scale else self._settled_scale(peak)
 
     def _settled_scale(self, peak: float) -> float:
-        """About where a moving scale would be after its first search."""
+        """Estimate the value that a dynamic or adaptive scale would have after its first search."""
         adaptive = self._policy.loss_scale == "adaptive"
         fitting = 2.0 ** math.floor(math.log2((512 if adaptive else 16384) / (peak or 1.0)))
         is_underflowing = adaptive or peak * self._policy.init_scale < UNDERFLOWING
@@ -131,7 +143,7 @@ class Trials:
         return max(self._policy.min_scale, min(fitting, highest))
 
     def run(self, kept: Iterable[str]) -> tuple[Errors, Pass]:
-        """The errors with these modules in float32 too."""
+        """Run the batch with the `kept` modules in float32 too, and return the errors and the pass."""
         policy = dataclasses.replace(self._policy, keep_float32=(*self._policy.keep_float32, *kept))
         while True:
             result = self._run(policy, self._scale)
@@ -151,7 +163,11 @@ class Trials:
         return Errors(gradient, abs(result.loss - reference.loss) / self._size_of_loss(), max(outputs, default=0.0))
 
     def _size_of_loss(self) -> float:
-        """A loss that is a difference, as a critic's is, may be near zero by chance. Its terms are not."""
+        """Return the size against which the error of the loss is measured.
+
+        A loss that is a difference, as a critic's is, may be near zero by chance although its terms are large. The
+        loss's sensitivity to the weights then stands in for the size of those terms.
+        """
         return max(abs(self.reference.loss), self._steepness) or math.inf
 
     def _run(self, policy: Policy, scale: float | None) -> Pass:
@@ -174,7 +190,8 @@ class Trials:
                     loss = _checked(self._loss_fn())
                 if is_half and not loss.isfinite():
                     return Pass({}, outputs, failure="The loss is not finite.")
-                for leaf in Graph([loss]).leaves:  # some may be no part of the module, and so no copies
+                # a leaf outside the module is not a copy, so its `.grad` must be restored
+                for leaf in Graph([loss]).leaves:
                     undo.set(leaf, "grad", None)
                 with engine.backward(loss) as scaled:
                     scaled.backward()
@@ -190,7 +207,7 @@ class Trials:
             return Pass(grads, outputs, float(loss.detach()))
 
     def _record(self, outputs: dict[str, Tensor]) -> None:
-        """The sandbox takes these hooks away."""
+        """Register hooks that put a sample of each module's output into `outputs`. The sandbox removes the hooks."""
         for name, module in self._root.named_modules():
 
             def note(module: nn.Module, args: Any, output: Any, name: str = name) -> None:

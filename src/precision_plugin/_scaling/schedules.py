@@ -1,31 +1,35 @@
-"""The schedules by which a loss scale moves. The scales are plain numbers on the host, so this is plain Python."""
+"""The schedules that change a loss scale. The scales are plain numbers on the host, so this is plain Python."""
 
 import math
 
 from precision_plugin._core.scales import LossId, Scales, ScaleState
 from precision_plugin._policy import MIN_SCALE, Policy
 
-LONG_RUN = 8  # overflows in a row that count as a bad stretch, to be recovered from
-TARGET = 2.0**9  # the aim for the largest scaled gradient: 128 times below float16's limit
-LEAP = 2.0**10
-UNDERFLOWING = 2.0**-5  # with no scaled gradient above this, those inside the network lose their digits
-# A dynamic scale rises after so many underflowing batches in a row. If a rise does not help, it waits twice as long.
+LONG_RUN = 8  # this many overflows in a row count as a stretch of bad batches, after which the scale climbs back
+TARGET = 2.0**9  # the target for the largest scaled gradient, 128 times below float16's limit
+LEAP = 2.0**10  # the factor by which the adaptive schedule changes a scale while it has seen no gradient but zero
+# If the largest scaled gradient of the parameters is below this, the gradients inside the network lose precision.
+UNDERFLOWING = 2.0**-5
+# A dynamic scale is raised after this many underflowing batches in a row. If an increase does not help, the schedule
+# waits twice as long before it tries again.
 FEW = 3
 
 
 def raised(scale: float, largest: float) -> float:
-    """The scale times the power of two that brings this unscaled gradient closest below TARGET.
+    """Return `scale` times the power of two that brings the largest scaled gradient closest to TARGET from below.
 
-    A gradient of zero may be an underflow of any size, so the scale then leaps.
+    `largest` is the largest unscaled gradient. If it is zero, it may have underflowed by any amount, so the scale is
+    raised by a large fixed factor.
     """
     return scale * 2.0 ** (math.floor(math.log2(TARGET / scale) - math.log2(largest)) if largest else 20)
 
 
 def with_room(scale: float, largest: float) -> float:
-    """The scale for a backward with `create_graph`, whose largest unscaled gradient is `largest`.
+    """Return the scale for a backward with `create_graph`, whose largest unscaled gradient is `largest`.
 
-    The backward through its graph multiplies its scaled values further, as by 2 for tanh. If that overflows, only the
-    later backward's scale would fall, which cannot help. So these values must stay well below the limit.
+    A later backward through the new graph multiplies this backward's scaled values further, for example by 2 for tanh.
+    If that overflows, only the later backward's scale would fall, which cannot help. So this backward's scale is
+    lowered if its values are not well below float16's limit.
     """
     return raised(scale, largest) if 4 * TARGET < largest * scale < math.inf else scale
 
@@ -33,7 +37,7 @@ def with_room(scale: float, largest: float) -> float:
 def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
     if state.overflows == 0:
         state.recover_to = max(state.recover_to, state.scale)
-    # A search that fails at the floor too was no search: the batches were bad.
+    # If even the lowest scale overflows, then the batches were bad, and the first search counts as over.
     state.has_held |= state.scale <= policy.min_scale
     state.overflows += 1
     state.growth_tracker = 0
@@ -42,7 +46,10 @@ def _overflow(state: ScaleState, policy: Policy, divisor: float) -> None:
 
 
 def _rise(state: ScaleState, policy: Policy, largest: float) -> bool:
-    """Say whether the scale has risen. Until it has held, it does so at the first underflowing batch."""
+    """Raise the scale if enough batches in a row have underflowed, and return whether it was raised.
+
+    One underflowing batch is enough while the scale has never held and no earlier rise has failed.
+    """
     is_underflowing = largest * state.scale < UNDERFLOWING and state.scale < policy.max_scale
     state.underflows, state.peak = (state.underflows + 1, max(state.peak, largest)) if is_underflowing else (0, 0.0)
     if state.underflows < (FEW * 2 ** min(state.vain_rises, 8) if state.has_held or state.vain_rises else 1):
@@ -53,13 +60,13 @@ def _rise(state: ScaleState, policy: Policy, largest: float) -> bool:
 
 
 def _dynamic(state: ScaleState, policy: Policy, overflow: bool, largest: float) -> None:
-    """torch's schedule: halve at an overflow, double after `growth_interval` clean batches.
+    """Follow torch's schedule: halve at an overflow, and double after `growth_interval` batches without one.
 
-    After a long run of overflows, double at every clean batch until the old scale is back.
-    An overflow on the way up ends that climb.
+    There are two additions. After a long run of overflows, the scale doubles at every clean batch until it is back at
+    its old value. An overflow on the way up ends that climb.
 
-    After a few batches whose gradients underflow, rise to a scale at which they would not have. An overflow at that
-    scale takes the rise back.
+    After a few batches whose gradients underflow, the scale rises to a value at which they would not have. An overflow
+    at the new scale takes that rise back.
     """
     if overflow and state.risen_from:
         state.scale, state.risen_from, state.growth_tracker = state.risen_from, 0.0, 0
@@ -82,13 +89,14 @@ def _dynamic(state: ScaleState, policy: Policy, overflow: bool, largest: float) 
 
 
 def _adaptive(state: ScaleState, policy: Policy, overflow: bool, largest: float) -> None:
-    """Take the power of two that brings the recent peak gradient closest below TARGET.
+    """Set the scale to the power of two that brings the recent peak gradient closest to TARGET from below.
 
-    The headroom is for gradients inside the network, which pass one cannot see. If one of
-    them overflows all the same, the peak was too low a guess, and is raised. Until there is
-    a peak, leap: down at an overflow, and up while every gradient is zero.
+    The headroom above TARGET is for the gradients inside the network, which the step cannot measure. If one of those
+    overflows anyway, the peak was too low an estimate, and is raised. Until a peak is known, the scale changes by the
+    factor LEAP: down at an overflow, and up while every gradient is zero.
     """
-    if overflow and state.overflows and state.scale > LEAP * policy.init_scale:  # the peak has faded to nothing
+    # The peak has decayed to almost zero and driven the scale far up, so the schedule starts again.
+    if overflow and state.overflows and state.scale > LEAP * policy.init_scale:
         state.peak, state.has_held = 0.0, False
     if overflow:
         _overflow(state, policy, 4.0 if state.peak else LEAP)
@@ -100,20 +108,27 @@ def _adaptive(state: ScaleState, policy: Policy, overflow: bool, largest: float)
     if not state.peak:
         state.scale *= LEAP
         return
-    # While all gradients are zero the peak fades without end, and the scale must stay a number.
+    # While all gradients are zero the peak keeps decaying, so the exponent is capped to keep the scale finite.
     state.scale = 2.0 ** math.floor(min(math.log2(TARGET) - math.log2(state.peak), math.log2(policy.max_scale) + 1))
 
 
 class MovingScales(Scales):
+    """The scales of a run whose `loss_scale` is "dynamic" or "adaptive"."""
+
     def get(self, loss_id: LossId) -> float:
         return self.states[loss_id].scale if loss_id in self.states else self.policy.init_scale
 
     def to_search_from(self, loss_id: LossId) -> float | None:
-        """A scale is tried until it has held once. A rise is a guess, which a search replaces where it can run."""
+        """Return the scale from which a search by trial backwards should start, or None if no search is needed.
+
+        A scale needs a search until it has held once. A rise after underflows is only a guess, so where a search can
+        run, it starts from the scale before the rise, and its result replaces the guess.
+        """
         state = self.states[loss_id]
         return state.risen_from if state.has_just_risen else None if state.has_held else state.scale
 
     def found(self, loss_id: LossId, scale: float) -> None:
+        """Adopt the scale that a search found. If it is no higher than before the last rise, that rise failed."""
         state = self.states.setdefault(loss_id, ScaleState(scale))
         if scale <= state.risen_from:
             state.risen_from, state.vain_rises = 0.0, state.vain_rises + 1
@@ -134,7 +149,7 @@ class MovingScales(Scales):
     def load(self, states: dict[LossId, ScaleState]) -> None:
         self.states = states
         for state in states.values():
-            if state.scale < min(self.policy.min_scale, MIN_SCALE):  # it sank under a schedule with no floor
+            if state.scale < min(self.policy.min_scale, MIN_SCALE):  # it was saved under a schedule with no floor
                 state.has_held, state.recover_to = True, self.policy.init_scale
             self._confine(state)
 

@@ -1,7 +1,7 @@
-"""Finds a loss scale by trial, so that no step is lost to the search.
+"""Finds a loss scale by trial backwards, so that no step has to be skipped in order to find one.
 
-A trial is `torch.autograd.grad` over the retained graph. It writes no `.grad`, and so DDP does not notice it.
-Each parameter's gradient is dropped once it is measured.
+A trial is a call of `torch.autograd.grad` on the retained graph. It writes no `.grad`, and so DDP does not notice it.
+Each parameter's gradient is dropped as soon as it has been measured.
 """
 
 import math
@@ -26,12 +26,15 @@ from precision_plugin._shims.modules import contents, own_buffers
 from precision_plugin._shims.tensors import unobserved
 
 HEADROOM = 4.0  # a scale that only just holds would overflow at one of the next steps
-Trial = Callable[[float], float]  # from a scale to the largest scaled gradient
+Trial = Callable[[float], float]  # runs a backward at the given scale, and returns the largest scaled gradient
 
 
 def _highest(trial: Trial, too_high: float, floor: float) -> float:
-    """By bisection, from a floor that holds."""
-    too_few, enough = 0, math.ceil(math.log2(too_high / floor))  # halvings
+    """Find by bisection the highest scale that does not overflow, and return it divided by HEADROOM.
+
+    The caller knows that `too_high` overflows and that `floor` does not. The result is never below `floor`.
+    """
+    too_few, enough = 0, math.ceil(math.log2(too_high / floor))  # numbers of times that `too_high` is halved
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if trial(too_high / 2**middle) < math.inf else (middle, enough)
@@ -39,9 +42,10 @@ def _highest(trial: Trial, too_high: float, floor: float) -> float:
 
 
 def fitting_scale(trial: Trial, start: float, floor: float, ceiling: float, creates_graph: bool) -> float:
-    """`start`, unless the gradients overflow there or underflow.
+    """Return a scale at which the gradients neither overflow nor underflow. That is `start` if possible.
 
-    If they overflow at the floor too, or are zero as far up as they stay finite, the scale is not at fault.
+    If the gradients overflow even at `floor`, or are zero at every scale that does not overflow, then the scale is not
+    at fault, and the result is `start` too.
     """
     scale, found = start, trial(start)
     if found == math.inf:
@@ -65,9 +69,10 @@ def _is_plain(grad: Tensor | None) -> bool:
 
 @contextmanager
 def trials(shared: Shared, call: Call, graph: Graph, harmless_nodes: set[str]) -> Iterator[Trial | None]:
-    """None where the backward cannot safely run twice.
+    """Yield a function that runs one trial, or None if the backward cannot safely run twice.
 
-    A node written in Python may write over what it has saved, or talk to other ranks, and so may FSDP's hooks.
+    An autograd node that is written in Python may overwrite what it has saved, or communicate with other ranks, and so
+    may FSDP's hooks. Selective activation checkpointing allows only one backward.
     """
     roots = list(shared.models)
     if graph.function_names - harmless_nodes or any(is_fully_sharded(one) for root in roots for one in root.modules()):
@@ -103,7 +108,10 @@ def trials(shared: Shared, call: Call, graph: Graph, harmless_nodes: set[str]) -
 
 @contextmanager
 def without_a_trace(roots: list[nn.Module], device: torch.device) -> Iterator[Undo]:
-    """Surround a backward that does not count. Checkpoints repeat forwards, which move buffers and draw numbers."""
+    """Surround a backward that must have no side effects, and restore buffers and random state afterwards.
+
+    Activation checkpoints repeat their forwards during a backward, which updates buffers and draws random numbers.
+    """
     with Undo() as undo:
         with unobserved():
             undo.keep_buffers([buffer for root in roots for one in contents(root)[0] for buffer in own_buffers(one)])

@@ -20,15 +20,16 @@ from precision_plugin.optim._stepping import parameters
 
 
 class Overflow(BaseException):
-    """Ends an optimizer's step from inside. No `except Exception` of the optimizer's catches it."""
+    """Aborts an optimizer's step from inside it. It is a BaseException, so that no `except Exception` catches it."""
 
 
 class ForeignStep:
-    """Give `closure` to the optimizer, and call `close` afterwards.
+    """One step that can be undone. Pass `closure` to the optimizer's `step`, and call `close` afterwards.
 
     LBFGS and SAM call their closure after they have moved the weights, so an overflow can come when the step is half
-    done. Weights and state are therefore copied first, until the optimizer has been seen to call its closure once,
-    before it changes anything, in `steps_to_watch` steps. That count is infinite once it has done otherwise.
+    done. The weights and the optimizer's state are therefore copied before the step. The copying ends after
+    `steps_to_watch` steps in which the optimizer called its closure only once, and before it changed anything. If the
+    optimizer ever does otherwise, that count becomes infinite.
     """
 
     def __init__(
@@ -38,10 +39,14 @@ class ForeignStep:
         evaluate: Callable[[], tuple[Any, bool]],
         own_code: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        """`evaluate` gives a loss, and whether its gradients are finite. `own_code` surrounds all else."""
+        """Save what is needed to undo the step.
+
+        `evaluate` runs the user's closure, and returns the loss and whether the gradients are finite. `own_code`
+        returns the context in which the optimizer's own code runs, which is all of the step except `evaluate`.
+        """
         self.steps_to_watch, self._evaluate, self._own_code = steps_to_watch, evaluate, own_code
         self._params, self._undo, self._copies = parameters(optimizer), Undo(), list[tuple[Tensor, Tensor]]()
-        # A copy that only the first steps need must not decide whether a model fits its GPU.
+        # A copy that only the first steps need goes to the host, so that it cannot exhaust the GPU's memory.
         self._keep(optimizer, torch.device("cpu") if steps_to_watch < math.inf else None)
         self._results: list[tuple[Any, bool]] = []
         self._inside = ExitStack()
@@ -49,7 +54,7 @@ class ForeignStep:
         self._versions = sum(map(version, self._params))
 
     def _keep(self, optimizer: Optimizer, device: torch.device | None) -> None:
-        """Always its attributes, such as counters, and while it is watched also its weights and state."""
+        """Save the optimizer's attributes, such as counters. While it is watched, copy its weights and state too."""
         pending: list[Any] = [vars(member) for member in family(optimizer)]
         tensors, seen = list(self._params), set(map(id, self._params))
         for item in pending:
@@ -57,7 +62,7 @@ class ForeignStep:
                 self._undo.keep_contents(item)
                 if isinstance(item, dict):
                     pending += [value for key, value in dict.items(item) if not is_hook_table(key)]
-                else:  # its tensors are not copied: LBFGS only appends to its large history
+                else:  # the tensors in a list are not copied, since LBFGS only appends to its large history
                     pending += [value for value in item if not isinstance(value, Tensor)]
             elif id(item) not in seen and isinstance(item, Tensor) and not item.requires_grad:
                 tensors.append(item)
@@ -66,6 +71,7 @@ class ForeignStep:
             self._copies = [(tensor, self._undo.keep_value(tensor, device)) for tensor in tensors]
 
     def _has_acted(self) -> bool:
+        """Return whether the optimizer has called its closure, or changed weights or state, earlier in this step."""
         if self._results or self._versions != sum(map(version, self._params)):
             return True
         dense = [(now, then) for now, then in self._copies if not then.is_sparse]
@@ -80,12 +86,15 @@ class ForeignStep:
             self._results = [self._evaluate()]
             self._inside.enter_context(self._own_code())
         loss, is_finite = self._results[-1]
-        if not is_finite:  # a step that cannot be ended runs out on zeros, and is then undone
+        if not is_finite:  # a step that cannot be aborted finishes on zero gradients, and is then undone
             fill(self._params, 0.0)
         return loss
 
     def close(self, taken: bool | None) -> None:
-        """None stands for a step that an error has ended, which only a whole copy can undo."""
+        """Keep the step if `taken` is True, and undo it if `taken` is False.
+
+        None means that an error has ended the step. Such a step is undone only if the weights and state were copied.
+        """
         self._inside.close()
         if taken is False or (taken is None and self._copies):
             self._undo.close()

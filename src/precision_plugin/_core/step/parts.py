@@ -1,4 +1,8 @@
-"""Looks into an optimizer. Its *parts* are the optimizers that do this rank's updates: mostly just itself."""
+"""Finds the optimizers inside an optimizer.
+
+The *parts* of an optimizer are the optimizers that do this rank's updates. Most optimizers are their own only part. A
+`Combined` has several parts, and the part of a ZeRO optimizer is its local optimizer.
+"""
 
 from typing import Any
 
@@ -15,7 +19,7 @@ def parts_of(optimizer: Any) -> list[Optimizer]:
 
 
 def family(optimizer: Any) -> list[Any]:
-    """The optimizer, and those that it wraps at any depth."""
+    """Return the optimizer, followed by all the optimizers that it wraps at any depth."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
@@ -26,8 +30,9 @@ def family(optimizer: Any) -> list[Any]:
 
 
 def is_predictable(optimizer: Any) -> bool:
-    """Whether its `step` is known to call the closure once, before it does anything else."""
+    """Return whether the optimizer's `step` is known to call the closure once, before it does anything else."""
     if is_zero(optimizer):
         return is_predictable(optimizer.optim)
-    author = getattr(type(optimizer).step, "__module__", "")  # which a subclass that has no `step` inherits
+    # This is the module that defines `step`, so a subclass that does not override `step` counts as its base class.
+    author = getattr(type(optimizer).step, "__module__", "")
     return author.startswith(("torch.optim.", "precision_plugin.")) and not isinstance(optimizer, torch.optim.LBFGS)

@@ -38,8 +38,8 @@ class Finding:
     operation: str
     magnitudes: str
     cause: Cause
-    certain: bool = True  # False: a lower scale may yet cure it
-    deliberate: bool = False  # an infinity that the user wrote, as masks do
+    certain: bool = True  # False if a lower loss scale may still cure the overflow
+    deliberate: bool = False  # the user wrote this infinity on purpose, as in a mask
 
     def describe(self, loss_id: LossId | None, scale: float) -> str:
         if self.module is None:
@@ -62,7 +62,10 @@ _POLES = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "acos"
 
 
 def forward_cause(operation: str, inputs: list[tuple[float, float]], constants: list[Any], has_nan: bool) -> Cause:
-    """`inputs` are the lowest and highest values of the operation's finite tensors."""
+    """Return the likely reason why an operation of the forward gave a result that is not finite.
+
+    `inputs` holds the lowest and the highest value of each input tensor. All of those tensors are finite.
+    """
     name = operation.strip("_").removeprefix("linalg_")
     lowest = min([low for low, _ in inputs] + constants, default=0.0)
     if lowest < -FLOAT16_MAX and max((high for _, high in inputs), default=0.0) <= FLOAT16_MAX:
@@ -77,7 +80,10 @@ def forward_cause(operation: str, inputs: list[tuple[float, float]], constants: 
 
 
 def backward_cause(node: str, later: list[str]) -> Cause:
-    """`later` names the nodes that hand their gradients to the one at fault."""
+    """Return the likely reason why the autograd node named `node` gave a gradient that is not finite.
+
+    `later` names the nodes that pass their gradients to that node. Their operations came later in the forward.
+    """
     if any(name.startswith("BinaryCrossEntropyBackward") for name in (node, *later)):
         return Cause.BCE
     poles = ("Log", "Sqrt", "Rsqrt", "Div", "Reciprocal", "Pow", "Acos", "Asin", "Atan2", "Xlogy", "Std")

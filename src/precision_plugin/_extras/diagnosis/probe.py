@@ -20,7 +20,7 @@ from precision_plugin._trees import leaves, tensors_in
 
 
 class _Values(NamedTuple):
-    """`low` and `high` are of the finite values."""
+    """A summary of one tensor's values. In `low` and `high`, a value that is not finite counts as zero."""
 
     tensor: Tensor
     low: float
@@ -37,7 +37,7 @@ def _inspect(data: Any) -> list[_Values]:
     found = []
     for tensor in tensors_in(data):
         if tensor.is_floating_point() and tensor.layout is torch.strided:
-            with suppress(RuntimeError):  # empty, meta, or inside vmap
+            with suppress(RuntimeError):  # the tensor is empty, on the meta device, or inside vmap
                 values = local(tensor).detach()
                 low, high = map(float, values.nan_to_num(0.0, 0.0, 0.0).aminmax())
                 found.append(_Values(tensor, low, high, bool(values.isfinite().all()), bool(values.isnan().any())))
@@ -51,9 +51,10 @@ def _magnitudes(before: list[_Values], after: _Values, what: str) -> str:
 
 
 class Probe(TorchFunctionMode):
-    """Each tensor that is not finite inherits the finding of the operation that first made it so.
+    """Traces each tensor that is not finite back to the operation that first produced such a value.
 
-    Healthy models hold infinities too, in masks. So only what reaches a loss is reported.
+    The result of an operation inherits the finding of its input. Healthy models hold infinities too, in masks, so a
+    finding is reported only if it reaches a loss.
     """
 
     def __init__(self, roots: list[nn.Module]) -> None:
@@ -62,11 +63,11 @@ class Probe(TorchFunctionMode):
         self.latest: Finding | None = None
         self._roots = roots
         self._inside: list[str] = []
-        self._origins = WeakIdKeyDictionary()  # by storage, which views share
+        self._origins = WeakIdKeyDictionary()  # the findings, by storage, so that views share their base's finding
 
     @contextmanager
     def observing(self, inside: nn.Module | None = None) -> Iterator[None]:
-        """`inside` is a model whose forward has already begun."""
+        """Watch the operations that run in this context. `inside` is a model whose forward has already begun."""
         with ExitStack() as stack:
             for root in self._roots:
                 for name, module in root.named_modules():
@@ -95,7 +96,7 @@ class Probe(TorchFunctionMode):
         return self._inside[-1] if self._inside else None
 
     def tag(self, data: Any) -> None:
-        """Credit the graph behind `data`, as far as no one has claimed it, to the running module."""
+        """Mark the autograd nodes behind `data` as belonging to the running module, unless they are marked already."""
         with self.pausing():
             stack = [t.grad_fn for t in tensors_in(data)]
         while stack:
@@ -113,6 +114,7 @@ class Probe(TorchFunctionMode):
         del self._inside[-1:]
 
     def origin(self, data: Any) -> Finding | None:
+        """Return the finding that explains why a tensor in `data` is not finite, if there is one."""
         with self.pausing():
             found = (self._origins.get(_storage(v.tensor)) for v in _inspect(data) if not v.finite)
             return next((finding for finding in found if finding is not None), None)
@@ -137,6 +139,7 @@ class Probe(TorchFunctionMode):
         return result
 
     def _trace(self, name: str, inputs: list[_Values], constants: list[float], output: _Values) -> Finding:
+        """Return the finding for an output that is not finite: an input's finding, or a new one for this operation."""
         here = functools.partial(Finding, self._here(), "forward", f"`{name}`")
         sources = [self._origins.get(_storage(v.tensor)) or self._given(v, here) for v in inputs if not v.finite]
         if real := [source for source in sources if not source.deliberate]:
@@ -153,7 +156,7 @@ class Probe(TorchFunctionMode):
         return here(magnitudes, forward_cause(name, [(v.low, v.high) for v in inputs], constants, output.has_nan))
 
     def _given(self, values: _Values, here: Callable[..., Finding]) -> Finding:
-        """For a tensor that was not finite before the batch began."""
+        """Return the finding for an input that was already not finite before the batch began."""
         tensor = values.tensor
         if not values.has_nan and not local(tensor).isposinf().any():
             return here("an input already holds -inf", Cause.INPUT, deliberate=True)
@@ -163,7 +166,10 @@ class Probe(TorchFunctionMode):
 
     @contextmanager
     def backward(self, losses: list[Tensor], scale: float, lowest: float, found: list[Finding]) -> Iterator[None]:
-        """Put the first fault of a backward at `scale` into `found`. The scale may go down to `lowest`."""
+        """Watch a backward that runs at `scale`, and append a finding for its first non-finite gradient to `found`.
+
+        `lowest` is the lowest value to which the loss scale can fall.
+        """
         later: dict[Any, list[str]] = defaultdict(list)
         seen = [0.0]
 
@@ -182,7 +188,9 @@ class Probe(TorchFunctionMode):
             arrived_bad = any(values is fault for values in before)
             always = None if arrived_bad else _overflows_again(node, received, min(1.0, MIN_SCALE / scale))
             cause = Cause.HOOK if always is None else backward_cause(node.name(), later[node])
-            if always is None:  # only a float16 sum of large gradients gets here innocently
+            # The node was not run again, so the sizes must decide. The only case here that a lower scale can cure is a
+            # float16 sum of large gradients.
+            if always is None:
                 size = seen[0] if arrived_bad else max((values.largest for values in before), default=0.0)
                 always = (
                     fault.tensor.dtype is not torch.float16 or size < 1.0 or (fault.has_nan and size < FLOAT16_MAX**0.5)
@@ -207,7 +215,10 @@ def _storage(tensor: Tensor) -> Any:
 
 
 def _overflows_again(node: Any, received: Any, factor: float) -> bool | None:
-    """Run one of torch's own nodes again at a lower scale. None if this node cannot be run twice."""
+    """Run one of torch's own nodes again on its gradients times `factor`, and return whether it still overflows.
+
+    Return None if this node cannot be run twice.
+    """
     if not callable(node) or isinstance(node, torch.autograd.function.BackwardCFunction):
         return None
     try:

@@ -14,13 +14,14 @@ from precision_plugin._extras.diagnosis.findings import Cause, Finding
 from precision_plugin._extras.diagnosis.probe import Probe
 from precision_plugin._policy import Policy
 
-FIRST_PROBE = 3  # skips in a row; the probe is repeated each time that they have doubled
+# The first probe runs after this many skips in a row. It is repeated each time that the number has doubled.
+FIRST_PROBE = 3
 
 
 class Diagnosis:
     def __init__(self, policy: Policy, models: Models) -> None:
         self._probe: Probe | None = None
-        self.is_watching = False  # there is a probe
+        self.is_watching = False  # whether a probe is active
         self._policy, self._models = policy, models
         self._due = FIRST_PROBE
         self._armed_at = 0
@@ -38,20 +39,20 @@ class Diagnosis:
 
         def show(output: Any) -> None:
             probe.tag(output)
-            probe.latest = probe.origin(output)  # the loss itself is computed out of sight
+            probe.latest = probe.origin(output)  # in a plain loop, the probe does not see the loss being computed
 
         probe.tag(inputs)
         with torch.compiler.set_stance("force_eager") if model is None else nullcontext(), probe.observing(model):
             yield show
 
     def blame(self, tensors: list[Tensor], found: list[Finding]) -> None:
-        """For results that were made from what a backward found."""
+        """Attach a backward's finding to the tensors that it produced, so that a loss made from them inherits it."""
         if found and self._probe is not None:
             self._probe.blame(tensors, found[0])
 
     @contextmanager
     def backward(self, losses: list[Tensor], loss_id: LossId, scale: float) -> Iterator[list[Finding]]:
-        """Watch a backward if a probe is due. The list then holds what it found."""
+        """Watch a backward if a probe is due. The yielded list holds the findings once the backward has ended."""
         found: list[Finding] = []
         if (probe := self._probe) is None:
             yield found
@@ -69,7 +70,11 @@ class Diagnosis:
             self._report = found[0], found[0].describe(loss_id, scale)
 
     def review(self, streak: int, agree: Callable[[str | None], str | None]) -> None:
-        """At the end of a batch. `agree` fetches a report from another rank where this one has none."""
+        """At the end of a batch, start or stop a probe, warn, or end the run.
+
+        `streak` is the number of skipped steps in a row. `agree` takes this rank's report, and returns another rank's
+        report if this rank has none.
+        """
         limit = self._policy.max_consecutive_skips
         if streak == 0:
             self._rest()
@@ -81,7 +86,7 @@ class Diagnosis:
                 f"Training stopped after {streak} skipped steps in a row (max_consecutive_skips={limit}). "
                 f"The weights are those of the last good step. {report}"
             )
-        # The probe stays on until the optimizer that skips has stepped again, if it does so soon.
+        # The probe stays on until the optimizer that skips has stepped again, but only for a limited number of batches.
         self._patience -= 1
         if self._probe is not None and (streak != self._armed_at or self._patience == 0):
             self._probe = None
