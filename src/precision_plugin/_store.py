@@ -1,11 +1,13 @@
-"""Where the value of a half weight is: split into its two stored parts, or joined in one float32 tensor.
+"""Keeps the value of a half weight, either split into two stored parts or joined in one float32 tensor.
 
-A weight is *closed* while its half tensor and its master hold the value. Products and kernels need it so.
-User code needs real float32 memory, so a weight that it touches is *opened*: the parts are joined, and that tensor
-is the truth until the weight is closed again. If someone still holds a view of that tensor by then, the weight
-stays open, and each closing brings the parts up to date.
+The stored parts are the 16-bit tensor and its master, which holds the digits that 16 bits lack (see
+`_kernels/formats.py`). A weight is *packed* while these parts hold its value. Matrix products and our kernels need it
+in that form. User code needs real float32 memory, so a weight that user code touches is *materialized*: the parts are
+joined, and the resulting tensor holds the value until the weight is packed again. If someone still holds a view of that
+tensor by then, the weight stays materialized, and each packing only brings the stored parts up to date.
 
-Only this file sets masters. It does so under the lock of the weight's Store, so any thread may read a weight.
+Only this file sets masters. Materializing and packing hold the lock of the weight's Store, so any thread may read a
+weight.
 """
 
 import threading
@@ -25,33 +27,38 @@ from precision_plugin._kernels.torch_lists import bucket_size
 from precision_plugin._shims.tensors import as_stored, is_aliased, on_stored, unobserved
 from precision_plugin._trees import HALF
 
-STORE, VALUE = "_amp_store", "_amp_value"  # attributes of a weight
+STORE, VALUE = "_amp_store", "_amp_value"  # the names of two attributes that we set on a weight
 
 
 class StoredParameter(nn.Parameter):
-    """A parameter that may show user code something else, but whose own memory is what the back ends expect."""
+    """A parameter that may show user code another dtype, but whose own memory is what the kernels expect."""
 
     _amp_store: "Store"
-    _amp_value: Tensor | None = None  # while it is open
+    _amp_value: Tensor | None = None  # the float32 tensor, while the weight is materialized
 
     def __init_subclass__(cls) -> None:
         layouts.PLAIN.add(cls)
 
 
 class Store:
-    """The half weights of one run. Each knows its store, which holds none of them strongly."""
+    """The half weights of one run. Each weight refers to its store, and the store holds no strong reference back."""
 
     def __init__(self, stochastic: bool) -> None:
         self.lock = threading.RLock()
-        self.stochastic = stochastic  # a weight that trains has no master, and is rounded at random
-        # Under stochastic rounding, the random bits follow from the run's steps and the backwards since the last one.
+        # Under stochastic rounding, a weight that trains has no master and is rounded at random.
+        self.stochastic = stochastic
+        # The random bits are derived from the run's count of steps, and the count of backwards since the last step.
         self.steps = self.backwards = 0
-        self.before_grad_is_read: Callable[[], None] | None = None  # set while a gradient is left scaled
+        self.before_grad_is_read: Callable[[], None] | None = None  # set while an unscale is pending
         self._materialized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._latest: dict[int, list[Tensor]] = {}  # by thread, within `one_at_a_time`
+        # For each thread that is inside `one_at_a_time`, the weights of its latest operation.
+        self._latest: dict[int, list[Tensor]] = {}
 
     def materialize(self, p: Tensor, beside: list[Tensor]) -> Tensor:
-        """A view of the weight's float32 memory, which keeps it open. One operation needs it `beside` others."""
+        """Materialize the weight and return a view of its float32 memory. It stays materialized while the view lives.
+
+        `beside` lists all weights that the current operation needs, so that `one_at_a_time` packs none of them.
+        """
         with self.lock:
             if (latest := self._latest.get(threading.get_ident())) is not None:
                 self.pack([one for one in latest if not any(one is other for other in beside) and not _is_held(one)])
@@ -66,13 +73,15 @@ class Store:
             return value.data
 
     def hold(self, p: Tensor, value: Tensor) -> None:
-        """Open the weight with this float32 tensor, which has its layout."""
+        """Make `value` the float32 memory of the weight, which materializes it. The two must have the same layout."""
         self._materialized[id(p)], vars(p)[VALUE] = p, value
-        if master_of(p) is not None:  # a float16 weight's master is the value itself; a remainder would be in the way
+        # The master of a float16 weight is the float32 value itself. That of a bfloat16 weight holds only the low bits,
+        # which `value` now has too, so an empty tensor takes its place.
+        if master_of(p) is not None:
             _set_master(p, value if stored_dtype(p) is torch.float16 else value.new_empty(0))
 
     def pack(self, weights: Iterable[Tensor] | None = None) -> None:
-        """Those of them that are this store's, or else all."""
+        """Pack these weights, or all materialized weights by default. Weights of other stores are ignored."""
         with self.lock:
             for p in (
                 () if not self._materialized else list(self._materialized.values()) if weights is None else weights
@@ -83,20 +92,25 @@ class Store:
                         self.let_go(p)
 
     def let_go(self, p: Tensor) -> None:
-        """Count the weight as closed, whoever holds its float32 memory."""
+        """Mark the weight as packed, even if someone still holds its float32 memory. This writes no stored part."""
         vars(p).pop(VALUE, None)
         self._materialized.pop(id(p), None)
 
     @unobserved()
     def _split(self, p: Tensor, value: Tensor) -> None:
         for part, weight, master in _pieces(value, p.data, fitted_master(p)):
-            if self.stochastic and master is None:  # what has only been read stays as it is
+            # Random rounding changes no value that bfloat16 holds exactly, so a weight that was only read stays the
+            # same.
+            if self.stochastic and master is None:
                 part.copy_(noise.written_at_random(part, self.steps, self.backwards))
             split(part, weight, master)
 
     @contextmanager
     def packed(self, weights: list[Tensor]) -> Iterator[None]:
-        """For code that writes their stored parts. The memory of those that stay open follows afterwards."""
+        """Pack the weights for code that writes their stored parts.
+
+        Afterwards, the new values are copied into the float32 memory of any weight that has stayed materialized.
+        """
         with self.lock:
             self.pack(weights)
             yield
@@ -107,7 +121,7 @@ class Store:
 
     @contextmanager
     def packed_again(self) -> Iterator[None]:
-        """Afterwards, close those that were opened in here."""
+        """On exit, pack the weights that were materialized inside this context."""
         before = set(self._materialized)
         try:
             yield
@@ -117,7 +131,10 @@ class Store:
 
     @contextmanager
     def one_at_a_time(self) -> Iterator[None]:
-        """For code that goes through all weights once: in this thread, opening one closes the one before."""
+        """Limit the float32 memory of code that visits each weight once.
+
+        In this thread, materializing a weight packs the weights of the operation before, unless they are still in use.
+        """
         with ExitStack() as stack:
             if (thread := threading.get_ident()) not in self._latest:
                 self._latest[thread] = []
@@ -125,7 +142,10 @@ class Store:
             yield
 
     def move(self, p: Tensor, device: torch.device) -> None:
-        """As it is stored. Its master follows only when it is needed, which it is not for evaluation."""
+        """Move the weight to the device in its packed form.
+
+        The master waits on the host until it is needed. Evaluation never needs it.
+        """
         with self.lock, unobserved():
             self.pack([p])
             self.let_go(p)
@@ -139,7 +159,7 @@ def stores_of(params: list[Tensor]) -> list[Store]:
 
 @contextmanager
 def packed(params: list[Tensor]) -> Iterator[None]:
-    """`Store.packed` for any parameters."""
+    """Apply `Store.packed` to parameters that may belong to several stores, or to none."""
     with ExitStack() as stack:
         for store in stores_of(params):
             stack.enter_context(store.packed(params))
@@ -152,12 +172,17 @@ def stored_dtype(p: Tensor) -> torch.dtype:
 
 
 def set_dtype(p: Tensor, value: Tensor) -> None:
-    """Give a parameter data of another dtype. DDP must be set up afterwards, as this replaces its accumulator."""
+    """Give a parameter data of another dtype.
+
+    This replaces the parameter's gradient accumulator, so DDP must be set up afterwards.
+    """
     with as_stored():
         grad, p.grad = p.grad, None
         p.data = value
         if p.grad_dtype is not p.dtype or grad is not None:
-            p.grad_dtype = None  # once set, it no longer follows the dtype, and torch cannot unset it
+            # Once `grad_dtype` has been set it no longer follows the dtype, and torch cannot unset it. None allows any
+            # dtype.
+            p.grad_dtype = None
         p.grad = grad
 
 
@@ -166,16 +191,20 @@ def materialized_value(p: Tensor) -> Tensor | None:
 
 
 def _is_held(p: Tensor) -> bool:
+    """Return whether the weight is materialized and someone holds a view of its float32 memory."""
     return (value := materialized_value(p)) is not None and is_aliased(value)
 
 
 def is_in_use(p: Tensor) -> bool:
-    """Whether another tensor shares any weight's memory, as one that a graph has saved detached does."""
+    """Return whether another tensor shares the memory of this parameter, which need not be a half weight.
+
+    An example is a detached alias of the parameter that an autograd graph has saved.
+    """
     return is_aliased(p) or _is_held(p)
 
 
 def _pieces(value: Tensor, weight: Tensor, master: Tensor | None) -> Iterable[tuple[Any, Any, Any]]:
-    """Small enough that the temporaries of joining and splitting do not count."""
+    """Cut the three tensors into matching pieces, so that joining and splitting need only small temporaries."""
     size, tensors = bucket_size(weight.device), [value, weight, *([] if master is None else [master])]
     if weight.numel() <= size or not layouts.all_dense_alike(*([tensor] for tensor in tensors)):
         return [(value, weight, master)]
@@ -193,7 +222,7 @@ def _set_master(p: Tensor, master: Tensor | None) -> None:
 
 
 def fitted_master(p: Tensor) -> Tensor | None:
-    """The master, after it has followed its weight to another device, layout, shape or dtype."""
+    """Return the weight's master, after adapting it to any change in the weight's device, layout, shape or dtype."""
     if (master := master_of(p)) is None:
         return None
     if p.dtype not in HALF:
@@ -207,7 +236,7 @@ def fitted_master(p: Tensor) -> Tensor | None:
 
 
 def park_master(p: Tensor) -> None:
-    """On the host, until a step or user code needs it."""
+    """Move the master of a packed weight to the host, where it stays until a step or user code needs it."""
     if (master := master_of(p)) is not None and materialized_value(p) is None:
         with unobserved():
             _set_master(p, master.cpu())
@@ -215,7 +244,7 @@ def park_master(p: Tensor) -> None:
 
 @on_stored
 def give_masters(params: list[Tensor]) -> None:
-    """To the half ones that have none."""
+    """Give a master to each 16-bit parameter that has none. The new master does not change the value."""
     for p in params:
         if ATTRIBUTE not in vars(p) and p.dtype in HALF:
             _set_master(p, blank_master(p))
@@ -227,7 +256,7 @@ def drop_masters(params: list[Tensor]) -> None:
 
 
 def unrounded_copy(p: Tensor, device: torch.device | None = None) -> Tensor:
-    """A new tensor with any tensor's whole value. This opens nothing."""
+    """Return a copy of any tensor, with the digits of its master if it has one. No weight is materialized."""
     with as_stored(), _lock_of(p):
         if (value := materialized_value(p)) is None and p.dtype in HALF:
             return unrounded(p, device)
@@ -235,7 +264,7 @@ def unrounded_copy(p: Tensor, device: torch.device | None = None) -> Tensor:
 
 
 def write(p: Tensor, value: Tensor) -> None:
-    """The reverse of `unrounded_copy`."""
+    """Store `value` in the tensor and in its master, if it has one. This is the reverse of `unrounded_copy`."""
     with as_stored(), _lock_of(p), torch.no_grad():
         if (held := materialized_value(p)) is None:
             split(value.to(p.device), p, fitted_master(p))
@@ -249,14 +278,14 @@ def _lock_of(p: Tensor) -> Any:
 
 
 def load_master(p: Tensor, value: Tensor) -> None:
-    """The digits of `value` that a half weight lacks. The weight itself may be loaded before this or after."""
+    """Set the master from the digits of `value` that 16 bits lack. The weight itself may be loaded before or after."""
     give_masters([p])
     split(value.to(p.device), torch.empty_like(p), fitted_master(p))
 
 
 @on_stored
 def broadcast(params: list[Tensor], source: int, group: Any) -> None:
-    """From one rank to the others, as they are stored, and with their masters."""
+    """Send the parameters from the rank `source` to the other ranks, in their packed form and with their masters."""
     with packed(params):
         tensors = [tensor for p in params for tensor in (p.data, fitted_master(p)) if tensor is not None]
         as_bytes = [layouts.flat(t).view(torch.uint8) if t.dtype is torch.int16 else t for t in tensors]

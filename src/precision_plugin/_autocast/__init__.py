@@ -1,1 +1,1 @@
-"""What is done to a model's forward: autocast's rules, float32 regions, and the hooks for them."""
+"""What a run does to a model's forward: operator rules for autocast, float32 regions, and the hooks for them."""

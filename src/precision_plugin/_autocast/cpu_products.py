@@ -1,6 +1,6 @@
 """Half products for a CPU that has no instructions for them: widen, multiply in float32, and round the result.
 
-A tensor core gives the same, and torch's own half kernels are over ten times slower there.
+A GPU's tensor cores compute in the same way. On such a CPU, torch's own half kernels are over ten times slower.
 """
 
 import math
@@ -14,20 +14,21 @@ from precision_plugin._compat import scope
 from precision_plugin._shims.autograd import excluding, never_compile
 from precision_plugin._shims.tensors import as_stored
 
-_OPERANDS = {  # how many of its first arguments must have one dtype
+_OPERANDS = {  # for each operator, how many of its leading arguments must have the same dtype
     "mm.default": 2, "mm.out": 2, "bmm.default": 2, "bmm.out": 2, "addmm.default": 3, "addmm.out": 3,
     "baddbmm.default": 3, "baddbmm.out": 3, "addbmm.default": 3,
     "convolution.default": 2, "convolution_backward.default": 3,
     "_scaled_dot_product_flash_attention_for_cpu.default": 3,
     "_scaled_dot_product_flash_attention_for_cpu_backward.default": 5,
 }  # fmt: skip
-DTYPES: set[torch.dtype] = set()  # those that runs have used, and that this CPU has no instructions for
-_LEAST = 2**15  # multiplications. For fewer, the copies cost more than they gain
-_PIECE = 2**21  # values. A larger matrix is widened in pieces, so that its copy adds little to the peak
+DTYPES: set[torch.dtype] = set()  # the dtypes that runs have used, and that this CPU has no instructions for
+_LEAST = 2**15  # With fewer multiplications than this, the float32 copies cost more than they gain.
+# A large matrix is widened in pieces of about this many values, so that its copy adds little to the peak memory.
+_PIECE = 2**21
 
 
 def _in_pieces(a: Tensor, b: Tensor, bias: Tensor | None, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """`addmm`, cut along its longest side."""
+    """Compute `addmm` in float32, in pieces that are cut along the longest of its three dimensions."""
     (rows, inner), columns = a.shape, b.shape[1]
     *_, middle, longest = sorted((rows, inner, columns))
     size, result = max(_PIECE // middle, 256), a.new_empty(rows, columns)
@@ -51,9 +52,10 @@ def _is_large(a: Tensor, b: Tensor) -> bool:
 
 
 def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
-    torchs, without_autocast = torch.library.get_kernel(operator, "CPU").call_boxed, excluding("AutocastCPU")
+    torch_kernel, without_autocast = torch.library.get_kernel(operator, "CPU").call_boxed, excluding("AutocastCPU")
     is_plain_product = operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-    rounded = 1 if operands == 3 and "attention" in operator.name() else None  # its second result is float32
+    # The number of results to round, or None for all. Attention's second result, the log-sum-exp, stays float32.
+    rounded = 1 if operands == 3 and "attention" in operator.name() else None
 
     def widened(keys: Any, dtype: torch.dtype, args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
         if is_plain_product and _is_large(*args[-2:]):
@@ -63,7 +65,7 @@ def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
         if out is not None:
             result = operator.overloadpacket.default(*wide, **kwargs)
             return out.resize_(result.shape).copy_(result)
-        if isinstance(result := torchs(keys, *wide, **kwargs), Tensor):
+        if isinstance(result := torch_kernel(keys, *wide, **kwargs), Tensor):
             return result.to(dtype)
         narrow = [one if one is None else one.to(dtype) for one in result[:rounded]]
         return (*narrow, *result[len(narrow) :])
@@ -74,19 +76,20 @@ def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
             if is_ours and pays(args) and len({one.dtype for one in args[:operands]}) == 1:
                 with without_autocast():
                     return widened(keys, args[0].dtype, args, **kwargs)
-            return torchs(keys, *args, **kwargs)
+            return torch_kernel(keys, *args, **kwargs)
 
     def pays(args: Any) -> bool:
         if is_plain_product:
             return bool(args[-2].numel() * args[-1].numel() > _LEAST * math.prod(args[-1].shape[:1]))
-        return bool(max([one.numel() for one in args[:operands]]) > _LEAST // 32)  # each value meets many others
+        # In these operators each value takes part in many multiplications, so fewer values are enough.
+        return bool(max([one.numel() for one in args[:operands]]) > _LEAST // 32)
 
     never_compile(kernel)
     return kernel
 
 
 def kernels() -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """Each with its operator."""
+    """Yield each operator together with our kernel for it."""
     for name, operands in _OPERANDS.items():
         packet, overload = name.split(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload)

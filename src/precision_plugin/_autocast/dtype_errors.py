@@ -39,7 +39,10 @@ def _advice(error: BaseException, roots: Iterable[nn.Module]) -> str:
 
 
 def explain(error: BaseException, roots: Iterable[nn.Module]) -> None:
-    """It extends the message, since Python 3.10 has no notes. Other errors stay as they are."""
+    """If the error is about dtypes, add the place and the fix to it. Other errors stay as they are.
+
+    The message itself is extended, since Python 3.10 has no exception notes.
+    """
     is_about_dtypes = isinstance(error, RuntimeError | TypeError) and _NAMES_A_HALF_DTYPE.search(str(error))
     if is_about_dtypes and len(error.args) == 1 and _MARK not in str(error):
         error.args = (f"{error}{_MARK}{_advice(error, roots)}",)

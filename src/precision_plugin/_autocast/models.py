@@ -1,4 +1,4 @@
-"""Prepares models for a policy, follows them as they grow, and gives them back as they were."""
+"""Prepares models for a policy, prepares any layers that are added later, and restores the models afterwards."""
 
 import functools
 import weakref
@@ -50,7 +50,7 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
     if isinstance(module, UNCAST) or (is_norm(module) and not policy.float32_norms):
         added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
     elif isinstance(module, nn.RNNBase) and policy.compute_dtype is torch.bfloat16:
-        # CUDA's autocast would run it in float16, for which there is no loss scale.
+        # CUDA's autocast would run the layer in float16, and a bfloat16 run has no loss scale for that.
         added += Region(torch.float32).install(module)
         added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
     elif isinstance(module, nn.LSTM):
@@ -64,11 +64,12 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
 
 @on_stored
 def _shape(modules: list[nn.Module], params: list[Tensor]) -> int:
+    """Return a hash that changes when a module or a parameter is added, replaced or converted."""
     return hash((*map(id, modules), *map(id, params), *map(type, params), *[p.dtype for p in params]))
 
 
 def add_hooks(root: nn.Module, handles: list[RemovableHandle]) -> None:
-    """A front end's, which go when the others do."""
+    """Register a front end's hooks with ours, so that they are hidden from copies and removed when ours are."""
     module_hooks.add(root, handles)
     module_hooks.guard(root)
     module_hooks.conceal(root)
@@ -79,9 +80,10 @@ class Models:
 
     def __init__(self, policy: Policy, weights: Weights) -> None:
         self._policy, self._weights, self._cast_guard = policy, weights, CastGuard(weights)
-        self._shapes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # when last prepared
+        # The `_shape` of each model when it was last prepared.
+        self._shapes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.device_types: set[str] = set()  # those on which the run's forwards have run
+        self.device_types: set[str] = set()  # the device types on which the run's forwards have run
 
     def __iter__(self) -> Iterator[nn.Module]:
         return iter(list(self._shapes))
@@ -142,7 +144,7 @@ class Models:
         module_hooks.conceal(root)
 
     def follow_into_threads(self, module: nn.Module) -> None:
-        """For the module inside a DataParallel."""
+        """Make the run's autocast and operator rules hold for this module in the threads of its DataParallel."""
         if (dtype := self._policy.compute_dtype) in HALF and not isinstance(module, torch.jit.ScriptModule):
             module_hooks.wrap_forward(module, functools.partial(in_scope_of_run, dtype, self._policy.is_scaled))
             module_hooks.conceal(module)
@@ -164,10 +166,10 @@ class Models:
             self._hooked.discard(module)
 
     def release(self, some: list[nn.Module] | None = None) -> None:
-        """These, or else all, with whatever has left them during the run."""
+        """Restore the models in `some`. By default, restore all models, and any parts that have left them."""
         roots = list(self) if some is None else some
         self._unhook([*(module for root in roots for module in root.modules()), *(() if some else self._hooked)])
-        self._weights.give_back(roots, strays=some is None)
+        self._weights.give_back(roots, include_removed=some is None)
         for root in roots:
             self._shapes.pop(root, None)
             for model in pretrained.models_in(root) if self._weights.has_begun else ():

@@ -16,13 +16,13 @@ from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._shims import methods
 from precision_plugin._shims.modules import REPLICATE, change_id, copy_tables, own_parameters, run_always_called_hooks
 
-# Python and torch look these up on the instance.
+# Python and torch look these methods up on the instance, so we can override them without changing its class.
 _PROTOCOLS = ("__reduce_ex__", "__deepcopy__", "__prepare_scriptable__")
 _handles: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
 
 
 def _ordinary(module: nn.Module) -> Any:
-    """A shallow copy without anything of ours."""
+    """Return a shallow copy of the module without our hooks and wrappers."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))
     methods.unwrap_all(twin)
@@ -36,7 +36,7 @@ def _ids(module: nn.Module) -> set[int]:
 
 
 def _on_twin(protocol: str, module: nn.Module, method: Any, *args: Any) -> Any:
-    """Answers one of the protocols with the module's ordinary twin."""
+    """Carry out one of the `_PROTOCOLS` on a shallow copy of the module that lacks our hooks."""
     twin = _ordinary(module)
     if protocol == "__deepcopy__":
         args[0][id(module)] = result = copy.deepcopy(twin, *args)
@@ -50,7 +50,11 @@ def _on_twin(protocol: str, module: nn.Module, method: Any, *args: Any) -> Any:
 
 
 def add(module: nn.Module, handles: list[RemovableHandle]) -> None:
-    """torch numbers hooks through the whole process. Ours get the same ids in every run, so compiled graphs last."""
+    """Record these hooks as ours, and renumber them.
+
+    torch takes hook ids from one counter for the whole process. Our hooks get the same ids in every run, so that
+    compiled graphs stay valid.
+    """
     own = _handles.setdefault(module, [])
     for handle in handles:
         change_id(handle, -1 - len(own))
@@ -74,7 +78,7 @@ def _guarded_forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: A
 
 
 def _rewrapped_replica(module: nn.Module, replicate: Any) -> Any:
-    """DataParallel's shallow copy would call the forward of the original."""
+    """Bind our wrappers of `forward` to DataParallel's replica, which would otherwise call the original module."""
     replica = replicate()
     methods.unwrap_all(replica)
     for around in methods.wrappers(module, "forward"):
@@ -88,12 +92,19 @@ def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
 
 
 def guard(module: nn.Module) -> None:
-    """After Ctrl-C, torch runs no hook, not even those that restore autocast."""
+    """Wrap the module's forward to explain errors about dtypes, and to run our closing hooks after Ctrl-C.
+
+    After Ctrl-C torch itself runs no hook, not even those that restore autocast.
+    """
     wrap_forward(module, _guarded_forward)
 
 
 def conceal(module: nn.Module) -> bool:
-    """Say whether it or one of its parts has hooks. TorchScript would put a part's twin into the real parent."""
+    """Keep our hooks out of the module's copies, pickles and scripts. Return whether it or a submodule has any.
+
+    The ancestors of a hooked module are covered too, since TorchScript would otherwise put the submodule's copy into
+    the real parent.
+    """
     if not any([*map(conceal, module.children()), module in _handles]):
         return False
     for name in _PROTOCOLS:
@@ -104,7 +115,10 @@ def conceal(module: nn.Module) -> bool:
 
 @contextmanager
 def forgotten(modules: list[nn.Module]) -> Iterator[None]:
-    """Take ours off for a while. The caller has saved the modules' attributes, and restores them."""
+    """Take our hooks and wrappers off the modules for a while.
+
+    The caller must have saved the modules' attributes, and must restore them afterwards.
+    """
     for module in modules:
         methods.unwrap_all(module)
         copy_tables(module, without=_ids(module))

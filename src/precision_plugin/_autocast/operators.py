@@ -1,7 +1,8 @@
-"""Where 16 bits are used, on every device. benchmarks/operators.py checks this table against float32.
+"""Which operators run in 16 bits, on every device. benchmarks/operators.py checks this table against float32.
 
-Heavy products run in 16 bits by torch's own rules. What is cheap and delicate runs in float32, and so is its result.
-An operator that is not named here runs as its inputs are, or as its parts do. A name stands for all its overloads.
+Heavy products run in 16 bits by torch's own autocast rules. An operator that is cheap and sensitive to rounding runs in
+float32, and returns float32. An operator that is not named here runs in the dtype of its inputs, or, if it is a
+composite, by the rules of its parts. A name stands for all overloads of the operator.
 """
 
 FLOAT32 = {
@@ -53,46 +54,52 @@ FLOAT32 = {
         avg_pool3d rrelu _native_multi_head_attention _transformer_encoder_layer_fwd
     """,
 }
-# So do these families, whatever a release of torch adds to them. Each is a pattern for the whole name.
+# These families run in float32 too, including whatever a release of torch adds to them. Each pattern must match an
+# operator's whole name.
 FLOAT32_FAMILIES = {
     "linear algebra, but for a view and two heavy products": r"linalg_(?!_|diagonal$|matmul$|multi_dot$).+",
     "Fourier transforms, without their helpers": r"fft_.+(?<!freq)(?<!shift)",
     "interpolation": r"_?upsample_.+(?<!_backward)",
 }
-# Common ones of those, which are left to torch where it has a rule, since that takes no Python.
+# These float32 operators are frequent. Where torch's autocast has a rule for one, we leave it to that rule, which needs
+# no call into Python.
 COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
 
-# They add many terms into one place, in float32. In place, the sum is rounded once into the tensor that is written.
+# These operators add many terms into one place, and do so in float32. Their in-place forms round the sum once, into the
+# tensor that is written.
 SCATTER_SUMS = "scatter_add scatter_reduce index_add index_reduce".split()
-SCATTER_SUMS_IF_ASKED = "index_put _index_put_impl put scatter".split()  # by `accumulate` or `reduce`
+SCATTER_SUMS_IF_ASKED = "index_put _index_put_impl put scatter".split()  # if `accumulate` or `reduce` is set
 ROUNDED_ONCE = "cumsum_ cumprod_ pow_ rrelu_".split()
 
-# They run as their input is, but their backward is a scatter-sum.
+# These operators run in the dtype of their input. Their backward is a scatter-sum, which is done in float32 if it may
+# add many terms into one place.
 INDEXING = "index index_select gather take embedding".split()
 PADDING = "replication_pad1d replication_pad2d replication_pad3d".split()
-WINDOWS = {  # with the arguments for their size and step
+WINDOWS = {  # each with the names of its arguments for the window's size and step
     "avg_pool2d": ("kernel_size", "stride"),
     "im2col": ("kernel_size", "stride"),
     "unfold": ("size", "step"),
 }
 
-# In 16 bits, unless they multiply float32 tensors with a constant, or are thin, or sparse.
+# These operators run in 16 bits, unless an operand is sparse, or the operands are float32 and one of them is a constant
+# or is thin. `rules.py` has the exact conditions.
 PRODUCTS = "matmul mm bmm einsum tensordot".split()
 CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split()
-MASKED_PRODUCTS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}  # with the argument that is a mask
-GROUPED = ["_grouped_mm"]  # autocast has no rule for it
+MASKED_PRODUCTS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}  # each with its mask argument
+GROUPED = ["_grouped_mm"]  # torch's autocast has no rule for this product
 
-# They run as their inputs are. But they refuse several dtypes, or a constant that a half dtype cannot hold, and then
-# run in float32. In place, their operands take the dtype of the tensor that is written.
+# These operators run in the dtype of their inputs. But they refuse mixed dtypes, or a constant that a half dtype cannot
+# hold, and such a call runs in float32. In place, the operands take the dtype of the tensor that is written.
 PARTICULAR = """
     addcdiv addcmul allclose atan2 bilinear cartesian_prod clamp clamp_max clamp_min clip constant_pad_nd fill full_like
     hardshrink hardtanh heaviside index_copy index_fill inner isclose lerp linalg_multi_dot masked_fill masked_scatter
     meshgrid new_full threshold
 """.split()
-IN_PLACE = "addbmm addmm baddbmm addmv addr logit".split()  # the same for their in-place forms alone
+IN_PLACE = "addbmm addmm baddbmm addmv addr logit".split()  # only their in-place forms are treated in that way
 
-# They promote their dtypes by themselves, where the CPU's autocast refuses the other half dtype.
+# These operators promote mixed dtypes by themselves, but the CPU's autocast rule refuses the half dtype that is not its
+# own. So they bypass that rule.
 LEFT_ALONE = ["cat", "stack"]
 
-# They take a half input beside float32 weights and statistics, but not the reverse.
+# These operators take a half input beside float32 weights and statistics, but not the reverse.
 BATCH_NORMS = ["batch_norm", "instance_norm"]

@@ -1,6 +1,6 @@
-"""Runs a module's forward under other casts than those around it.
+"""Runs a module's forward under other autocast settings than the code around it.
 
-This is done with forward hooks, which hold in any thread and on DataParallel's replicas.
+This is done with forward hooks, which work in any thread and on DataParallel's replicas.
 """
 
 import itertools
@@ -31,7 +31,11 @@ _thread = _Thread()
 
 
 def device_type_of(module: nn.Module, args: tuple[Any, ...]) -> str:
-    """By the weights, since a forward may move its input. DataParallel's replicas list none."""
+    """Return the type of device on which the module runs.
+
+    Its weights decide, since a forward may move its input. The inputs decide only if the module lists no parameters, as
+    is the case for DataParallel's replicas.
+    """
     candidates: list[Any] = own_parameters(module)
     candidates = candidates or [*itertools.islice(module.parameters(), 1), *tensors_in(args)]
     return str(candidates[0].device.type) if candidates else "cpu"
@@ -39,10 +43,10 @@ def device_type_of(module: nn.Module, args: tuple[Any, ...]) -> str:
 
 @contextmanager
 def casts_disabled() -> Iterator[None]:
-    """Turn off the optional regions as well.
+    """Turn off autocast, and the regions that are `optional` as well.
 
-    The sign of that is float32 as the dtype of the CPU's autocast. Activation checkpointing restores
-    that dtype with the rest of autocast's state, so a forward is repeated under the casts that it had.
+    This state is recorded by setting the dtype of the CPU's autocast to float32. Activation checkpointing restores that
+    dtype with the rest of autocast's state, so a forward is recomputed under the casts that it first had.
     """
     with autocast_disabled(), torch.autocast("cpu", torch.float32, enabled=False):
         yield
@@ -53,7 +57,10 @@ def casts_are_disabled() -> bool:
 
 
 def _set_autocast(device: str, enabled: bool, dtype: torch.dtype, cached: bool) -> None:
-    """Only what changes. Dynamo would put the rest back to what it was inside the user's own autocast."""
+    """Set only the parts of autocast's state that change.
+
+    If the others were set too, Dynamo would put them back to the values that they had inside the user's own autocast.
+    """
     if torch.is_autocast_enabled(device) != enabled:
         torch.set_autocast_enabled(device, enabled)
     if torch.get_autocast_dtype(device) != dtype:
@@ -64,15 +71,15 @@ def _set_autocast(device: str, enabled: bool, dtype: torch.dtype, cached: bool) 
 
 @dataclass(frozen=True)
 class Region:
-    dtype: torch.dtype  # autocast's; float32 turns it off
+    dtype: torch.dtype  # autocast's dtype inside the region; float32 turns autocast off
     inputs: torch.dtype | None = None
     outputs: torch.dtype | None = None
     widens: bool = False  # half inputs become float32, and float64 ones stay
-    optional: bool = False  # give way to `casts_disabled`
+    optional: bool = False  # the region is not entered inside `casts_disabled`
     uncached: bool = False  # cast a weight anew at each use
 
     def install(self, module: nn.Module) -> list[RemovableHandle]:
-        """Around the module's present hooks, since some of them compute its weight."""
+        """Register the region's hooks around the module's existing hooks, since some of those compute its weight."""
         is_float32 = self.dtype is torch.float32
         enter, leave = (self.enter, self.leave) if is_float32 else (self.enter_eagerly, self.leave_eagerly)
         return [
@@ -80,7 +87,8 @@ class Region:
             module.register_forward_hook(leave, always_call=True),
         ]
 
-    # A half region surrounds a whole model, and so many graphs, none of which may end with autocast changed.
+    # A half region surrounds a whole model, which may compile into many graphs. No graph may end with autocast's state
+    # changed, so such a region is entered and left outside the graphs.
 
     @torch.compiler.disable
     def enter_eagerly(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -99,7 +107,8 @@ class Region:
         _thread.open.append((self.dtype, module, device, enabled, dtype, cached))
         is_half = self.dtype is not torch.float32
         _set_autocast(device, is_half, self.dtype if is_half else dtype, cached and not self.uncached)
-        if is_half:  # a float32 region sets nothing that the autocast around it does not reset
+        # A float32 region needs no level of nesting, since the autocast around it resets all that the region sets.
+        if is_half:
             torch.autocast_increment_nesting()
         if self.widens:
             return widened((args, kwargs))
@@ -110,7 +119,7 @@ class Region:
         if not own:
             return None
         _, _, device, enabled, dtype, cached = _thread.open[own[-1]]
-        del _thread.open[own[-1] :]  # with any inner regions that Ctrl-C has left open
+        del _thread.open[own[-1] :]  # this includes any inner regions that Ctrl-C kept from being left
         _set_autocast(device, enabled, dtype, cached)
         if self.dtype is not torch.float32 and torch.autocast_decrement_nesting() == 0:
             drop_casts()
@@ -134,7 +143,10 @@ def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def in_scope_of_run(
     dtype: torch.dtype, is_scaled: bool, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Surrounds a forward that DataParallel runs. Its threads enter autocast anew, with the default of float16."""
+    """Wraps a forward that DataParallel runs, and gives it the run's dtype and scope.
+
+    DataParallel's threads enter autocast anew, with the default dtype of float16.
+    """
     device = device_type_of(module, (args, kwargs))
     if not torch.is_autocast_enabled(device):
         return forward(*args, **kwargs)
@@ -145,7 +157,10 @@ def in_scope_of_run(
 
 
 def as_it_is(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Surrounds the forward of a module that has our hooks. A compiled graph notices this wrapper, and no new hook."""
+    """Wraps the forward of a module that has our hooks, and changes nothing.
+
+    A graph that was compiled earlier would not notice a new hook, but it notices this wrapper and is compiled again.
+    """
     return forward(*args, **kwargs)
 
 
@@ -154,20 +169,23 @@ def with_float32_output(module: nn.Module, forward: Any, /, *args: Any, **kwargs
 
 
 def as_thin_layer(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Surrounds `forward`, within the hooks by which FSDP2 may gather half weights."""
+    """Wraps the forward of a thin layer, to run it in float32. If its weights are 16-bit, only its output is widened.
+
+    Unlike a hook, this wrapper runs inside the hooks in which FSDP2 may gather the weights in 16 bits.
+    """
     is_float32 = all([isinstance(p, HalfWeight) or p.dtype is torch.float32 for p in own_parameters(module)])
     return (in_float32 if is_float32 else with_float32_output)(module, forward, *args, **kwargs)
 
 
 def in_float32(module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Surrounds a method."""
+    """Wraps a method of the module, to run it on float32 inputs with autocast off."""
     args, kwargs = widened((args, kwargs))
     with torch.autocast(device_type_of(module, (args, kwargs)), enabled=False):
         return method(*args, **kwargs)
 
 
 def drop_stale_casts(module: nn.Module, args: Any) -> None:
-    """A pre-hook: autocast would go on serving the old cast of a weight that was written in place."""
+    """A pre-hook that clears autocast's cache after a weight was written in place, since its cast is then stale."""
     if torch.compiler.is_compiling():
         return
     now = sum([version(p) for p in own_parameters(module)])

@@ -1,7 +1,7 @@
-"""Adds our rules to torch's autocast, and our half products to its CPU kernels, through `torch.library`.
+"""Adds our operator rules to torch's autocast, and our half products to its CPU kernels, through `torch.library`.
 
-A device type gets them when a run first uses it, and keeps them, since taking a kernel away would race with other
-threads. Outside a run's own forwards and backwards, each passes its call on to torch unchanged.
+A device type gets these kernels when a run first uses it, and keeps them, since removing a kernel would race with other
+threads. Outside a run's own forwards and backwards, each kernel passes its call on to torch unchanged.
 """
 
 import threading
@@ -18,13 +18,14 @@ from precision_plugin._hardware import cpu_multiplies
 from precision_plugin._shims import autograd
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
-_libraries: dict[tuple[str, str], torch.library.Library] = {}  # by dispatch key and namespace. They own the kernels
+# The libraries, by dispatch key and namespace. A kernel stays registered only while its library lives.
+_libraries: dict[tuple[str, str], torch.library.Library] = {}
 _lock = threading.Lock()
 
 
 def _kernel(operator: Any, key: str, rule: rules.OperatorRule) -> Callable[..., Any]:
-    """Where our rule leaves a call alone, torch's own rule gets it, if there is one."""
-    torchs = torch.library.get_kernel(operator, key) if autograd.has_kernel(operator, key) else None
+    """Return the autocast kernel that applies `rule`. A call that it declines goes to torch's own rule, if any."""
+    torch_kernel = torch.library.get_kernel(operator, key) if autograd.has_kernel(operator, key) else None
     without_autocast, go_on = autograd.excluding(key), autograd.redispatching(operator, key)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +34,7 @@ def _kernel(operator: Any, key: str, rule: rules.OperatorRule) -> Callable[..., 
                 result = rule(operator, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return go_on(keys, args, kwargs) if torchs is None else torchs.call_boxed(keys, *args, **kwargs)
+        return go_on(keys, args, kwargs) if torch_kernel is None else torch_kernel.call_boxed(keys, *args, **kwargs)
 
     autograd.never_compile(kernel)
     return kernel
@@ -59,7 +60,7 @@ def _register(key: str, kernels: Iterable[tuple[Any, Any]]) -> None:
 
 
 def register(device_type: str, dtype: torch.dtype) -> None:
-    """For a run that multiplies in this dtype, on this type of device."""
+    """Register the kernels that a run needs if it multiplies in this dtype on this type of device."""
     with _lock:
         if (key := _KEYS.get(device_type)) is not None:
             _register(key, _rule_kernels(key))

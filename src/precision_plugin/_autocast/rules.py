@@ -1,7 +1,7 @@
-"""What each row of the operator table does with a call.
+"""The operator rules: what each row of the table in `operators.py` does with a call.
 
-A rule gets the operator and its arguments, with autocast off. It returns the result, or NotImplemented to leave the
-call to torch, whose autocast may have a rule of its own.
+An operator rule gets the operator and its arguments, with autocast off. It returns the result, or NotImplemented to
+leave the call to torch, whose autocast may have a rule of its own.
 """
 
 import functools
@@ -31,7 +31,10 @@ def _too_large(value: object, dtype: Any) -> bool:
 
 
 def _would_fail(args: Any, kwargs: Any, also_in: torch.dtype | None = None) -> bool:
-    """For several dtypes, or for a constant that theirs, or that one, cannot hold."""
+    """Return whether the call mixes a half dtype with another floating-point dtype, or has too large a constant.
+
+    A constant is too large if the half dtype of an operand, or the dtype `also_in`, cannot hold it.
+    """
     dtypes, largest = set(), 0.0
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
@@ -72,7 +75,10 @@ def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
-    """torch's own rule may be about to make float32 tensors half, so a constant must fit autocast's dtype too."""
+    """Run the call in float32 if it would otherwise fail, or if its input has another half dtype than autocast.
+
+    torch's own rule may be about to cast float32 tensors to 16 bits, so a constant must fit autocast's dtype too.
+    """
     first = args[0] if isinstance(args[0], Tensor) else tensors_in(args, kwargs)[0]
     dtype = torch.get_autocast_dtype("cpu" if first.is_cpu else first.device.type)
     is_other_half = first.dtype is not dtype and first.dtype in HALF
@@ -80,6 +86,7 @@ def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def in_written_dtype(operator: Any, args: Any, kwargs: Any) -> Any:
+    """If an in-place call would fail, cast its operands to the dtype of its target, and clamp its constants to fit."""
     if not (_would_fail(args, kwargs) and args[0].is_floating_point()):
         return NotImplemented
     dtype = args[0].dtype
@@ -91,7 +98,7 @@ def in_written_dtype(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def rounded_once(operator: Any, args: Any, kwargs: Any) -> Any:
-    """For one that works in place."""
+    """Compute an in-place operator in float32, and round the result once into its 16-bit target."""
     if args[0].dtype in HALF:
         return args[0].copy_(in_float32(operator, args, kwargs))
     return in_written_dtype(operator, args, kwargs)
@@ -103,7 +110,10 @@ def _if_it_sums(sums: OperatorRule, otherwise: OperatorRule, operator: Any, args
 
 
 def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, args: Any, kwargs: Any) -> Any:
-    """Unless no value of its input can be used more than a few times."""
+    """Run the operator on a float32 copy of its input, so that its backward sums in float32.
+
+    This is not needed if `most_uses` finds that no value of the input can be used more than `FEW` times.
+    """
     source = args[0]
     needs_grad = source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
     if needs_grad and most_uses(operator, args, kwargs) > FEW:
@@ -112,21 +122,28 @@ def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, ar
 
 
 def _indices(operator: Any, args: Any, kwargs: Any) -> int:
+    """Return the most times that an indexing operator can read one value of its input."""
     if operator.overloadpacket is torch.ops.aten.embedding and (_is_weight(args[0]) or True in args[4:]):
-        return 0  # half weights see to their own sums, without a copy of the vocabulary, and sparse ones have none
-    if operator.overloadpacket is torch.ops.aten.gather:  # which would save the copy: of all logits, say
+        # Half weights sum these gradients themselves (`sums.embedding`), without a float32 copy of the whole table. A
+        # sparse gradient is not summed at all.
+        return 0
+    # `gather` would save the float32 copy for backward, of all logits for example, so its bound must be tight.
+    if operator.overloadpacket is torch.ops.aten.gather:
         return int(args[2].size(args[1])) if args[2].ndim else 1
     return math.prod([index.numel() for index in tensors_in(args[1:]) if index.dtype is not torch.bool])
 
 
 def _overlaps(size: str, step: str, operator: Any, args: Any, kwargs: Any) -> float:
-    """Halved, so that the common windows of 3 by 3 and 4 by 4 count as few."""
+    """Return half the number of windows that cover one value, so that the common 3x3 and 4x4 windows count as few."""
     sizes, steps = (leaves(_argument(operator, args, kwargs, name) or []) for name in (size, step))
     return float(math.prod(sizes) / math.prod(steps or sizes) / 2)
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """The compiler's stand-in for a parameter is only a leaf that requires grad."""
+    """Return whether the tensor is a parameter or a view of one.
+
+    Under the compiler, a parameter's stand-in can be recognised only as a leaf that requires grad.
+    """
     base = base_of(tensor)
     return isinstance(base, nn.Parameter) or (type(base) is not Tensor and base.is_leaf and base.requires_grad)
 
@@ -137,7 +154,11 @@ def _is_one_matrix(tensor: Tensor) -> bool:
 
 
 def product(operator: Any, args: Any, kwargs: Any) -> Any:
-    """A constant, such as a filter bank, is one matrix that needs no gradient. Activations come in batches."""
+    """Run a matrix product in 16 bits, unless it is sparse, or is a float32 product with a constant or thin operand.
+
+    A constant, such as a filter bank, is recognised as a single matrix that is no weight and needs no gradient.
+    Activations come in batches.
+    """
     operands = tensors_in(*args[:2])
     if any([operand.is_nested for operand in operands]):
         return NotImplemented
@@ -153,14 +174,17 @@ def product(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _in_half(operator: Any, operands: list[Tensor], args: Any, kwargs: Any) -> Any:
-    """torch does that, but not for `tensordot`."""
+    """Leave the product to torch's autocast, except for `tensordot`, which torch does not cast to 16 bits."""
     if operator.overloadpacket is not torch.ops.aten.tensordot or torch.float64 in [one.dtype for one in operands]:
         return NotImplemented
     return operator(*cast(args, torch.get_autocast_dtype(operands[0].device.type)), **kwargs)
 
 
 def convolution(operator: Any, args: Any, kwargs: Any) -> Any:
-    """A window or a filter bank has few channels on one side, which tells it from a weight that was computed."""
+    """Run a convolution in float32 if its signal is float32 and its kernel is a constant window or filter bank.
+
+    Such a kernel has few channels on one side, which tells it from a weight that was computed.
+    """
     signal, kernel = args[:2]
     is_constant = kernel.dtype is torch.float32 and not (kernel.requires_grad or _is_weight(kernel))
     if is_constant and signal.dtype is torch.float32 and _is_thin(*kernel.shape[:2]):
@@ -169,7 +193,11 @@ def convolution(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _with_finite_mask(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
-    """Rounding would make the lowest float32 infinite, and a row that sees nothing NaN. A score may yet be added."""
+    """Clamp the finite values of a float32 mask before it is cast to 16 bits.
+
+    Rounding would turn the lowest float32 into -inf, and a fully masked row into NaN. The limit is half of the lowest
+    16-bit value, since a score may yet be added to the mask.
+    """
     mask = _argument(operator, args, kwargs, name)
     if mask is None or mask.dtype is not torch.float32 or mask.is_nested:
         return NotImplemented
@@ -182,7 +210,7 @@ def _with_finite_mask(name: str, operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def with_float32_weights(operator: Any, args: Any, kwargs: Any) -> Any:
-    """Half running statistics are updated in float32 copies."""
+    """Widen a norm's 16-bit weights and statistics if the call mixes dtypes. Updated statistics are copied back."""
     if not (any([tensor.dtype in HALF for tensor in tensors_in(args[1:])]) and _would_fail(args, kwargs)):
         return NotImplemented
     wide = widened(args[1:])
@@ -194,7 +222,7 @@ def with_float32_weights(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def in_half_if_aligned(operator: Any, args: Any, kwargs: Any) -> Any:
-    """For grouped products, whose rows must fill whole 16 bytes."""
+    """Run a grouped product in 16 bits if its rows are then aligned to 16 bytes, and otherwise in float32."""
     first, second = args[:2]
     dtype = torch.get_autocast_dtype(first.device.type)
     strides = [stride for operand in (first, second) for stride in operand.stride() if stride != 1]

@@ -1,1 +1,1 @@
-"""How each parameter is stored during a run, and what user code sees of it. `owner.Weights` owns that."""
+"""How each parameter is stored during a run, and what user code sees of it. `weights.Weights` owns that state."""

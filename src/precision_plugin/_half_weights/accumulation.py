@@ -1,7 +1,8 @@
 """Adds a backward's gradients to those that half weights have already, without losing the small terms.
 
-The sum is float32, or under stochastic rounding bfloat16 that is rounded at random. Each new gradient is added as it
-arrives, and freed. Only where DDP or FSDP2 needs `.grad` for itself does the sum stand aside until the end.
+The sum is kept in float32. Under stochastic rounding it is kept in bfloat16 and rounded at random. Each new gradient is
+added as it arrives, and then freed. Only where DDP or FSDP2 needs `.grad` for itself is the sum set aside until the
+backward ends.
 """
 
 import functools
@@ -26,10 +27,13 @@ _SMALLEST = 4096  # a gradient with fewer values is summed in float32 in any cas
 
 
 class RandomSums:
-    """For one backward. An addition is a step of SGD, so the kernels do it."""
+    """Adds the gradients of one backward to bfloat16 sums, with stochastic rounding.
+
+    An addition can be written as a step of SGD, so the SGD kernel carries it out.
+    """
 
     def __init__(self, steps: int, backwards: int) -> None:
-        """The random bits follow from the run's count of steps, and that of the backwards since the last."""
+        """The seed is derived from the run's count of steps, and the count of backwards since the last step."""
         self._seed = (0x85EBCA6B * (steps + 1) + 0xC2B2AE35 * backwards) % 2**32
         self._counts: dict[torch.device, Tensor] = {}
 
@@ -50,7 +54,10 @@ class RandomSums:
 
     @on_stored
     def on_arrival(self, p: Any, grads: tuple[Any]) -> tuple[Tensor] | None:
-        """A hook in front of the accumulator, which is left a zero to add, so that the hooks behind it run."""
+        """A pre-hook of the weight's gradient accumulator, which adds the new gradient to `.grad` itself.
+
+        The accumulator is given zeros to add, so that the hooks which follow it still run.
+        """
         if (new := grads[0]) is None or p.grad is None or new.requires_grad or not self.suit(p.grad):
             return None
         self.add(p.grad, new)
@@ -61,10 +68,16 @@ class RandomSums:
 def summed(
     half: list[Any], ddp_averages: bool, ddp_is_behind: bool, after_step: bool, at_random: RandomSums | None
 ) -> Iterator[tuple[dict[int, Tensor], list[Tensor]]]:
-    """Surround a backward. Yield the sums that stand aside, by parameter, and a list for those that get nothing new.
+    """Surround a backward, so that it adds to the gradients of the `half` parameters without losing small terms.
 
-    What DDP has not yet averaged must go through its half buckets, rounded once. A gradient that was zeroed after a
-    step is not summed, so that the run goes on as it would after a resume.
+    Yield the sums that are set aside, by the id of their parameter, and a list. On exit, the list holds the parameters
+    whose gradient was set aside and that the backward did not reach.
+
+    `ddp_averages` says that DDP may average in this backward, and `ddp_is_behind` that it has not yet averaged the
+    earlier gradients. If both hold, the earlier sum must go through DDP's 16-bit buckets, and is rounded once for that.
+
+    `after_step` says that this is the first backward since a step. A gradient that was zeroed after the step does not
+    start a float32 sum, so that the run goes on as it would after a resume.
     """
     aside, zeros, unreached = dict[int, Tensor](), dict[int, Tensor](), list[Tensor]()
     with ExitStack() as stack:
@@ -80,11 +93,11 @@ def summed(
                         p.grad_dtype = p.dtype
                     continue
                 is_rounded = at_random is not None and at_random.suit(earlier)
-                if not p.requires_grad:  # it was frozen with its gradient, to which nothing is added now
+                if not p.requires_grad:  # the weight was frozen while it had a gradient, and gets no new one
                     continue
                 if at_random is not None and is_rounded and not is_sharded(p):
                     _keep_half(p, earlier)
-                    node = get_gradient_edge(p).node  # which lasts only while somebody holds it
+                    node = get_gradient_edge(p).node  # the accumulator lives only while someone holds it
                     hook = node.register_prehook(functools.partial(at_random.on_arrival, p))
                     stack.callback(lambda hook=hook, _=node: hook.remove())  # type: ignore[misc]
                 elif (ddp_averages and ddp_is_behind) or (id(p) in zeroed and earlier.dtype is p.dtype):
@@ -99,7 +112,7 @@ def summed(
 
 
 def _keep_half(p: Any, grad: Tensor | None) -> Tensor:
-    """Give it this gradient, and have autograd make new ones half. Return the one that it had."""
+    """Set `p.grad`, and have autograd make new gradients in the stored dtype. Return the previous gradient."""
     earlier, p.grad, p.grad_dtype = p.grad, None, p.dtype
     p.grad = grad
     return earlier  # type: ignore[no-any-return]

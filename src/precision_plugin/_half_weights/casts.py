@@ -31,10 +31,10 @@ class CastGuard:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Surrounds the method by which `to`, `half` and their like convert a module's tensors.
+        """Wraps the method by which `to`, `half` and similar methods convert a module's tensors.
 
-        A module whose weights may have learnt something is only moved, and from then on takes half inputs too. A frozen
-        one that is cast before training begins counts as loaded in 16 bits.
+        A module whose weights may have learnt something is only moved, not rounded, and from then on takes 16-bit
+        inputs too. A frozen module that is cast before training begins is rounded, and counts as loaded in 16 bits.
         """
         params, run = own_parameters(module), self._weights
         with as_stored():

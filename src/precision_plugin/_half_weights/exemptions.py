@@ -18,7 +18,7 @@ from precision_plugin._store import materialized_value
 
 # Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
 UNCAST = (nn.Bilinear, nn.EmbeddingBag, nn.RMSNorm)
-THIN = 8  # inputs or outputs of a layer
+THIN = 8  # a layer with at most this many inputs or outputs is called thin
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -27,7 +27,10 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def _sensitive(module: nn.Module) -> bool:
-    """Normalisation, weights that are reparametrised, and modules that own only gains and offsets."""
+    """Return whether rounding the module's weights would do more harm than the memory is worth.
+
+    That holds for normalisation layers, reparametrised weights, and modules that own only gains and offsets.
+    """
     return (
         isinstance(module, UNCAST)
         or is_norm(module)
@@ -38,7 +41,7 @@ def _sensitive(module: nn.Module) -> bool:
 
 
 def _thin_sides(module: nn.Module) -> tuple[int | None, int | None]:
-    """Its counts of inputs and of outputs, where they are few."""
+    """Return the layer's numbers of inputs and of outputs. Each is None unless it is at most `THIN`."""
     if isinstance(module, nn.Linear):
         sides = module.in_features, module.out_features
     elif isinstance(module, _CONVOLUTIONS) and module.groups == 1:
@@ -50,9 +53,11 @@ def _thin_sides(module: nn.Module) -> tuple[int | None, int | None]:
 
 
 def _thin_edges(named: list[tuple[str, nn.Module]]) -> set[nn.Module]:
-    """Layers that take coordinates or give a forecast, where 16 bits save nothing and lose most.
+    """Find the thin layers at a model's edges, such as those that take coordinates or output a forecast.
 
-    The two halves of a low-rank product are thin too, but no edge: the first has no bias, and the second is close by.
+    In these layers 16 bits save nothing and lose the most. The two factors of a low-rank product, as in LoRA, are thin
+    too, but are not edges. Such a pair is recognised by a first layer that has no bias, and a matching second layer
+    close by.
     """
     thin = [(name, module, *_thin_sides(module)) for name, module in named if any(_thin_sides(module))]
     edges = {module for _, module, *_ in thin}
@@ -66,7 +71,10 @@ def _thin_edges(named: list[tuple[str, nn.Module]]) -> set[nn.Module]:
 
 
 def _is_image_head(module: nn.Module) -> bool:
-    """A float32 copy of its input, the largest activation of a decoder, would be saved for backward."""
+    """Return whether this thin layer is a convolution that turns many channels into an image.
+
+    If it ran in float32, a float32 copy of its input, the largest activation of a decoder, would be saved for backward.
+    """
     window = getattr(module, "kernel_size", ())
     return len(window) > 1 and math.prod(window) > 1 and _thin_sides(module)[0] is None
 
@@ -90,7 +98,7 @@ def check_names(root: nn.Module, policy: Policy) -> None:
 
 
 def _listed(modules: list[nn.Module], attribute: str) -> Iterator[nn.Module | Tensor]:
-    """What Hugging Face models name in that attribute, by the ends of dotted names."""
+    """Yield the modules and parameters that Hugging Face models list in `attribute`, by suffixes of dotted names."""
     for model in modules:
         if ends := getattr(model, attribute, None):
             for name, part in (*model.named_modules(), *model.named_parameters()):
@@ -99,7 +107,10 @@ def _listed(modules: list[nn.Module], attribute: str) -> Iterator[nn.Module | Te
 
 
 def _overlapping(params: list[Tensor], policy: Policy) -> set[int]:
-    """Those that overlap each other, or a flat buffer of the user's. Rounding would give each memory of its own."""
+    """Return the ids of the parameters whose memory overlaps another parameter, or a flat buffer of the user's.
+
+    Storing them in 16 bits would give each its own memory, and so end the sharing.
+    """
     with as_stored():
         memory = [p if (value := materialized_value(p)) is None else value for p in params]
         plain = [p for p in params if policy.half_weights and type(p) in layouts.PLAIN and has_storage(p)]
@@ -111,24 +122,28 @@ def _overlapping(params: list[Tensor], policy: Policy) -> set[int]:
 class Exemptions:
     def __init__(self, root: nn.Module, policy: Policy) -> None:
         named, modules = list(root.named_modules(remove_duplicate=False)), list(root.modules())
-        listed = list(_listed(modules, "_keep_in_fp32_modules"))  # for their range, which bfloat16 has too
+        # These need float32's range, which bfloat16 has too. So they run in float32 only under float16.
+        listed = list(_listed(modules, "_keep_in_fp32_modules"))
         strict = list(_listed(modules, "_keep_in_fp32_modules_strict"))
         asked = [module for name, module in named if any(_matches(p, name, module) for p in policy.keep_float32)]
         asked += [*strict, *(listed if policy.compute_dtype is torch.float16 else [])]
-        self.kept = {module for module in asked if isinstance(module, nn.Module)}  # they run in float32
-        self.scripted = {module for module in modules if isinstance(module, torch.jit.ScriptModule)}  # take no hooks
+        self.kept = {module for module in asked if isinstance(module, nn.Module)}  # these run in float32
+        # Scripted modules cannot take hooks.
+        self.scripted = {module for module in modules if isinstance(module, torch.jit.ScriptModule)}
         self.metrics = set(filter(_is_metric, modules))  # their `update` runs in float32
         self.inside = {inner for module in self.kept | self.scripted | self.metrics for inner in module.modules()}
 
         edges = (_thin_edges(named) if policy.float32_norms else set()) - self.inside
         self.image_heads = set(filter(_is_image_head, edges))  # only their outputs are float32
-        self.thin = edges - self.image_heads  # they run in float32, unless their weights came in 16 bits
+        self.thin = edges - self.image_heads  # These layers run in float32, unless their weights came in 16 bits.
 
         def ids(owners: set[nn.Module]) -> set[int]:
-            return {id(p) for module in owners for p in own_parameters(module)}  # a tied weight is kept for all
+            # A tied weight is exempt for all modules that share it.
+            return {id(p) for module in owners for p in own_parameters(module)}
 
         guarded = modules if policy.float32_norms else []
-        self.needs_float32 = ids(self.inside | set(filter(is_norm, guarded)))  # even if frozen and loaded in 16 bits
+        # These weights become float32 even if they are frozen and were loaded in 16 bits.
+        self.needs_float32 = ids(self.inside | set(filter(is_norm, guarded)))
         self.unrounded = self.needs_float32 | ids(set(filter(_sensitive, guarded)))
         self.unrounded |= {id(p) for module in guarded for p in own_parameters(module) if not is_lazy(p) and not p.ndim}
         for part in [*listed, *strict, *(() if policy.shows_half else self.thin)]:
@@ -137,5 +152,5 @@ class Exemptions:
         self._dtype = policy.compute_dtype if policy.half_weights else torch.float32
 
     def dtype_of(self, p: Tensor) -> torch.dtype:
-        """In which a weight that trains is stored."""
+        """Return the dtype in which this weight is stored if it trains."""
         return torch.float32 if id(p) in self.unrounded or id(p) in self.shared else self._dtype

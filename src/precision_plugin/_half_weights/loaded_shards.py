@@ -1,7 +1,7 @@
 """FSDP2's shards of frozen weights that came in 16 bits. They are watched for writes, as in `loaded_weights.py`.
 
-All ranks must agree on a shard's dtype, so the values do not decide. Any write but a copy of 16-bit values widens
-all half shards that FSDP2 gathers together with the one that is written.
+All ranks must agree on a shard's dtype, so the written values cannot decide whether it is widened. Any write other than
+a copy of 16-bit values widens the shard, and all 16-bit shards that FSDP2 gathers together with it.
 """
 
 import functools
@@ -18,20 +18,20 @@ from precision_plugin._shims.fsdp import Unit, set_shard
 from precision_plugin._shims.tensors import as_stored, is_view_of, local, unobserved
 from precision_plugin._trees import HALF, tensors_in, widened
 
-_ORIGIN = "_amp_origin"  # the attribute of a shard, and of its views
+_ORIGIN = "_amp_origin"  # the attribute that holds the `_Origin` of a shard, and of its views
 
 
 class _Origin(NamedTuple):
     watch: "_Watch"
     shard: Tensor
-    offset: int  # of the shard's values in their half storage
+    offset: int  # where the shard's values begin in their 16-bit storage
 
 
 class _Watch:
-    """Watches the frozen half shards of one unit.
+    """Watches the frozen 16-bit shards of one FSDP2 unit.
 
-    torch cannot move a DTensor that has a weak reference, so the watch does not know their views. Each view finds out
-    at its next use that the watch has ended.
+    torch cannot move a DTensor that has a weak reference, so the watch keeps no list of the shards' views. Each view
+    finds out at its next use that the watch has ended.
     """
 
     def __init__(self, unit: Unit) -> None:
@@ -55,7 +55,7 @@ def _begin(tensor: Tensor, origin: _Origin) -> None:
 
 
 def _follow(tensor: Tensor) -> None:
-    """Once its watch has ended, give it its own class back, and its shard's float32 memory if there is any."""
+    """If the tensor's watch has ended, restore its class. If its shard was widened, point it at the float32 memory."""
     if not isinstance(tensor, _Watched) or not vars(tensor)[_ORIGIN].watch.has_ended:
         return
     origin, tensor.__class__ = vars(tensor).pop(_ORIGIN), type(tensor).__bases__[-1]
@@ -92,7 +92,7 @@ class _Watched:
             return result
 
     def to_local(self: Any, **kwargs: Any) -> Tensor:
-        """A new view, since FSDP2 itself uses the tensor that torch would give."""
+        """Return a new view of the local shard. torch's own method would return a tensor that FSDP2 itself uses."""
         with as_stored():
             _follow(self)
             _watch_views(view := local(self).detach(), self)
@@ -103,7 +103,7 @@ never_compile(_Watched.__torch_function__)
 
 
 def _in_float32(role: Role, args: Any, kwargs: Any) -> Any:
-    """A write's target stays what it is, and its other operands are widened only if it is float32."""
+    """Widen a call's operands. A write keeps its target, and its other operands are widened only if that is float32."""
     if role is Role.ARITHMETIC:
         return widened((args, kwargs))
     is_float32 = bool(args) and all([target.dtype is torch.float32 for target in tensors_in(args[0])])
@@ -112,7 +112,10 @@ def _in_float32(role: Role, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _watched_class(kind: type[Tensor]) -> type[Tensor]:
-    """Made when it is needed, since DTensor is slow to import. Its copies and pickles are of the plain class."""
+    """Return the watched subclass of `kind`, whose deep copies and pickles have the plain class.
+
+    The subclass is made on demand, since DTensor is slow to import.
+    """
 
     def plain(tensor: Tensor) -> Tensor:
         with as_stored():

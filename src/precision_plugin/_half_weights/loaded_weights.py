@@ -1,10 +1,11 @@
-"""Frozen weights that came in 16 bits. Such a weight stays half for as long as that loses no digit.
+"""Frozen weights that came in 16 bits. Such a weight stays in 16 bits for as long as that loses no digit.
 
-A write into one is carried out in float32. If 16 bits cannot hold the result, the weight becomes float32. Users write
-through `.data`, `state_dict()` and other views, and weights may share memory. So it is the memory that is widened, and
-every tensor that shows it follows. A clone of a weight is treated in the same way, since averages begin as clones.
+A write into such a weight is carried out in float32. If 16 bits cannot hold the result, the weight becomes float32.
+Users also write through `.data`, `state_dict()` and other views, and weights may share memory. So the memory as a whole
+is widened, and every tensor that views it moves along. A clone of a weight is treated in the same way, since weight
+averages begin as clones.
 
-All functions here expect `as_stored`.
+All functions here must be called inside `as_stored()`.
 """
 
 import weakref
@@ -22,24 +23,24 @@ from precision_plugin._shims.tensors import as_shown, has_storage, is_view_of, o
 from precision_plugin._store import STORE, Store, set_dtype
 from precision_plugin._trees import HALF, mapped, tensors_in, widened
 
-_MEMORY = "_amp_memory"  # the attribute of a tensor that is watched
+_MEMORY = "_amp_memory"  # the attribute that holds the `Memory` of a watched tensor
 Call = Callable[[Any, Any], Any]  # a function of torch, which takes its arguments as a tuple and a dict
 # These operations are in place, but compute no values.
 _RESHAPING = set("as_strided_ detach_ resize_ resize_as_ set_ share_memory_ squeeze_ t_ transpose_ unsqueeze_".split())
 
 
 class Loaded:
-    """The base of such weights, and of their views."""
+    """The base class of weights that came in 16 bits, and of their views."""
 
 
 def _extent(tensor: Tensor) -> range:
-    """The places in its storage from its first element to its last."""
+    """Return the range of storage offsets from the tensor's first element to its last."""
     begin = int(tensor.storage_offset())
     return range(begin, begin + (layouts.span(tensor) if tensor.numel() else 0))
 
 
 class Memory:
-    """A stretch of half memory that is watched for writes. It holds the tensors that show it weakly."""
+    """A stretch of 16-bit memory that is watched for writes. It holds weak references to the tensors that view it."""
 
     def __init__(self, store: Store, tensors: Iterable[Tensor]) -> None:
         self.store = store
@@ -56,32 +57,38 @@ class Memory:
         vars(tensor)[_MEMORY], self._tensors[id(tensor)] = self, tensor
 
     def remove(self, tensor: Tensor) -> None:
-        """A view becomes a plain tensor. A weight keeps its class, by which it takes operands of any dtype."""
+        """Stop watching the tensor.
+
+        A view becomes a plain tensor. A weight keeps its class, so that it still takes operands of any dtype.
+        """
         del vars(tensor)[_MEMORY], self._tensors[id(tensor)]
         if not isinstance(tensor, nn.Parameter):
             tensor.__class__ = Tensor
 
     def whole(self) -> Tensor:
-        """A flat view of all of it."""
+        """Return a flat view of the whole stretch of memory."""
         tensors = self.tensors
         begin, end = min(_extent(one).start for one in tensors), max(_extent(one).stop for one in tensors)
         return tensors[0].data.as_strided((end - begin,), (1,), begin)
 
     def widen(self, value: Tensor | None = None) -> None:
-        """Move all tensors into this float32 copy of the whole. The next batch decides anew how weights are stored."""
+        """Move all tensors into `value`, a float32 version of `whole()` that is by default a plain copy.
+
+        The next batch notices the new dtype, and decides again how the weights are stored.
+        """
         with self.store.lock, unobserved():
             whole = self.whole()
             value = whole.float() if value is None else value
             for tensor in self.tensors:
                 self.remove(tensor)
-                set_dtype(tensor, _same_view(tensor, whole, value))
+                set_dtype(tensor, same_view(tensor, whole, value))
 
 
 _memories: weakref.WeakSet[Memory] = weakref.WeakSet()
 
 
-def _same_view(view: Tensor, source: Tensor, copy: Tensor) -> Tensor:
-    """The view of `copy` that `view` is of `source`. The two have one layout."""
+def same_view(view: Tensor, source: Tensor, copy: Tensor) -> Tensor:
+    """Return the view that is to `copy` what `view` is to `source`. `copy` and `source` must have the same layout."""
     offset = view.storage_offset() - source.storage_offset() + copy.storage_offset()
     return copy.as_strided(view.shape, view.stride(), offset)
 
@@ -93,7 +100,10 @@ def _lies_within(view: Tensor, other: Tensor) -> bool:
 
 
 def memory_of(tensor: object) -> Memory | None:
-    """None unless it is watched. A view that a compiled graph has made is not known to its memory until now."""
+    """Return the tensor's `Memory`, or None if the tensor is not watched.
+
+    A view that a compiled graph has made is not yet known to its `Memory`, and is added to it here.
+    """
     if not isinstance(tensor, Loaded) or not isinstance(tensor, Tensor):
         return None
     if _MEMORY not in vars(tensor) and not isinstance(tensor, nn.Parameter):
@@ -118,7 +128,7 @@ def _overlapping_groups(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 
 def watch(weights: list[Tensor], store: Store, view_class: type[Tensor]) -> None:
-    """Begin to watch those that are half, with the views of them that exist already."""
+    """Begin to watch the 16-bit tensors among `weights`, together with their existing views."""
     new = [p for p in weights if p.dtype in HALF and _MEMORY not in vars(p)]
     for group in _overlapping_groups(new + other_views(new)):
         if any([isinstance(one, nn.Parameter) for one in group]):
@@ -128,7 +138,10 @@ def watch(weights: list[Tensor], store: Store, view_class: type[Tensor]) -> None
 
 
 def watch_results(result: Any, source: Tensor, memory: Memory, view_class: type[Tensor], copies: bool) -> None:
-    """Watch those results of a function that are new views of `source`, and with `copies` also the other half ones."""
+    """Watch the results of a function that are new views of `source`.
+
+    With `copies`, also watch its other results in that dtype, each as a `Memory` of its own.
+    """
     for tensor in tensors_in(result):
         if type(tensor) is not Tensor or tensor.dtype is not source.dtype:
             continue
@@ -153,7 +166,7 @@ def release(weight: Tensor, value: Tensor | None = None) -> None:
         memory.remove(view)
         if value is not None and value.stride() == weight.stride():
             with unobserved():
-                view.data = _same_view(view, weight, value)
+                view.data = same_view(view, weight, value)
 
 
 def release_all(store: Store) -> None:
@@ -163,7 +176,7 @@ def release_all(store: Store) -> None:
 
 
 def set_data(weight: Tensor, value: Tensor) -> None:
-    """`weight.data = value`, after which the earlier views keep the earlier memory."""
+    """Carry out `weight.data = value`. Existing views of the weight keep the old memory."""
     earlier, later = memory_of(weight), memory_of(value)
     is_same = value.dtype is weight.dtype and is_view_of(value, weight) and value.is_set_to(weight)
     weight.data = value
@@ -178,16 +191,22 @@ def set_data(weight: Tensor, value: Tensor) -> None:
 
 
 def target_of(role: Role, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The tensor or the list that this call computes values into. None for a copy that rounds nothing."""
+    """Return the tensor, or the list of tensors, into which this call writes values.
+
+    Return None if the call writes nothing, or is a copy within one dtype, which cannot round.
+    """
     if role is not Role.WRITE or name_of(function) in _RESHAPING:
         return kwargs.get("out")
     if name_of(function) in ("copy_", "_foreach_copy_") and len({one.dtype for one in tensors_in(args, kwargs)}) == 1:
         return None
-    return args[0] if args else kwargs.get("tensor")  # as torch.nn.init passes it
+    return args[0] if args else kwargs.get("tensor")  # torch.nn.init passes its target by this keyword
 
 
 def written(role: Role, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The same, if it is watched. A clone that a forward writes into, with a gradient to come, is an activation."""
+    """Return the call's target, as `target_of` does, but only if the target is watched.
+
+    If autograd records the write, a watched clone counts as an activation, and is not returned.
+    """
     target = target_of(role, function, args, kwargs)
     memories = [memory for memory in map(memory_of, tensors_in(target)) if memory is not None]
     is_recorded = torch.is_grad_enabled() and any([one.requires_grad for one in tensors_in(args, kwargs)])
@@ -199,7 +218,7 @@ def written(role: Role, function: Callable[..., Any], args: Any, kwargs: Any) ->
 
 
 def write_each(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A foreach operation, one tensor at a time, since each weight is widened or not by itself."""
+    """Run a foreach operation one tensor at a time, since each weight is widened independently of the others."""
     for index in range(len(args[0])):
         with as_shown():
             function(*[[arg[index]] if isinstance(arg, list | tuple) else arg for arg in args], **kwargs)
@@ -212,7 +231,7 @@ def write(target: Tensor, call: Call, args: Any, kwargs: Any) -> Any:
     with memory.store.lock:
         with unobserved():
             value = (whole := memory.whole()).float()
-        stand_in = _same_view(target, whole, value)
+        stand_in = same_view(target, whole, value)
 
         def in_float32(tensor: Tensor) -> Tensor:
             is_plain = type(tensor) is Tensor or isinstance(tensor, Loaded)
@@ -230,10 +249,13 @@ def write(target: Tensor, call: Call, args: Any, kwargs: Any) -> Any:
 
 
 def has_no_half_activation(args: Any, kwargs: Any) -> bool:
-    """Arithmetic among weights and numbers, as in `0.999 * weight`, then runs in float32 and keeps small terms."""
+    """Return whether each 16-bit operand is a loaded weight of a run, or a view or a clone of one.
+
+    Arithmetic among weights and numbers, as in `0.999 * weight`, then runs in float32 and keeps small terms.
+    """
     return all([tensor.dtype not in HALF or _is_of_a_run(tensor) for tensor in tensors_in(args, kwargs)])
 
 
 def _is_of_a_run(tensor: Tensor) -> bool:
-    """The compiler can follow this, unlike `memory_of`."""
+    """Return whether this is a `LoadedView`, or a `LoadedWeight` of a run. Unlike `memory_of`, Dynamo can trace it."""
     return isinstance(tensor, Loaded) and (not isinstance(tensor, nn.Parameter) or hasattr(tensor, STORE))

@@ -1,7 +1,8 @@
 """Lets bfloat16 gradients outlast a run, and become float32 when they are first used.
 
-Under stochastic rounding, float32 gradients at the end would set the peak of the whole run. The mark is the gradient's
-class. Its values are right either way, so code that passes the mark by only finds another dtype.
+Under stochastic rounding, converting all gradients to float32 at the end would set the peak memory of the whole run. So
+each gradient is only marked, by changing its class. Its values are right either way, so code that bypasses
+`__torch_function__` merely finds bfloat16 instead of float32.
 """
 
 from collections.abc import Iterator
@@ -26,13 +27,13 @@ class _NotYetWidened(Tensor):
                 grad.data = grad.float()
         if marked:
             return function(*args, **(kwargs or {}))
-        with as_stored():  # it is in a container that we do not look into
+        with as_stored():  # the marked gradient is in a container that `tensors_in` does not look into
             return function(*args, **(kwargs or {}))
 
 
 @contextmanager
 def widened_later(params: list[Any]) -> Iterator[None]:
-    """Take away their bfloat16 gradients while they become float32, and then put those back with the mark."""
+    """Remove the bfloat16 gradients while their parameters become float32, and then put them back with the mark."""
     with as_stored():
         taken = [(p, p.grad) for p in params if owns_its_memory(p.grad) and p.grad.dtype is torch.bfloat16]
         for p, _ in taken:

@@ -1,8 +1,9 @@
-"""Parameters that are stored in half precision, and that user code finds to be float32.
+"""Parameters that are stored in half precision, but that user code sees as float32.
 
-Each function that gets one comes to `__torch_function__` first. What autocast would round anyway is given the
-stored tensor, which is the point of half weights. Everything else is given the float32 memory of the opened weight.
-The parameter itself never changes, so it keeps its identity, its attributes and DDP's hooks.
+Each torch function that is given such a parameter comes to `__torch_function__` first. If autocast would round the
+weight for that function anyway, the function gets the stored 16-bit tensor, which is the point of half weights. Any
+other function that needs values gets the float32 memory of the materialized weight (see `_store.py`). The parameter
+object is never replaced, so it keeps its identity, its attributes and DDP's hooks.
 """
 
 import copy
@@ -53,11 +54,12 @@ Function = Callable[..., Any]
 
 @dataclass
 class Saving:
-    """One `state_dict` for a checkpoint."""
+    """What is collected during one call of `state_dict` for a checkpoint."""
 
     compact: bool
-    copies: dict[int, Tensor] = field(default_factory=dict)  # by the id of their weight
-    as_loaded: list[Tensor] = field(default_factory=list)  # the entries of weights that came in 16 bits, and still are
+    copies: dict[int, Tensor] = field(default_factory=dict)  # float32 copies on the host, by the id of their weight
+    # The `state_dict` entries of weights that came in 16 bits and are still in 16 bits.
+    as_loaded: list[Tensor] = field(default_factory=list)
 
 
 _saving: ContextVar[Saving | None] = ContextVar("saving", default=None)
@@ -76,7 +78,7 @@ class _Intercepted(MakesPlainParameters):
         with as_stored():
             return function(*args, **(kwargs or {}))
 
-    # torch does not send these three to `__torch_function__`.
+    # torch does not send the next three methods to `__torch_function__`.
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         return _eager(Role.WRITE, Tensor.set_, (), (self, *args), kwargs)
@@ -89,7 +91,7 @@ class _Intercepted(MakesPlainParameters):
 
 
 def _finish_pending_unscale(tensor: Any) -> None:
-    """User code asks for this tensor's `.grad`."""
+    """Apply any pending unscale, because user code is about to access this tensor's `.grad`."""
     if isinstance(tensor, HalfWeight) and (finish := tensor._amp_store.before_grad_is_read) and not _is_moving.get():
         finish()
 
@@ -99,7 +101,7 @@ never_compile(_finish_pending_unscale)
 
 
 class _Weight(_Intercepted, StoredParameter):
-    """Its copies and pickles are plain parameters."""
+    """The base class of our parameters. Their deep copies and pickles are plain parameters."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_amp_")}
@@ -113,15 +115,18 @@ class _Weight(_Intercepted, StoredParameter):
 
 
 class HalfWeight(_Weight):
-    """Its `dtype` is float32."""
+    """A weight that is stored in 16 bits, and whose `dtype` reads as float32."""
 
 
 class ApexWeight(HalfWeight):
-    """Its `dtype` is the stored one, as programs written for apex expect."""
+    """A half weight whose `dtype` reads as the stored one, as programs written for apex expect."""
 
 
 class LoadedWeight(Loaded, _Weight):
-    """A weight that came in 16 bits, or was cast to them. It is all that it seems, and takes operands of any dtype."""
+    """A weight that came in 16 bits, or was cast to them.
+
+    It shows user code its real dtype and memory. Unlike a plain parameter, it takes operands of any dtype.
+    """
 
 
 class LoadedView(Loaded, _Intercepted, Tensor):
@@ -141,7 +146,7 @@ class LoadedView(Loaded, _Intercepted, Tensor):
 
 
 class _View(_Intercepted, Tensor):
-    """Of a stored tensor. It opens its weight only if more than a product is asked of it."""
+    """A view of a half weight's stored tensor. Products use it as it is, and other uses materialize the weight."""
 
     _amp_root: Tensor
 
@@ -155,7 +160,10 @@ allow_foreach(HalfWeight)
 
 @contextmanager
 def being_saved(compact: bool) -> Iterator[Saving]:
-    """In here a `state_dict` makes its float32 copies on the host. If `compact`, it makes none that add no digits."""
+    """Within this context, `state_dict` makes its float32 copies of half weights on the host.
+
+    With `compact`, a weight that has no digits beyond its 16 bits is saved as it is stored.
+    """
     token = _saving.set(saving := Saving(compact))
     try:
         yield saving
@@ -165,7 +173,10 @@ def being_saved(compact: bool) -> Iterator[Saving]:
 
 @contextmanager
 def being_moved() -> Iterator[None]:
-    """Surround `Module.to` or its like. It moves weights and gradients as they are stored, and keeps their objects."""
+    """Surround `Module.to` or a similar method, which then moves weights and gradients as they are stored.
+
+    They remain the same objects. This does not apply if `torch.__future__` tells modules to replace their parameters.
+    """
     flags = torch.__future__
     replaces = flags.get_overwrite_module_params_on_conversion() or flags.get_swap_module_params_on_conversion()
     token = _is_moving.set(not replaces)
@@ -176,7 +187,10 @@ def being_moved() -> Iterator[None]:
 
 
 def _retried_in_one_dtype(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
-    """Some functions refuse to mix dtypes. They get float32, or else the dtype of the tensor that they write."""
+    """Run the call, and if it fails, run it again in one dtype, since some functions refuse to mix dtypes.
+
+    That dtype is float32, or for an in-place function the dtype of the tensor that it writes.
+    """
     try:
         return call(args, kwargs)
     except RuntimeError as error:
@@ -188,7 +202,7 @@ def _retried_in_one_dtype(role: Role, call: Function, args: Any, kwargs: Any) ->
 
 
 def _in_float32(call: Function, args: Any, kwargs: Any) -> Any:
-    """A half `out` gets the result rounded."""
+    """Run the call on float32 operands. If `out` is a 16-bit tensor, the result is rounded into it."""
     result, out = call(*widened((args, kwargs))), kwargs.get("out")
     return out.resize_(result.shape).copy_(result) if isinstance(out, Tensor) and out.dtype in HALF else result
 
@@ -204,12 +218,12 @@ def _root(tensor: Tensor) -> Any:
 
 
 def _under_autocast(weight: Tensor) -> bool:
-    device = "cpu" if weight.is_cpu else "cuda" if weight.is_cuda else weight.device.type  # the last is slow
+    device = "cpu" if weight.is_cpu else "cuda" if weight.is_cuda else weight.device.type  # `device.type` is slow
     return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is weight.dtype
 
 
 def _uncompiled(role: Role, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
-    others = not _OURS.issuperset(types)  # subclasses with a `__torch_function__` of their own
+    others = not _OURS.issuperset(types)  # whether another subclass with a `__torch_function__` takes part
 
     def call(args: Any, kwargs: Any) -> Any:
         if others:
@@ -244,7 +258,7 @@ def _uncompiled(role: Role, function: Function, types: Any, args: Any, kwargs: A
 
 
 never_compile(_uncompiled)
-_eager = torch.compiler.disable(_uncompiled)  # the same, for callers that Dynamo may be following
+_eager = torch.compiler.disable(_uncompiled)  # the same function, for callers that Dynamo may be tracing
 
 
 def _as_plain(tensor: Tensor) -> Tensor:
@@ -252,19 +266,21 @@ def _as_plain(tensor: Tensor) -> Tensor:
 
 
 def _with_stored(role: Role, call: Function, weights: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """Run the call on the stored 16-bit tensors of the weights."""
     _pack(weights)
     if instead := sums.stand_ins(weights):
         args, kwargs = mapped((args, kwargs), lambda t: instead.get(id(t), t))
     if role is Role.EMBEDDING:
         return sums.embedding(call, args, kwargs)
-    if role is Role.RECURRENT:  # CUDA's autocast would run it in float16, whatever its dtype
+    # CUDA's autocast would run a recurrent layer in float16, even if autocast's dtype is bfloat16.
+    if role is Role.RECURRENT:
         with torch.autocast(weights[0].device.type, enabled=False):
             return call(*cast((args, kwargs), weights[0].dtype))
     return call(args, kwargs)
 
 
 def _without_materializing(role: Role, call: Function, weights: list[Tensor], args: Any, kwargs: Any) -> Any:
-    """NotImplemented where the float32 values are needed."""
+    """Answer the call without materializing a weight, or return NotImplemented if it needs the float32 values."""
     first = weights[0]
     is_subject = bool(args) and args[0] is first
     if role is Role.GRAD:
@@ -301,9 +317,11 @@ def _without_materializing(role: Role, call: Function, weights: list[Tensor], ar
         if dtype is torch.float32 and not wanted.is_meta and isinstance(first, HalfWeight) and _is_moving.get():
             first._amp_store.move(first, wanted.device)
             return first
-        if (dtype, device) == (first.dtype, first.device) and not is_apex:  # the cast that autocast would make
+        # This is the cast that autocast would make, so a copy of the stored tensor is the answer.
+        if (dtype, device) == (first.dtype, first.device) and not is_apex:
             return _with_stored(role, lambda args, _: args[0].clone(), weights, args, kwargs)
-    # Code that looks for a weight's accumulator does so through a differentiable view.
+    # Code that looks for a weight's gradient accumulator does so through a differentiable view. Such a view is
+    # therefore taken of the stored tensor, as are those of a forward or a backward.
     is_used = _under_autocast(first) or in_python_backward() or (first.requires_grad and torch.is_grad_enabled())
     if is_subject and ((role is Role.VIEW and (is_used or is_apex)) or (role is Role.CAST and is_apex)):
         return _viewed(call, first, args, kwargs)
@@ -313,15 +331,18 @@ def _without_materializing(role: Role, call: Function, weights: list[Tensor], ar
 def _for_saving(weight: Tensor, saving: Saving) -> Any:
     if saving.compact and master_of(weight) is None and materialized_value(weight) is None:
         return weight.data
-    if weight.is_cpu:  # opened, it takes less than a copy
+    if weight.is_cpu:  # On the host, materializing the weight takes less memory than a copy.
         return NotImplemented
-    if id(weight) not in saving.copies:  # a tied weight comes more than once
+    if id(weight) not in saving.copies:  # a tied weight appears under several names
         saving.copies[id(weight)] = unrounded_copy(weight, torch.device("cpu"))
     return saving.copies[id(weight)]
 
 
 def _blank(tensor: Tensor) -> Tensor:
-    """For a function that asks only what a weight is like. No memory is touched."""
+    """Replace a half weight by an uninitialized float32 tensor, for a function that reads only its metadata.
+
+    The new tensor's memory is never touched.
+    """
     return torch.empty_like(tensor, dtype=torch.float32) if isinstance(tensor, (HalfWeight, _View)) else tensor
 
 
@@ -362,17 +383,16 @@ def _with_unrounded(role: Role, call: Function, weights: list[Tensor], args: Any
 
 
 def _unrounded(weight: Tensor, root: Any, roots: list[Tensor]) -> Tensor:
-    """A view of the opened weight's memory that stands for `weight` in autograd."""
+    """Materialize `root`, and return the view of its float32 memory that stands for `weight` in autograd."""
     with getattr(vars(root).get(STORE), "lock", nullcontext()):  # another thread may be ending the run
         value = root._amp_store.materialize(root, roots) if isinstance(root, HalfWeight) else root.data
     if weight is not root:
-        offset = weight.storage_offset() - root.storage_offset() + value.storage_offset()
-        value = value.as_strided(weight.shape, weight.stride(), offset)
+        value = loaded_weights.same_view(weight, root, value)
     return sums.in_place_of(weight, with_version_of(weight, value))
 
 
 def _as_data(value: Tensor) -> Tensor:
-    """For `weight.data = value`."""
+    """Return the tensor that `weight.data = value` is to assign. If `value` is a half weight, it is materialized."""
     return _unrounded(value, _root(value), [_root(value)]) if isinstance(value, HalfWeight | _View) else value
 
 
@@ -390,7 +410,7 @@ def _set_data(weight: Any, value: Tensor) -> None:
 
 
 def give_back(p: Tensor, value: Tensor) -> None:
-    """Make it a plain parameter with this data."""
+    """Turn `p` into a plain parameter whose data is `value`."""
     with as_stored():
         loaded_weights.release(p, None if value.dtype is p.dtype else value)
     set_dtype(p, value)
@@ -400,14 +420,17 @@ def give_back(p: Tensor, value: Tensor) -> None:
     for name in [name for name in vars(p) if name.startswith("_amp_")]:
         del vars(p)[name]
     if owns_its_memory(grad := p.grad):
-        grad.data = grad.to(p.dtype)  # type: ignore[union-attr]  # user code may have kept the object
+        grad.data = grad.to(p.dtype)  # type: ignore[union-attr]  # user code may hold this gradient object
     elif grad is not None:
         p.grad = grad.to(p.dtype)
 
 
 @contextmanager
 def shown_in_float32(params: list[Tensor], own_store: Store) -> Iterator[None]:
-    """Float32 weights and gradients, wherever the half parameters come from. Those that have no store get this one."""
+    """Within this context, the 16-bit parameters among `params` and their gradients appear as float32.
+
+    The parameters need not belong to a run. Those that have no store use `own_store` meanwhile.
+    """
     with ExitStack() as stack:
         half = [p for p in params if stored_dtype(p) in HALF]
         for p in half:
@@ -432,10 +455,12 @@ def _show_as(p: Tensor, kind: type[Tensor], has_store: bool) -> None:
 
 def _with_loaded(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
     first: Any = next((t for t in tensors_in(args, kwargs) if isinstance(t, Loaded)), None)
-    if first is None:  # a write has widened it, or another thread has just ended the run
+    if first is None:  # a write has widened the weight, or another thread has just ended the run
         return call(args, kwargs)
     autocast = torch.is_autocast_enabled(first.device.type)
-    is_weight = isinstance(first, LoadedWeight)  # a view is mostly for the user's own kernels, which expect its dtype
+    # Only the weight itself is widened below. A view is mostly meant for the user's own kernels, which expect its
+    # dtype.
+    is_weight = isinstance(first, LoadedWeight)
     if role is Role.PRODUCT and is_weight and not autocast and not callers.is_compiler():
         return _in_float32(call, args, kwargs)
     if role is Role.EMBEDDING and is_weight and not _under_autocast(first) and not callers.is_compiler():
@@ -455,7 +480,10 @@ def _with_loaded(role: Role, call: Function, args: Any, kwargs: Any) -> Any:
 
 
 def _differentiate(outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any) -> Any:
-    """By edges, since turning `__torch_function__` off would reach into the forwards that a backward repeats."""
+    """Run `torch.autograd.grad` with gradient edges in the place of our tensors.
+
+    Turning `__torch_function__` off instead would also affect the forwards that the backward recomputes.
+    """
     with as_stored():
         outputs = [_as_plain(output) if isinstance(output, Tensor) else output for output in outputs]
         edges = [get_gradient_edge(one) if type(one) in _OURS else one for one in inputs]
@@ -477,7 +505,11 @@ def _is_transpose(function: Function) -> bool:
 
 
 def _traced(function: Function, args: Any, kwargs: Any) -> Any:
-    """What Dynamo follows. A graph cannot open a weight, so it joins a copy, and leaves writes to `_eager`."""
+    """The version of `__torch_function__` that Dynamo traces.
+
+    A compiled graph cannot materialize a weight. So it joins the stored parts into a float32 copy for reading, and
+    leaves writes to `_eager`, outside the graph.
+    """
     role = _traced_role(function)
     with as_stored():
         ours: list[Any] = [t for t in tensors_in(*args, *kwargs.values()) if isinstance(t, _Intercepted)]
@@ -486,7 +518,8 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
         if role == "IDENTITY" or (role == "GRAD" and not is_pending):
             return function(*args, **kwargs)
         writes = role == "WRITE" and any([isinstance(t, _Intercepted) for t in tensors_in(args[:1])])
-        # The copy that a graph joins would take the write. A transpose is mostly for a product, and stays in the graph.
+        # A write through a view would go into the graph's joined copy and be lost, so a view that may be written is
+        # made outside the graph. A transpose is mostly meant for a product, and stays in the graph.
         is_fixed = torch.is_grad_enabled() and ours[0].requires_grad
         may_write = role == "DETACH" and (function is not Tensor.detach or not torch.is_grad_enabled())
         may_write = may_write or (role == "VIEW" and len(weights) > 0 and not is_fixed and not _is_transpose(function))
@@ -504,14 +537,18 @@ def _traced(function: Function, args: Any, kwargs: Any) -> Any:
             if role in ("ARITHMETIC", "COPY") and loaded_weights.has_no_half_activation(args, kwargs):
                 args, kwargs = widened((args, kwargs))
             result = function(*args, **kwargs)  # Dynamo can change the class of a new view only
-            if role in ("VIEW", "DETACH") and not weights and not is_fixed:  # a write into it then leaves the graph
+            # A write into a LoadedView runs outside the graph.
+            if role in ("VIEW", "DETACH") and not weights and not is_fixed:
                 return mapped(result, lambda view: view[...].as_subclass(LoadedView))
             return result[...].as_subclass(_ReadOnly) if role == "VIEW" and weights and not is_fixed else result
     return _eager(Role[role], function, (), args, kwargs)
 
 
 class _ReadOnly(Tensor):
-    """A weight that a graph has transposed. It holds rounded values for a product, and would lose a write."""
+    """A weight that a compiled graph has transposed.
+
+    It holds rounded values for a product. A write into it would be lost, and so raises an error.
+    """
 
     @classmethod
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:

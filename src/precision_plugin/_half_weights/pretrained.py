@@ -36,7 +36,7 @@ def _has_more_digits(p: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _misleading_weight(model: nn.Module) -> Tensor | None:
-    """The model's first parameter, if its dtype would round the others."""
+    """Return the model's first parameter if a cast to its dtype would round other parameters, and else None."""
     params = [p for p in model.parameters() if p.is_floating_point() and not p.is_meta]
     if not params or params[0].dtype not in HALF:
         return None
@@ -46,13 +46,16 @@ def _misleading_weight(model: nn.Module) -> Tensor | None:
 
 
 def save_unrounded(model: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Surrounds `save_pretrained`."""
+    """Wraps `save_pretrained`, and shows it the first parameter as float32 if the others need that."""
     first = _misleading_weight(model)
     with shown_in_float32([] if first is None else [first], Store(stochastic=False)):
         return save(*args, **kwargs)
 
 
 def keep_safe(model: nn.Module, twin: nn.Module | None = None) -> None:
-    """For a model that may have two dtypes and is to be without our hooks: after its run, or as a shallow `twin`."""
+    """Leave `save_unrounded` on a model that may have two dtypes and is about to lose our other wrappers.
+
+    That happens when its run ends, and when it is copied. For a copy, the wrapper goes on the shallow copy `twin`.
+    """
     if _is_pretrained(model) and _misleading_weight(model) is not None:
         vars(model if twin is None else twin).setdefault(SAVE, methods.KeptInCopies(model, SAVE, save_unrounded))

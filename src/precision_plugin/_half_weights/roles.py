@@ -9,15 +9,15 @@ import torch
 
 
 class Role(Enum):
-    IDENTITY = auto()  # neither values nor dtype: shape, device, hooks
-    DTYPE = auto()  # the dtype, and no values
-    MEMORY = auto()  # the address, which must agree with the dtype
-    TEMPLATE = auto()  # makes a new tensor like it
+    IDENTITY = auto()  # needs neither the values nor the dtype, as with shape, device and hooks
+    DTYPE = auto()  # needs the dtype, but no values
+    MEMORY = auto()  # needs the address of memory that has the dtype which user code sees
+    TEMPLATE = auto()  # makes a new tensor like the weight
     PRODUCT = auto()  # autocast would round the weight anyway
     RECURRENT = auto()
-    NORM = auto()  # takes weights of its input's dtype
+    NORM = auto()  # takes weights in the dtype of its input
     EMBEDDING = auto()
-    VIEW = auto()  # gives a view, where it can
+    VIEW = auto()  # returns a view where it can
     CAST = auto()
     DETACH = auto()
     SET_DATA = auto()
@@ -25,9 +25,9 @@ class Role(Enum):
     SET_GRAD = auto()
     REPLICATE = auto()
     DIFFERENTIATE = auto()
-    WRITE = auto()  # in place
-    ARITHMETIC = auto()  # what a weight average is made of
-    COPY = auto()  # what a weight average begins as
+    WRITE = auto()  # writes in place
+    ARITHMETIC = auto()  # the operations that update a weight average
+    COPY = auto()  # the operations that make a weight average's first value
     NUMPY = auto()  # hands the memory to code whose writes torch does not show
     READ = auto()  # everything else
 
@@ -55,7 +55,7 @@ _NAMES = {
     Role.SET_DATA: "data=",
     Role.GRAD: "grad _grad",
     Role.SET_GRAD: "grad= _grad=",
-    Role.REPLICATE: "get_device",  # the last that DataParallel asks, before it copies the weights in C++
+    Role.REPLICATE: "get_device",  # DataParallel calls this last, before it copies the weights in C++
     Role.WRITE: "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__ __ifloordiv__",
     Role.ARITHMETIC: """add sub mul div lerp addcmul addcdiv __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__
         __truediv__ _foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_lerp""",
@@ -68,7 +68,10 @@ _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """Without an operator's overload. An attribute is `name`, and setting it `name=`."""
+    """Return the function's name, without an operator's overload.
+
+    The getter of an attribute is called `name`, and its setter `name=`.
+    """
     name: str = getattr(function, "__name__", "")
     if name not in _ACCESSORS:
         return name.partition(".")[0]
@@ -83,6 +86,7 @@ def role_of(function: Callable[..., Any]) -> Role:
         return _ROLES.get(name, Role.IDENTITY)
     if function is torch.autograd.grad:
         return Role.DIFFERENTIATE
-    if module.startswith("torch._ops.") and module != "torch._ops.aten":  # an extension's, made for what it is shown
+    # An extension's operator is written for the dtype that the weight shows, and may read its memory directly.
+    if module.startswith("torch._ops.") and module != "torch._ops.aten":
         return Role.MEMORY
     return _ROLES.get(name, Role.WRITE if name.endswith("_") and not name.endswith("__") else Role.READ)

@@ -19,6 +19,7 @@ from precision_plugin._policy import Policy
 from precision_plugin._shims.fsdp import units
 from precision_plugin._trees import HALF
 
+# For each unit that we have changed: its original policies, and the indices of the shards that are rounded at random.
 _given: "weakref.WeakKeyDictionary[Any, tuple[Any, list[int]]]" = weakref.WeakKeyDictionary()
 
 
@@ -28,7 +29,7 @@ def owners(root: nn.Module) -> set[nn.Module]:
 
 
 def widen_trained(root: nn.Module) -> None:
-    """The shards that came in 16 bits. Frozen ones are watched for writes, and those that we round at random stay."""
+    """Make float32 the 16-bit shards that train, except those that we round at random. Watch frozen ones for writes."""
     for unit in units(root):
         rounded = _given[unit.key][1] if unit.key in _given else []
         half = [place for place, p in enumerate(unit.params) if p.dtype in HALF and p.requires_grad]

@@ -13,12 +13,12 @@ from torch import Tensor
 from precision_plugin._shims.autograd import in_backward
 from precision_plugin._shims.tensors import is_view, unobserved, version
 
-_USES = "_amp_uses"  # on the weight, where a backward finds it from any thread
-FEW = 8  # so many terms lose about one bit when they are summed in half precision
+_USES = "_amp_uses"  # an attribute of the weight, so that a backward finds it from any thread
+FEW = 8  # a sum of this many terms in half precision loses about one bit
 
 
 class Alias(torch.autograd.Function):
-    """`value`, with its gradient sent to `source`. Autograd converts that to the dtype of `source`."""
+    """Returns `value`, and sends its gradient to `source`. Autograd converts the gradient to the dtype of `source`."""
 
     generate_vmap_rule = True
 
@@ -35,21 +35,23 @@ class Alias(torch.autograd.Function):
         return grad, None
 
 
-vars(Alias.forward)["__signature__"] = inspect.signature(Alias.forward)  # which each `apply` would work out anew
+# Cache the signature, which each `apply` would otherwise work out anew.
+vars(Alias.forward)["__signature__"] = inspect.signature(Alias.forward)
 
 
 @dataclass(slots=True)
 class _Uses:
-    """Of one weight by one thread, since the weight's last backward."""
+    """The uses of one weight by one thread, since the weight's last backward."""
 
     count: int = 0
-    # A float32 node, with no memory, in which the later uses meet. Their graph keeps it alive.
+    # A weak reference to a float32 tensor that takes no memory, and in whose node the gradients of the later uses are
+    # summed. The graph of those uses keeps it alive.
     total: Callable[[], Tensor | None] = field(default=lambda: None)
     additions: int | None = None  # the version of `.grad` at the last use
 
 
 def forget_uses(weights: list[Tensor]) -> None:
-    """After their backward."""
+    """Reset the counts of uses. This is called after the weights' backward."""
     for weight in weights:
         vars(weight).pop(_USES, None)
 
@@ -61,9 +63,11 @@ def _source(weight: Tensor) -> Tensor:
     uses.count += 1
     if uses.count <= FEW:
         return weight
-    if in_backward() and weight.is_leaf and (grad := weight.grad) is not None:  # no other thread may touch `.grad`
-        # Each reentrant checkpoint runs a backward of its own, which adds to `.grad` itself. A view of DDP's bucket
-        # must stay one, and its version counts the additions to all of that bucket.
+    # Only the thread that runs the backward may touch `.grad`.
+    if in_backward() and weight.is_leaf and (grad := weight.grad) is not None:
+        # Each reentrant checkpoint runs a backward of its own, which adds directly to `.grad`. So `.grad` becomes
+        # float32 once it is seen to change. A view of DDP's bucket is left alone: it must stay a view, and its version
+        # counts the additions to the whole bucket.
         if uses.additions not in (None, version(grad)) and not is_view(grad):
             weight.grad_dtype = None
             weight.grad = grad.float()
@@ -83,18 +87,26 @@ def _alias(source: Tensor, value: Tensor) -> Tensor:
 
 
 def in_place_of(weight: Tensor, value: Tensor) -> Tensor:
+    """Return `value`, connected to autograd so that its gradient reaches `weight`."""
     return _alias(_source(weight), value) if weight.requires_grad and torch.is_grad_enabled() else value
 
 
 def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
-    """By id, for those that have been used more than a few times, as in an unrolled recurrence."""
+    """Return a stand-in, by id, for each weight that has been used more than `FEW` times, as in an unrolled RNN.
+
+    The gradients of a weight's stand-ins are summed in float32.
+    """
     if not torch.is_grad_enabled():
         return {}
     return {id(p): _alias(source, p.detach()) for p in weights if p.requires_grad and (source := _source(p)) is not p}
 
 
 def embedding(call: Callable[[Any, Any], Tensor], args: Any, kwargs: Any) -> Tensor:
-    """Each use of a row is led to its first place among the sorted indices, so they meet in a float32 tensor."""
+    """Look up an embedding so that the gradients of a repeated row are summed in float32.
+
+    The rows are first looked up in the sorted order of the indices, and widened. Each index then reads the first copy
+    of its row from that float32 tensor, so all gradients of the row meet there.
+    """
     if len(args) < 2 or args[0].is_floating_point() or not (args[1].requires_grad and torch.is_grad_enabled()):
         return call(args, kwargs)
     indices, weight = args[0].contiguous(), args[1]

@@ -1,8 +1,8 @@
-"""Decides how each parameter is stored during a run, and gives it back afterwards.
+"""Decides how each parameter is stored during a run, and turns it back into a plain parameter afterwards.
 
-One rule covers the weights that the user has made half: a weight is left in 16 bits only while that loses no digit.
-Once it trains, or something is written or loaded into it that 16 bits cannot hold, it is stored like a weight that
-came in float32. `casts.py` holds the same rule for a cast of the model.
+A weight that the user has loaded in 16 bits, or cast to them, is left in 16 bits only while that loses no digit. Once
+it trains, or a value that 16 bits cannot hold is written or loaded into it, it is stored like a weight that came in
+float32. `casts.py` applies the same principle to a cast of the model during a run.
 """
 
 import weakref
@@ -30,12 +30,14 @@ from precision_plugin._trees import HALF
 
 
 class _Given(NamedTuple):
-    dtype: torch.dtype | None  # None if only its class was changed
-    follower: "weakref.ref[nn.Module] | None"  # whose running statistics took the parameter's dtype
+    """What a parameter was like when the user gave it to the run, so that it can be restored."""
+
+    dtype: torch.dtype | None  # the original dtype, or None if only the parameter's class was changed
+    follower: "weakref.ref[nn.Module] | None"  # the module whose running statistics follow the parameter's dtype
 
     @property
     def buffers(self) -> list[Tensor]:
-        """Looked up anew, since moving a module replaces them."""
+        """The follower's floating-point buffers. They are looked up each time, since moving a module replaces them."""
         module = None if self.follower is None else self.follower()
         return [] if module is None else [buffer for buffer in own_buffers(module) if buffer.is_floating_point()]
 
@@ -44,13 +46,19 @@ _ONLY_CLASS = _Given(None, None)
 
 
 def is_ordinary(p: Tensor) -> bool:
-    """A subclass may hold packed bits or shards, and float64 is there for a reason."""
+    """Return whether we may change how this parameter is stored.
+
+    An unknown subclass may hold quantized bits or shards, and a user who chose float64 had a reason.
+    """
     ordinary = type(p) in (nn.Parameter, LoadedWeight) and p.dtype in (torch.float32, *HALF)
     return ordinary and p.layout is torch.strided and not p.is_meta
 
 
 def _is_borrowed(p: Tensor) -> bool:
-    """As from a pretrained file's map, all of whose pages one small tensor would keep resident."""
+    """Return whether the tensor's memory is not torch's own, as with a memory-mapped file of pretrained weights.
+
+    One small tensor that is left in such a file would keep all of the file's pages resident.
+    """
     return p.is_cpu and not (p.untyped_storage().resizable() or p.is_shared())
 
 
@@ -59,7 +67,7 @@ def _frozen_in_half(module: nn.Module) -> int:
 
 
 def _flatten(module: nn.Module) -> None:
-    """cuDNN wants a recurrent layer's weights in one block of memory, which a new dtype takes them out of."""
+    """Put a recurrent layer's weights back into the one block of memory that cuDNN wants, after a change of dtype."""
     if isinstance(module, nn.RNNBase):
         module.flatten_parameters()
 
@@ -67,20 +75,23 @@ def _flatten(module: nn.Module) -> None:
 class Weights(store.Store):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.stochastic_rounding)
-        self.training = True  # without it, weights that came in 16 bits have no need of more digits
-        self.has_begun = False  # to train
-        self.may_be_packed = policy.half_weights  # in a mixed precision, DDP can call for a half weight with a master
-        self.has_half = False  # some parameter has come in 16 bits
+        self.training = True  # If the run does not train, weights that came in 16 bits need no more digits.
+        self.has_begun = False  # whether training has begun
+        # This can become true in a mixed precision too: where DDP forbids a new dtype, a 16-bit weight that trains gets
+        # a master instead.
+        self.may_be_packed = policy.half_weights
+        self.has_half = False  # whether any parameter has come in 16 bits
         self._policy = policy
-        self._given = WeakIdKeyDictionary()  # for each parameter that was changed
-        self._decided = WeakIdKeyDictionary()  # models, and parameters
-        self._frozen = WeakIdKeyDictionary()  # those that are left in 16 bits, until they thaw or are widened
-        # The same for FSDP2's shards, by their count in each module. torch cannot move one that has a weak reference.
+        self._given = WeakIdKeyDictionary()  # a `_Given` for each parameter that we have changed
+        self._decided = WeakIdKeyDictionary()  # the models and parameters whose storage has been decided
+        self._frozen = WeakIdKeyDictionary()  # the weights that are left in 16 bits until they are unfrozen or widened
+        # For FSDP2, the number of frozen 16-bit shards in each module. The shards themselves cannot be keys, because
+        # torch cannot move a shard that has a weak reference.
         self._frozen_shards: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._resumed = WeakIdKeyDictionary()  # see `resume`
 
     def resume(self, params: list[Tensor]) -> None:
-        """For weights that an earlier run has stepped under stochastic rounding.
+        """Note that an earlier run has stepped these weights under stochastic rounding.
 
         They lose their masters at the next forward, which is when that run would have rounded what was last written.
         """
@@ -97,11 +108,15 @@ class Weights(store.Store):
 
     @on_stored
     def has_thawed(self) -> bool:
+        """Return whether a weight that was left in 16 bits now trains, so that its storage must be decided again."""
         of_shards = [count and _frozen_in_half(module) < count for module, count in self._frozen_shards.items()]
         return self.training and any([p.requires_grad for p in self._frozen] + of_shards)
 
     def convert(self, root: nn.Module, exemptions: Exemptions) -> None:
-        """DDP would not notice a new dtype, so where it may be at work, only a model's first call changes any."""
+        """Decide how each new or changed parameter of the model is stored, and convert it.
+
+        DDP would not notice a new dtype. So in a distributed run, only the first call for a model changes dtypes.
+        """
         with as_stored():
             self.has_half = self.has_half or any([p.dtype in HALF for p in root.parameters()])
         may_change, sharded = not (root in self._decided and is_distributed()), shards.owners(root)
@@ -116,12 +131,14 @@ class Weights(store.Store):
             gathered = {id(p) for module in sharded for p in own_parameters(module)}
             self.take_any_operands(half := [p for p in ordinary if p.dtype in HALF and id(p) not in gathered])
             for p in half if may_change else ():
-                if self._needs_more_digits(p) and loaded_weights.has_views(p):  # which go on sharing its memory
+                # Widen the views together with the weight, so that they go on sharing its memory.
+                if self._needs_more_digits(p) and loaded_weights.has_views(p):
                     loaded_weights.memory_of(p).widen()  # type: ignore[union-attr]
             storages = Counter(p.untyped_storage().data_ptr() for p in ordinary)
             for module in root.modules():
                 own = [] if module in sharded else own_parameters(module)
-                # A half parameter that was decided on, and is still an ordinary one, has been given new data since.
+                # If a 16-bit parameter has been decided on and is still an ordinary one, it has been given new data
+                # since.
                 fresh = [p for p in own if is_ordinary(p) and (p not in self._decided or p.dtype in HALF)]
                 dtypes = [p.dtype for p in fresh]
                 for p in fresh:
@@ -141,12 +158,12 @@ class Weights(store.Store):
         return self._policy.widens or (p.requires_grad and self.training)
 
     def watch_writes(self, model: nn.Module) -> None:
-        """Treat its half weights as frozen ones, which become float32 when a write needs that."""
+        """Treat the model's 16-bit weights as frozen ones, which become float32 when a write needs more digits."""
         self.take_any_operands([p for p in model.parameters() if type(p) is nn.Parameter and p.dtype in HALF])
 
     @on_stored
     def take_any_operands(self, params: list[Any]) -> None:
-        """Make them LoadedWeights, and watch the half ones for writes."""
+        """Turn the parameters into LoadedWeights, which take operands of any dtype. Watch the half ones for writes."""
         for p in params:
             self._given.setdefault(p, _ONLY_CLASS)
             p.__class__, vars(p)[STORE] = LoadedWeight, self
@@ -176,7 +193,8 @@ class Weights(store.Store):
             value = value if layouts.is_dense(value) else value.clone()
         if value is not None and (p.dtype, p.stride()) != (dtype, value.stride()):
             store.set_dtype(p, torch.empty_like(value, dtype=dtype))
-        if policy.master_weights or self.stochastic:  # a weight keeps its digits until it trains
+        # Even under stochastic rounding, a weight keeps all its digits until its first step.
+        if policy.master_weights or self.stochastic:
             store.give_masters([p])
         if value is not None:
             self.hold(p, value)
@@ -185,9 +203,10 @@ class Weights(store.Store):
 
     @on_stored
     def settle(self) -> None:
-        """Close them all, with the masters that no step needs on the host.
+        """Pack all weights, and move to the host the masters that no step needs.
 
-        Lightning builds DDP on a stream that waits for no other, and none waits for it. So the host waits for all.
+        Lightning builds DDP on a CUDA stream that waits for no other stream, and for which no other stream waits. So
+        the devices are synchronized before and after.
         """
         with self.lock:
             self._synchronize()
@@ -203,13 +222,13 @@ class Weights(store.Store):
 
     @on_stored
     def settle_masters(self, params: list[Tensor]) -> list[Tensor]:
-        """For closed weights that may now be stepped, wherever they come from and whatever their optimizer wants.
+        """Give packed weights the storage that a step needs, whichever model and optimizer they belong to.
 
-        Return those that are to lose their masters if the step is taken.
+        Return the weights that are to lose their masters if the step is taken.
         """
         half = [p for p in params if p.dtype in HALF and p.grad is not None]
         for p in half:
-            # It has thawed, or has been given half data, since the batch began.
+            # The weight has been unfrozen, or has been given 16-bit data, since the batch began.
             if is_ordinary(p) and (p in self._frozen or p in self._decided):
                 self._decided.pop(p, None)
                 with unobserved():
@@ -232,7 +251,10 @@ class Weights(store.Store):
 
     @on_stored
     def with_float16_grads(self, params: list[Any]) -> list[Tensor]:
-        """Autograd has just made these gradients, so user code can reach them only through their weights."""
+        """Return this run's half weights whose gradients are float16 and do not require grad themselves.
+
+        Autograd has just made these gradients, so user code can reach them only through their weights.
+        """
         own = [p for p in params if isinstance(p, HalfWeight) and p._amp_store is self]
         return [p for p in own if p.grad.dtype is torch.float16 and not p.grad.requires_grad]  # type: ignore[union-attr]
 
@@ -240,7 +262,7 @@ class Weights(store.Store):
         return parameters.shown_in_float32(params, self)
 
     def reload(self, root: nn.Module, saved: dict[str, Any]) -> None:
-        """For a model that loaded these weights while it still had the 16 bits that it came in."""
+        """Load `saved` again, into a model that rounded it by loading it while its weights were still in 16 bits."""
         widened = [p for p, given in self._given.items() if given.dtype in HALF]
         wanted = {id(tensor) for p in widened for tensor in (p, *self._given[p].buffers)}
         for name, tensor in (*root.named_parameters(), *root.named_buffers()):
@@ -249,21 +271,24 @@ class Weights(store.Store):
             if id(tensor) in wanted:
                 store.write(tensor, saved[name].float())
             elif self.training and type(tensor) is LoadedWeight and saved[name].dtype is not tensor.dtype:
-                tensor.detach().copy_(saved[name])  # which widens the weight if it has to
+                tensor.detach().copy_(saved[name])  # this copy widens the weight if 16 bits cannot hold the values
 
-    def give_back(self, roots: list[nn.Module], strays: bool = False) -> None:
-        """The models' parameters, and with `strays` also those that have left their model since.
+    def give_back(self, roots: list[nn.Module], include_removed: bool = False) -> None:
+        """Turn the parameters of these models back into plain ones.
 
-        Weights that came in 16 bits go back to that, unless they have been trained and would lose digits.
+        With `include_removed`, do the same for parameters that have been removed from their model during the run.
+
+        A weight that came in 16 bits returns to that dtype if this loses no digit. But if any such weight would lose
+        digits, all of those that require grad stay float32.
         """
         given, own = self._given, {id(p): p for root in roots for p in root.parameters()}
-        params = [p for p in list(given) if strays or id(p) in own]
+        params = [p for p in list(given) if include_removed or id(p) in own]
         layers = {module for root in roots for module in root.modules() if isinstance(module, nn.RNNBase)}
         recurrent = [layer for layer in layers if isinstance(next(layer.parameters()), HalfWeight)]
         with self.lock, unobserved():
             for p in params:
                 parameters.give_back(p, self.materialize(p, [p]) if isinstance(p, HalfWeight) else p.data)
-            if strays:
+            if include_removed:
                 loaded_weights.release_all(self)
             widened = [p for p in params if given[p].dtype in HALF and p.dtype is torch.float32]
             trained = any(not torch.equal(p, p.to(given[p].dtype).float()) for p in widened)
@@ -284,13 +309,16 @@ class Weights(store.Store):
 
 @contextmanager
 def left_runnable(model: nn.Module) -> Iterator[None]:
-    """Surround a run. If it leaves some half weights float32, the other half ones go on bearing float32 inputs."""
+    """Surround a run, so that the model can still be called if the run leaves it with mixed dtypes.
+
+    If some of its 16-bit weights end as float32, the others become LoadedWeights, which accept float32 inputs.
+    """
     half = WeakIdKeyDictionary({p: type(p) is LoadedWeight for p in model.parameters() if p.dtype in HALF})
-    del model  # which must stay collectable
+    del model  # this generator must not keep the model alive
     try:
         yield
     finally:
-        is_mixed = any([bore_them or p.dtype not in HALF for p, bore_them in half.items()])
+        is_mixed = any([was_loaded_weight or p.dtype not in HALF for p, was_loaded_weight in half.items()])
         for p in half if is_mixed else ():
             if p.dtype in HALF and type(p) is nn.Parameter:
                 p.__class__ = LoadedWeight
@@ -298,7 +326,7 @@ def left_runnable(model: nn.Module) -> Iterator[None]:
 
 @on_stored
 def exposed_master(p: Tensor) -> Tensor:
-    """The parameter's unrounded value, sharing its float32 gradient. The value is for reading."""
+    """Return the parameter's unrounded value, which shares its float32 gradient. The value is meant to be read only."""
     store.widen_grad(p)
     shares = p.dtype is torch.float16 and master_of(p) is not None
     value = store.fitted_master(p).detach() if shares else unrounded_copy(p)  # type: ignore[union-attr]
