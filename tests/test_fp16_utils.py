@@ -115,3 +115,12 @@ def test_fp16_model_takes_several_float32_inputs():
     expected, model = network(*inputs), FP16Model(network)
     assert model.network is network and network.weight_ih.dtype is torch.float16
     torch.testing.assert_close(model(*inputs).float(), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("keyword", ["set_to_none", "set_grads_to_None"])
+def test_zero_grad_keeps_the_gradients_if_asked(keyword):
+    model = network_to_half(made())
+    optimizer = FP16_Optimizer(sgd(model.parameters()))
+    optimizer.backward(mse(model(data(1)[0][1]), 0))
+    optimizer.zero_grad(**{keyword: False})
+    assert all(p.grad is not None and not p.grad.any() for p in model.parameters())

@@ -274,7 +274,7 @@ def write(p: Tensor, value: Tensor) -> None:
 
 
 def _lock_of(p: Tensor) -> Any:
-    return vars(p)[STORE].lock if STORE in vars(p) else ExitStack()
+    return getattr(vars(p).get(STORE), "lock", None) or ExitStack()
 
 
 def load_master(p: Tensor, value: Tensor) -> None:

@@ -69,7 +69,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
                 wrap_strategy(strategy, ["save_checkpoint"], self._save)
                 if shards_later(strategy):
                     return module
-        loops.adopt(self._engine, module)
+        loops.adopt(self._engine, module, self._device.type)
         return module
 
     def _with_module(self, strategy: Any, set_up: Callable[[Any], nn.Module], module: nn.Module) -> nn.Module:
@@ -78,7 +78,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         elif isinstance(module, nn.DataParallel):
             self._engine.add_data_parallel(module)
         elif shards_later(strategy) and self._engine.policy.half_weights:
-            loops.adopt(self._engine, module)
+            loops.adopt(self._engine, module, self._device.type)
         return module
 
     def _checked_first(self, strategy: Any, set_up: Any, module: nn.Module, optimizers: list[Any], *more: Any) -> Any:

@@ -108,7 +108,7 @@ class FP16_Optimizer(OptimizerWrapper):
         return self._engine.step(self.optimizer, closure, StepOptions())
 
     def zero_grad(self, set_to_none: bool = True, set_grads_to_None: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
+        self.optimizer.zero_grad(set_to_none and set_grads_to_None)
 
     def _half_groups(self) -> list[list[Tensor]]:
         return [[p for p in group["params"] if stored_dtype(p) in HALF] for group in self.param_groups]

@@ -1,11 +1,13 @@
 """Code that is no part of a run does not notice it, and a run does not notice the runs before it."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
 import textwrap
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from support import TESTS, loops
 from support.devices import DEVICE
@@ -18,6 +20,7 @@ import torch
 from lightning_fabric import Fabric
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
@@ -85,6 +88,25 @@ def test_a_compiled_loss_in_a_plain_loop_is_part_of_the_run(front_end):
 
     expected = train(None)
     assert_same_update(train(front_end), expected, weights(loops.made()), 0.02)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("selective", [False, True])
+def test_a_checkpoint_outside_the_run_is_repeated_as_it_was_recorded(host, precision, selective):
+    """Its thread has torch's own autocast, under which a sigmoid is half. The run's backward passes through it."""
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+
+    def forward(self, x):
+        def work():
+            with torch.autocast(DEVICE, dtype, enabled=is_on):
+                options = dict(use_reentrant=False, **(dict(context_fn=contexts) if selective else {}))
+                return checkpoint(lambda x: self.net[2](x).sigmoid().tanh(), self.net[0](x), **options)
+
+        dtype, is_on = torch.get_autocast_dtype(DEVICE), torch.is_autocast_enabled(DEVICE)
+        with ThreadPoolExecutor(1) as pool:
+            return self.net[4](pool.submit(work).result())
+
+    host.compare(precision, 3, forward=forward)
 
 
 @pytest.mark.cpu

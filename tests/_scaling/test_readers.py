@@ -40,6 +40,16 @@ def test_a_reader_gets_the_values_of_float32(host, reader, place, precision):
         assert (found - expected).norm() < 0.03 * expected.norm()
 
 
+def test_a_callback_of_a_package_whose_name_begins_like_lightnings(host):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.seen.append(module.net[2].weight.grad.clone())
+
+    on_before_optimizer_step.__module__ = "pytorch_lightning_extras.callbacks"
+    callback = type("Looks", (host.pl.Callback,), dict(on_before_optimizer_step=on_before_optimizer_step))()
+    run, oracle = host.compare("16-mixed", 2, trainer=dict(callbacks=[callback]))
+    torch.testing.assert_close(run.module.seen, oracle.module.seen, rtol=0.02, atol=1e-4)
+
+
 def work_of_one_batch(host, precision, module):
     """How often each function of the package has been called, and how many of its lines have run."""
     calls, source = Counter(), str(ROOT / "src")

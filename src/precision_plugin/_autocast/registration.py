@@ -34,6 +34,8 @@ def _kernel(operator: Any, key: str, rule: rules.OperatorRule) -> Callable[..., 
                 result = rule(operator, args, kwargs)
             if result is not NotImplemented:
                 return result
+        else:
+            scope.keep_checkpoint_outside()
         return go_on(keys, args, kwargs) if torch_kernel is None else torch_kernel.call_boxed(keys, *args, **kwargs)
 
     autograd.never_compile(kernel)

@@ -13,6 +13,7 @@ import torch.compiler.config
 
 from precision_plugin._compat.patching import one_number
 from precision_plugin._shims import private
+from precision_plugin._shims.autograd import recording_checkpoint
 from precision_plugin._version import __version__
 
 GUARANTEE = "its casts and its loss scale apply to the run's own code alone, compiled or not"
@@ -64,6 +65,26 @@ def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[
 def entered(has_rules: bool, is_scaled: bool) -> Iterator[None]:
     """Surround a forward or a backward of a run."""
     before = _swap(True, _SIGNS[has_rules, is_scaled])
+    try:
+        yield
+    finally:
+        _swap(*before)
+
+
+def keep_checkpoint_outside() -> None:
+    """Call this outside any scope. If an activation checkpoint is recording, it will repeat its forward outside too.
+
+    A run's backward may pass through such a checkpoint, as when a loss or a worker thread has its own autocast. The
+    checkpoint would refuse a repetition under our operator rules, since those give other dtypes.
+    """
+    frame = recording_checkpoint()
+    if frame is not None and not hasattr(frame.recompute_fn, "__wrapped__"):
+        frame.recompute_fn = _left()(frame.recompute_fn)
+
+
+@contextmanager
+def _left() -> Iterator[None]:
+    before = _swap(*_OUTSIDE)
     try:
         yield
     finally:

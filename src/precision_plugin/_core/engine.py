@@ -111,14 +111,18 @@ class CoreEngine:
         if model.training:
             self._begin_batch()
         self._weights.pack()
-        if self.policy.compute_dtype is not torch.float32:
-            self._models.use_rules(device_type)
+        self.use_device(device_type)
         with (
             scope.entered(bool(self._models.device_types), self.policy.is_scaled),
             self._diagnosis.forward(model, inputs) as diagnose,
         ):
             yield on_output
         self.expect_backward()
+
+    def use_device(self, device_type: str) -> None:
+        """Register the operator rules for a type of device on which the run's forwards will run."""
+        if self.policy.compute_dtype is not torch.float32:
+            self._models.use_rules(device_type)
 
     def expect_backward(self) -> None:
         """After a forward in a plain loop, whose loss is computed out of our sight."""

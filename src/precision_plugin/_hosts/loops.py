@@ -48,10 +48,11 @@ class _Link:
                 show(output)
 
 
-def adopt(engine: Engine, model: nn.Module, training: bool = True) -> bool:
+def adopt(engine: Engine, model: nn.Module, device_type: str, training: bool = True) -> bool:
     """Prepare the model, and return whether it is new to the engine."""
     new = model not in engine.models
     engine.add_model(model, training)
+    engine.use_device(device_type)  # now, since the loop may record an activation checkpoint before the first forward
     # Plain float32 needs no hooks, and hooks would cause graph breaks under torch.compile.
     if new and not engine.policy.passthrough:
         link = _Link(engine)

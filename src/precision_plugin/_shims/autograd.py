@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import re
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -44,6 +45,7 @@ def _saved_names(kind: type) -> list[str]:
 def _closure(function: Any) -> dict[str, Any]:
     if getattr(function, "__module__", None) != "torch.utils.checkpoint":
         return {}
+    function = inspect.unwrap(function)
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if name in ("frame", "recompute_context")}
 
@@ -92,6 +94,11 @@ def _checkpoints_hook() -> Any:
     """Return the innermost pack hook for saved tensors if it belongs to a non-reentrant checkpoint, or else None."""
     packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
     return packing[0] if packing and getattr(packing[0], "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def recording_checkpoint() -> Any:
+    """The frame of the innermost activation checkpoint that is not reentrant, if its first forward is running."""
+    return _closure(_checkpoints_hook()).get("frame")
 
 
 def outside_checkpoint() -> AbstractContextManager[Any]:

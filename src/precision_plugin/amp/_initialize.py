@@ -125,7 +125,9 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
     for root in roots:
         while isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel):
             root = root.module
-        if loops.adopt(engine, root) and (wanted.compute_dtype is not torch.float32 or outputs is not None):
+        if loops.adopt(engine, root, regions.device_type_of(root, ())) and (
+            wanted.compute_dtype is not torch.float32 or outputs is not None
+        ):
             inputs = wanted.compute_dtype if wanted.half_weights else None
             dtypes = wanted.compute_dtype, inputs, outputs or torch.float32
             region = regions.Region(*dtypes, optional=inputs is None, uncached=not wanted.cache_casts)

@@ -95,7 +95,7 @@ class Link:
         if model in self.engine.models:
             return
         self._after_run.enter_context(left_runnable(model))
-        loops.adopt(self.engine, model, self.trains)
+        loops.adopt(self.engine, model, self.device.type, self.trains)
         if (dtype := self.engine.policy.compute_dtype) is not torch.float32:
             region = regions.Region(dtype, outputs=torch.float32, uncached=not self.engine.policy.cache_casts)
             add_hooks(model, region.install(model))

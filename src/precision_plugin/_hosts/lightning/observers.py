@@ -17,7 +17,7 @@ BEFORE_STEP = ("on_before_optimizer_step", *CLIPPING)
 def _is_lightnings(lightning: Any, callback: type, hooks: tuple[str, ...]) -> bool:
     """Whether the callback's hooks are Lightning's own, which read no gradients. A LambdaCallback runs user code."""
     methods = (getattr(callback, hook) for hook in hooks if hasattr(callback, hook))
-    own = all(method.__module__.startswith(lightning.__name__) for method in methods)
+    own = all(method.__module__.startswith(f"{lightning.__name__}.") for method in methods)
     return own and not issubclass(callback, lightning.callbacks.LambdaCallback)
 
 
