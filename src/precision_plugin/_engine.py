@@ -1,6 +1,7 @@
-"""Puts an engine together from the core and the add-ons that its settings need. A host sees nothing else of them.
+"""Builds an engine from the core and from the add-ons that its settings need. A host talks only to the engine.
 
-`_core/engine.py` has the calls of one batch. This file has those of a whole run: its set-up, its state and its end.
+`_core/engine.py` has the calls that make up one batch. This file adds those of a whole run: its set-up, its saved state
+and its end.
 """
 
 import dataclasses
@@ -49,14 +50,14 @@ def new_engine(policy: Policy, steps_end_batches: bool = False) -> "Engine":
 
 
 def unpickled_engine(policy: dict[str, Any], steps_end_batches: bool, state: dict[str, Any]) -> "Engine":
-    """The reverse of `Engine.pickled`."""
+    """Rebuild an engine from the data that `Engine.pickled` returned."""
     engine = new_engine(Policy(**policy), steps_end_batches)
     engine.load_state_dict(state, "state")
     return engine
 
 
 def check_set_up(policy: Policy, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-    """Raise what adding them to an engine would, and change nothing."""
+    """Raise any error that adding these models and optimizers to an engine would raise, but change nothing."""
     rounded: set[int] = set()
     for model in models:
         check_names(model, policy)
@@ -73,14 +74,14 @@ class Engine(CoreEngine):
     def __init__(self, policy: Policy, steps_end_batches: bool) -> None:
         ranks, weights = Ranks(), Weights(policy)
         models = Models(policy, weights)
-        # The scales of the user's own backwards always move, and begin at 1 where there is no search.
+        # The scales of the user's own backwards are always dynamic. They begin at 1 if no search can be run.
         own_scales = MovingScales(make_policy(init_scale=1.0, growth_interval=policy.growth_interval))
         history = History((MovingScales if policy.moving_scale else Scales)(policy), own_scales, ranks)
         self._spikes = None if policy.skip_spikes is None else Spikes(policy.skip_spikes, ranks, models)
         self.in_backward = InBackward(policy, weights, models, self._spikes) if policy.step_in_backward else None
 
-        # Hooks must be kept from a loss scale, and from the backward that `step_in_backward` runs only to measure.
-        # Under half weights they must be shown the sum that accumulation has set aside.
+        # The user's hooks must not see the loss scale, and must not run in the backward that `step_in_backward` runs
+        # only to measure. Under half weights, hooks must also see the earlier sum that accumulation has set aside.
         wraps_hooks = policy.is_scaled or policy.step_in_backward
         backwards = ScaledBackwards if wraps_hooks or policy.half_weights else Backwards
         self._patches = [*runs.FOR_EVERY_RUN]
@@ -97,7 +98,10 @@ class Engine(CoreEngine):
     # Set-up.
 
     def begin(self) -> None:
-        """Install the patches that the run needs. If this torch fails a check, raise before anything changes."""
+        """Install the patches that the run needs.
+
+        If a patch fails its self-check, a run with a loss scale raises before anything changes. Any other run warns.
+        """
         runs.add(self, self._patches)
 
     def add_model(self, model: nn.Module, training: bool = True) -> None:
@@ -108,7 +112,7 @@ class Engine(CoreEngine):
         self._weights.settle()
 
     def add_copy(self, model: nn.Module) -> None:
-        """A copy of a model that the run does not train, but whose weights it may average into."""
+        """Add a copy of a model that the run does not train, but into whose weights it may write a running average."""
         if self.policy.compute_dtype is not torch.float32 or self.policy.widens:
             self._weights.watch_writes(model)
 
@@ -116,11 +120,11 @@ class Engine(CoreEngine):
         self._models.release([model])
 
     def reload(self, model: nn.Module, saved: dict[str, Any]) -> None:
-        """For a model that has loaded this state before it was added."""
+        """Load `saved` again into a model that loaded it before being added, and so may have rounded it to 16 bits."""
         self._weights.reload(model, saved)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        """From now on its own `step` is guarded too, and it loads compact state."""
+        """Add an optimizer. From now on direct calls of its `step` are guarded too, and it can load compact state."""
         if optimizer in self.added_optimizers:
             return
         self.begin()
@@ -133,9 +137,10 @@ class Engine(CoreEngine):
         self._steps.watch(optimizer)
 
     def _forget_what_is_not_for(self, optimizer: Optimizer) -> None:
-        """A new model starts with new state, and a run with a new optimizer has no history of norms.
+        """Reset the engine's state if the optimizer trains a new model, or the history of norms if only it is new.
 
-        Where the host has no runs, any optimizer may be a new model's. Else the first of a run decides.
+        If the host has no runs, as in a plain loop, any optimizer may belong to a new model. Otherwise the first
+        optimizer of a run decides.
         """
         is_first = not self.added_optimizers
         if self._has_trained and (is_first or self.steps_end_batches) and self._lineage.is_new_model(optimizer):
@@ -150,16 +155,16 @@ class Engine(CoreEngine):
         self._history.scales.limit = max(MAX_LOSS_IDS, count)
 
     def add_ddp(self, ddp: nn.parallel.DistributedDataParallel) -> None:
-        """Agree with its other ranks, which have just sent each other the weights."""
+        """Share decisions with the other ranks of this DDP wrapper, which has just broadcast the weights."""
         if self._ranks.follow(ddp):
             self._weights.settle()
 
     def add_data_parallel(self, parallel: "nn.DataParallel[Any]") -> None:
-        """For one that surrounds a model of the run."""
+        """Make the run's autocast and operator rules apply in the threads where DataParallel runs the model."""
         self._models.follow_into_threads(parallel.module)
 
     def join_ranks(self, device: torch.device, sharded: bool) -> None:
-        """Agree with all other ranks, where there is no DDP."""
+        """Share decisions with all other ranks, in a distributed run that has no DDP wrapper."""
         self._ranks.join(device, sharded=sharded)
         self._weights.settle()
 
@@ -168,11 +173,11 @@ class Engine(CoreEngine):
         return super().grad(outputs, inputs, loss_id, training, **kwargs)
 
     def close(self) -> None:
-        """Give models and optimizers back, with unscaled gradients, unrounded weights and no hooks."""
+        """End the run. Its models and optimizers are left with unscaled gradients, unrounded weights and no hooks."""
         self._history.read()
         runs.remove(self)
         scope.expect_no_backward()
-        for optimizer in self.added_optimizers:  # which may have been given more parameters
+        for optimizer in self.added_optimizers:  # an optimizer may have been given more parameters since it was added
             self._lineage.add(optimizer, self._models)
         with (
             self._gradients.unscaled_at_the_end(),
@@ -188,11 +193,11 @@ class Engine(CoreEngine):
     # Saving and resuming.
 
     def saving(self) -> AbstractContextManager[None]:
-        """Surround a whole save, which then leaves no float32 weights behind."""
+        """Return a context for a whole save. Weights that the save has materialized in float32 are packed again."""
         return self._weights.packed_again()
 
     def weights_to_save(self, collect: Callable[[], Any]) -> Any:
-        """`collect` gives a model's `state_dict`. Its float32 copies take none of a GPU's memory."""
+        """Return the `state_dict` that `collect` gives, without spending GPU memory on float32 copies of weights."""
         policy = self.policy
         with being_saved(policy.compact_checkpoints) as saving:
             weights = collect()
@@ -216,7 +221,7 @@ class Engine(CoreEngine):
         self._start_from(checkpoint.parse(state, path))
 
     def start_afresh(self) -> None:
-        """With the scales and counts of a new plugin."""
+        """Reset the scales and the counts to those of a new plugin."""
         self._start_from(checkpoint.Saved(None, {}, 0))
         if self._spikes is not None:
             self._spikes.forget_optimizers()
@@ -232,7 +237,7 @@ class Engine(CoreEngine):
         self._undo_batch.pop_all()
 
     def successor(self, policy: Policy) -> "Engine":
-        """One with no model and no run under way, which goes on from this one's state and last steps."""
+        """Return a new engine that has this engine's state and the results of its last steps, but no model or run."""
         engine = unpickled_engine(dataclasses.asdict(policy), self.steps_end_batches, self.state_dict())
         engine._updates.last, engine._lineage, engine._has_trained = (
             self._updates.last,
@@ -242,12 +247,12 @@ class Engine(CoreEngine):
         return engine
 
     def pickled(self) -> tuple[dict[str, Any], bool, dict[str, Any]]:
-        """Plain data, so that a host's pickle names no private class."""
+        """Return the engine's settings and state as plain data, so that a host's pickle names no private class."""
         return dataclasses.asdict(self.policy), self.steps_end_batches, self.state_dict()
 
 
 class Float32Engine(Engine):
-    """Under a plain "32-true", each call does what torch alone would. Saved scales are only carried along."""
+    """The engine of a plain "32-true". Each call does what torch alone would. Loaded scales are kept, but not used."""
 
     def begin(self) -> None:
         pass
@@ -262,7 +267,8 @@ class Float32Engine(Engine):
         pass
 
     def autocast(self, device: torch.device) -> Any:
-        return runs.handled_by(self.own_backward)  # so that no other run takes this one's backwards for its own
+        # This keeps any other run of the process from taking this run's backwards for its own.
+        return runs.handled_by(self.own_backward)
 
     def training_step(self) -> Any:
         return nullcontext()

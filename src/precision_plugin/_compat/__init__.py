@@ -1,5 +1,6 @@
-"""Each place where a run reaches into torch's own machinery, one to a file.
+"""The places where a run reaches into torch's own machinery. Each such patch has a file of its own.
 
-A file has `GUARANTEE`, which says what users get from it, and `check()`, which tries it on a tiny case. If it replaces
-functions of torch, it has `install()` too. `patching.py` runs the checks and shares the patches among runs.
+The file has `GUARANTEE`, which says what users get from the patch, and `check()`, which tries the patch on a tiny case.
+If the patch replaces functions of torch, the file has `install()` too. `patching.py` runs the checks and shares the
+patches among runs.
 """

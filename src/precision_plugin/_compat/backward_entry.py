@@ -27,7 +27,8 @@ class Call(NamedTuple):
     accumulate_grad: bool = True
     options: Mapping[str, Any] = {}  # keywords that only torch needs to know
     positional: int = 5  # how many of the arguments were passed by position
-    function: Callable[..., Any] | None = None  # what was in our wrapper's place, perhaps another library's wrapper
+    # The function that our wrapper has replaced, which may be another library's wrapper.
+    function: Callable[..., Any] | None = None
 
     def run(self, scale: float = 1.0) -> Any:
         """Start the backward, with the seeds multiplied by `scale`."""
@@ -42,7 +43,7 @@ class Call(NamedTuple):
 
 
 def install(undo: ExitStack, route: Callable[[Call], Any]) -> None:
-    """`route` gets every backward of the process, and must run it."""
+    """Hand every backward of the process to `route`, which must run it."""
 
     def wrap(earlier: Callable[..., Any]) -> Any:
         @torch.compiler.disable
@@ -56,12 +57,15 @@ def install(undo: ExitStack, route: Callable[[Call], Any]) -> None:
 
 
 def check() -> bool:
-    """Both kinds of backward arrive here once, their arguments mean what we take them to, and a scale takes effect."""
+    """Check that `backward` and `grad` each reach our wrapper once, with the arguments that we expect.
+
+    Also check that a scale takes effect.
+    """
     number, seen = one_number(), list[tuple[bool, bool, bool, int]]()
     loss = number * 1
 
     def route(call: Call) -> Any:
-        if not (call.outputs and call.outputs[0] is loss):  # another thread's
+        if not (call.outputs and call.outputs[0] is loss):  # this backward belongs to another thread
             return call.run()
         seen.append((call.retain_graph, call.create_graph, call.accumulate_grad, len(call.inputs)))
         return call.run(4.0)

@@ -10,7 +10,7 @@ import torch
 from precision_plugin._compat.patching import one_number
 
 GUARANTEE = "your autograd Functions get gradients without the loss scale, in dtypes that they can take"
-# torch's Functions belong to the backward itself, except those of these modules, which it makes around user code.
+# torch's own Functions are left unwrapped, except for those of these modules, whose backwards call user code.
 _AROUND_USER_CODE = ("torch._functorch.autograd_function", "torch._library")
 
 
@@ -26,7 +26,10 @@ def runs_user_code(node: Any) -> bool:
 
 
 def wrap(undo: ExitStack, node: Any, around: Callable[..., Any]) -> None:
-    """`around` gets the node, a function that runs the node's backward, and the gradients."""
+    """Have autograd call `around` in place of the node's backward.
+
+    `around` gets the node, a function that runs the original backward, and the gradients.
+    """
     name = "apply_boxed" if getattr(function_of(node), "boxed_grads_call", False) else "apply"
     if name not in vars(node):  # an outer backward may have wrapped it already
         vars(node)[name] = functools.partial(around, node, getattr(node, name))
@@ -34,10 +37,10 @@ def wrap(undo: ExitStack, node: Any, around: Callable[..., Any]) -> None:
 
 
 def watch_saved_tensors(undo: ExitStack, node: Any, on_seen: Callable[[list[Any]], None]) -> None:
-    """Show `on_seen` the node's saved tensors, and let them be read more than once.
+    """Pass the node's saved tensors to `on_seen`, and allow the backward to read them more than once.
 
-    An activation checkpoint refuses to unpack a tensor twice. So a node with packed tensors gets a subclass for a
-    while, which remembers them.
+    An activation checkpoint refuses to unpack a tensor twice. So a node with packed tensors temporarily gets a subclass
+    that remembers the unpacked ones.
     """
     raw = node._raw_saved_tensors
     if all([one is None or one.unpack_hook is None for one in raw]):
@@ -67,7 +70,7 @@ class _Double(torch.autograd.Function):
 
 
 def check() -> bool:
-    """Autograd calls the wrapper, and takes its result."""
+    """Check that autograd calls the wrapper and uses its result."""
     result = _Double.apply(number := one_number())
     with ExitStack() as undo:
         wrap(undo, result.grad_fn, lambda node, backward, grad: backward(3 * grad))

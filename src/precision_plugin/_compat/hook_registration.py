@@ -1,4 +1,7 @@
-"""Wraps the methods that put a hook on a tensor or a node, and `retain_grad`. No graph shows what they have added."""
+"""Wraps `retain_grad`, and the methods that register a hook on a tensor or on an autograd node.
+
+A walk over the graph cannot find such hooks later, so the plugin must hear of them when they are registered.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +21,7 @@ Table = dict[int, Callable[..., Any]]  # the hooks of one kind on a tensor or a 
 def install(
     undo: ExitStack, on_hook: Callable[[Table, int], None], on_retain: Callable[..., None], on_undo: Callable[[], None]
 ) -> None:
-    """`on_hook` gets the table of each new hook and its key there. `on_retain` gets the tensor."""
+    """Call `on_hook` with the table and the key of each new hook, and `on_retain` with each retained tensor."""
 
     def telling_of_hooks(register: Any) -> Any:
         @functools.wraps(register)
@@ -43,18 +46,21 @@ def install(
     undo.callback(on_undo)
     replace(undo, Tensor, "register_hook", telling_of_hooks)
     replace(undo, Tensor, "retain_grad", telling_of_retention)
-    # The hooks of every kind of node go through this one.
+    # Hooks on every kind of node are registered through this method, not only those on a Function's node.
     replace(undo, torch.autograd.Function, "_register_hook", lambda method: staticmethod(telling_of_hooks(method)))
 
 
 def tables_of_leaf(leaf: Any) -> tuple[Table, Table]:
-    """Its hooks that run before the accumulation, and those that run after it."""
+    """Return the leaf's hooks that run before its gradient is accumulated, and those that run afterwards."""
     return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
 
 
 @torch.inference_mode(False)
 def tables_of_accumulator(leaf: Tensor) -> list[Table]:
-    """The hooks on a parameter's node. Only a handle shows those tables, which makes this slow."""
+    """Return the tables of the hooks on a parameter's AccumulateGrad node.
+
+    torch shows such a table only through a hook's handle. So this registers and removes a hook, which is slow.
+    """
     found: list[Any] = []
     if leaf.requires_grad and type(leaf) is torch.nn.Parameter and not leaf.is_inference():
         node = get_gradient_edge(leaf).node
@@ -65,7 +71,7 @@ def tables_of_accumulator(leaf: Tensor) -> list[Table]:
 
 
 def check() -> bool:
-    """We hear of each kind of hook, and autograd runs what we put in its place."""
+    """Check that each kind of hook is reported to us, and that autograd runs the replacement that we put in."""
     number, calls, retained = one_number(), list[None](), list[Tensor]()
     result: Any = number * 1
 

@@ -18,9 +18,9 @@ _lock = threading.RLock()
 
 
 def replace(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    """Put `wrap(what is there)` in its place.
+    """Replace the attribute `name` of `owner` with `wrap(its current value)`, until `undo` is closed.
 
-    If another library has wrapped our function by the time of the undo, both stay. Ours passes calls on unchanged then.
+    If another library has wrapped our function by then, both wrappers stay. Ours then passes calls on unchanged.
     """
     earlier, ours = vars(owner).get(name), wrap(getattr(owner, name))
 
@@ -33,7 +33,7 @@ def replace(undo: ExitStack, owner: Any, name: str, wrap: Callable[[Any], Any]) 
 
 
 def one_number() -> Tensor:
-    """A leaf for a check to differentiate."""
+    """Return a scalar leaf tensor for a self-check to differentiate."""
     return torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True)
 
 
@@ -53,7 +53,10 @@ def _works(patch: ModuleType, is_scaled: bool) -> bool:
 
 
 class _Installation:
-    """The runs share one. It puts torch back as it was when the last of them has let go of it, or has been freed."""
+    """An installed patch, which all runs that need it share.
+
+    The patch is removed when the last of those runs has let go of this object, or has been freed.
+    """
 
     def __init__(self, patch: ModuleType, callbacks: tuple[Any, ...]) -> None:
         undo = ExitStack()
@@ -63,14 +66,14 @@ class _Installation:
 
 
 class Patch:
-    """One file of this package, with the callbacks that its `install` takes."""
+    """One module of this package, together with the callbacks that its `install` takes."""
 
     def __init__(self, module: ModuleType, *callbacks: Any) -> None:
         self._module, self._callbacks = module, callbacks
         self._holders: weakref.WeakKeyDictionary[object, _Installation | None] = weakref.WeakKeyDictionary()
 
     def hold(self, run: object, is_scaled: bool) -> None:
-        """If the check fails, a run with a loss scale is refused, and any other is warned."""
+        """Keep the patch installed for `run`. If its check fails, raise if the run has a loss scale, or else warn."""
         with _lock:
             if run in self._holders:
                 return

@@ -1,7 +1,8 @@
-"""Tells code that is part of a run from code that is not. This replaces nothing of torch's.
+"""Distinguishes code that is part of a run from code that is not. This module replaces nothing in torch.
 
-The sign must be local to a thread, follow a backward into a GPU's own thread, and make torch.compile keep separate
-graphs. Autocast's state has all three properties. So the sign is autocast's dtype for a device type that is not in use.
+A forward or a backward of a run sets a flag, which is called the sign. The sign must be local to a thread, follow a
+backward into a GPU's own thread, and make torch.compile keep separate graphs. Autocast's state has all three
+properties. So the sign is stored as autocast's dtype for a device type that is not in use.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ GUARANTEE = "its casts and its loss scale apply to the run's own code alone, com
 
 _DEVICE = "ipu"
 _OUTSIDE = False, torch.get_autocast_dtype(_DEVICE)
-# The signs, by whether our operator rules apply and whether there is a loss scale.
+# The key says whether our operator rules apply, and whether there is a loss scale. The dtypes are mere labels.
 _SIGNS = {
     (False, False): torch.complex32,
     (False, True): torch.complex64,
@@ -49,7 +50,10 @@ def is_scaled() -> bool:
 
 @torch.compiler.disable
 def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[bool, torch.dtype, str]:
-    """Return what was set before. The tag keeps our graphs apart from others in the compiler's caches on disk."""
+    """Set the sign and the compiler's cache tag, and return their previous values.
+
+    The tag keeps our graphs apart from other graphs in the compiler's caches on disk.
+    """
     config = torch.compiler.config
     before = torch.is_autocast_enabled(_DEVICE), torch.get_autocast_dtype(_DEVICE), config.cache_key_tag
     if tag is None:
@@ -72,10 +76,10 @@ def entered(has_rules: bool, is_scaled: bool) -> Iterator[None]:
 
 
 def keep_checkpoint_outside() -> None:
-    """Call this outside any scope. If an activation checkpoint is recording, it will repeat its forward outside too.
+    """If an activation checkpoint is recording, make it recompute outside any scope. Call this only outside a scope.
 
     A run's backward may pass through such a checkpoint, as when a loss or a worker thread has its own autocast. The
-    checkpoint would refuse a repetition under our operator rules, since those give other dtypes.
+    checkpoint would refuse a recomputation under our operator rules, since those rules give other dtypes.
     """
     frame = recording_checkpoint()
     if frame is not None and not hasattr(frame.recompute_fn, "__wrapped__"):
@@ -92,7 +96,7 @@ def _left() -> Iterator[None]:
 
 
 def expect_scaled_backward() -> None:
-    """In a plain loop the loss is computed after the forward, and compiled code there must know of the scale."""
+    """Leave a sign after a plain loop's forward, since compiled code that computes the loss must know of the scale."""
     if not is_inside():
         _swap(True, _BETWEEN_CALLS)
 
@@ -103,7 +107,7 @@ def expect_no_backward() -> None:
 
 
 def carried() -> Any:
-    """What `carry` has set, in this thread or in the one that started the backward which this thread works on."""
+    """Return the value that `carry` has set in this thread, or in the thread that started the running backward."""
     return _stashed(_KEY) if _is_stashed(_KEY) else None
 
 
@@ -114,14 +118,15 @@ def carry(value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if before is None and hasattr(torch._C, "_remove_obj_from_tls"):  # a thread that ends may hang on what is left
+        # Remove the key altogether, since a thread may hang at its exit if an object is left in this storage.
+        if before is None and hasattr(torch._C, "_remove_obj_from_tls"):
             private("torch._C:_remove_obj_from_tls")(_KEY)
         else:
             _stash(_KEY, before)
 
 
 def check() -> bool:
-    """The compiler's guard tells the signs apart, and a hook in a backward sees the sign and what is carried."""
+    """Check that Dynamo's guard tells the signs apart, and that a backward hook sees the sign and the carried value."""
     new_guard, seen = private("torch._C._dynamo.guards").GlobalStateGuard, list[Any]()
     guards, is_outside = [new_guard()], not is_inside()
     with entered(True, False):

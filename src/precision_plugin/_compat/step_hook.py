@@ -23,10 +23,10 @@ class _Idle(torch.optim.Optimizer):
 
 
 def check() -> bool:
-    """A hook that we give the optimizer from inside ours runs in that same step."""
+    """Check that a pre-hook which our global hook adds to an optimizer already runs in that same step."""
     optimizer, calls = _Idle([one_number()], {}), list[None]()
     if any(count_step_hooks(optimizer)):
-        return True  # the user's own global hooks are not to see a step of ours
+        return True  # skip the check, because the user's own global hooks must not see this dummy step
 
     def before_step(stepped: torch.optim.Optimizer, *_: Any) -> None:
         if stepped is optimizer:

@@ -14,14 +14,15 @@ GUARANTEE = "`zero_grad` ends an overflow, and frees the gradients of half weigh
 
 
 def install(undo: ExitStack, on_zeros: Callable[[Any], None]) -> None:
-    """`on_zeros` gets the module or the optimizer that has filled its gradients with zeros."""
+    """Call `on_zeros` with each module or optimizer whose `zero_grad` has filled its gradients with zeros."""
 
     def wrap(zero_grad: Any) -> Any:
         @functools.wraps(zero_grad)
         def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
             set_to_none = args[0] if args else kwargs.get("set_to_none", True)
             if set_to_none and not torch.compiler.is_compiling():
-                with as_stored():  # no value is read, so the half weights need not prepare their gradients
+                # No value is read, so the half weights need not apply a pending unscale.
+                with as_stored():
                     return zero_grad(owner, *args, **kwargs)
             result = zero_grad(owner, *args, **kwargs)
             if not set_to_none:
@@ -35,7 +36,7 @@ def install(undo: ExitStack, on_zeros: Callable[[Any], None]) -> None:
 
 
 def check() -> bool:
-    """The first argument and its default mean what we take them to."""
+    """Check that the first argument of `zero_grad` is `set_to_none`, and that it is true by default."""
     module, told = torch.nn.Module(), list[Any]()
     module.number = number = torch.nn.Parameter(one_number())
     number.grad = number.detach().clone()

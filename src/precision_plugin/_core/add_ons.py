@@ -1,4 +1,4 @@
-"""What the core asks of the add-ons. `_engine.py` gives each engine the ones that its settings need."""
+"""The interfaces through which the core uses the add-ons. `_engine.py` gives an engine the add-ons that it needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,7 +14,8 @@ from precision_plugin._core.stats import GradStats
 class Models(Protocol):
     """The run's models, which are held weakly. `_autocast/models.py` implements this."""
 
-    # Those on which a forward of the run has used our operator rules. A backward that repeats one needs them too.
+    # The device types on which a forward of the run has used our operator rules. A backward that recomputes such a
+    # forward needs the rules too.
     device_types: set[str]
 
     def __iter__(self) -> Iterator[nn.Module]: ...
@@ -25,7 +26,7 @@ class Models(Protocol):
         """Prepare whatever has been added to the models, and return all their modules and parameters."""
 
     def use_rules(self, device_type: str) -> None:
-        """A forward is about to run on this type of device."""
+        """Register the operator rules for this type of device, on which a forward is about to run."""
 
     def explain(self, error: BaseException) -> None:
         """Add the place and the fix to the message of an error about dtypes."""
@@ -35,20 +36,20 @@ class Weights(Protocol):
     """How the parameters are stored. `_half_weights/weights.py` implements this."""
 
     may_be_packed: bool  # some weight is stored as a half tensor and a master
-    stochastic: bool  # updates are rounded at random, by bits that follow from the next two counts
+    stochastic: bool  # updates are rounded at random, with bits that are derived from `steps` and `backwards`
     steps: int
-    backwards: int  # since the last step
-    has_begun: bool  # to train
+    backwards: int  # the number of backwards since the last step
+    has_begun: bool  # the run has begun to train
     before_grad_is_read: Callable[[], None] | None  # called when user code asks a half weight for its `.grad`
 
     def pack(self) -> None:
         """Bring the stored parts of all weights up to date with what user code has written."""
 
     def resume(self, params: list[Tensor]) -> None:
-        """An earlier run has stepped these under stochastic rounding."""
+        """Note that an earlier run has stepped these parameters under stochastic rounding."""
 
     def settle_masters(self, params: list[Tensor]) -> list[Tensor]:
-        """Make them ready for a step, and return those that are to lose their masters if the step is taken."""
+        """Prepare the parameters for a step, and return those that are to lose their masters if it is taken."""
 
     def summing(
         self, params: list[Tensor], ddp_averages: bool, ddp_is_behind: bool, after_step: bool
@@ -56,16 +57,16 @@ class Weights(Protocol):
         """Surround a backward, so that it adds to half gradients without losing the small terms."""
 
     def with_float16_grads(self, params: list[Tensor]) -> list[Tensor]:
-        """Those whose `.grad` is float16, and cannot be read without a call of `before_grad_is_read`."""
+        """Return the parameters whose `.grad` is float16 and cannot be read without calling `before_grad_is_read`."""
 
     def shown_in_float32(self, params: list[Tensor]) -> AbstractContextManager[None]:
-        """Surround an optimizer's own code."""
+        """Surround an optimizer's own code, which is to see these parameters in float32."""
 
 
 class Diagnosis(Protocol):
     """Looks for the cause when steps keep being skipped. `_extras/diagnosis/` implements this."""
 
-    is_watching: bool  # only then need forwards and backwards be shown to it
+    is_watching: bool  # forwards and backwards need to be shown to the diagnosis only while this is true
 
     def forward(self, model: nn.Module | None, inputs: Any) -> AbstractContextManager[Callable[[Any], None]]: ...
 
@@ -74,7 +75,7 @@ class Diagnosis(Protocol):
     def blame(self, tensors: list[Tensor], found: list[Any]) -> None: ...
 
     def review(self, streak: int, agree: Callable[[str | None], str | None]) -> None:
-        """At the end of a batch, with the number of steps in a row that have been skipped."""
+        """Review the batch that has just ended. `streak` is the number of steps in a row that have been skipped."""
 
 
 class Spikes(Protocol):

@@ -10,7 +10,8 @@ import torch
 
 class _CachedCasts(threading.local):
     def __init__(self) -> None:
-        self.versions: dict[int, int] = {}  # by module: the version of its weights when autocast cached their casts
+        # For each module, this holds the version that its weights had when autocast cached their casts.
+        self.versions: dict[int, int] = {}
 
 
 cached_casts = _CachedCasts()

@@ -1,4 +1,4 @@
-"""A backward of a run while it is under way, and the one place from which all of them run."""
+"""The state of a backward while it is running. Every backward of a run goes through `BackwardState.running`."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from precision_plugin._core.undo import Undo
 from precision_plugin._policy import Policy
 from precision_plugin._trees import HALF, tensors_in
 
-Backward = Callable[..., Any]  # a Function's, which takes the gradients
+Backward = Callable[..., Any]  # the backward of an autograd Function, which takes the gradients
 Way = Callable[[Attempts, Backward, tuple[Any, ...]], Any]
 
 
@@ -28,24 +28,25 @@ class Shared(NamedTuple):
 
     policy: Policy
     models: Models
-    # For each Function, by the dtypes of its gradients: the place among `BackwardState.ways` of the one that works.
+    # For each Function, and each tuple of gradient dtypes: the index in `BackwardState.ways` of the way that works.
     known_ways: "weakref.WeakKeyDictionary[type, dict[Any, int]]"
 
 
 @dataclass(eq=False)
 class BackwardState:
-    """This class has no loss scale, so user code gets the gradients as they are. `_scaling/state.py` adds one."""
+    """A running backward without a loss scale, so user code gets gradients as they are. See `ScaledBackward` too."""
 
     shared: Shared
-    leaves: Sequence[Tensor] = ()  # those whose `.grad` it may write
+    leaves: Sequence[Tensor] = ()  # the tensors whose `.grad` this backward may write
     scale: float | None = None
-    set_aside: dict[int, Tensor] = field(default_factory=dict)  # by parameter: an earlier sum, to be added later
-    nested: int = 0  # how many backwards have started inside it
-    _nodes: set[Any] = field(default_factory=set)  # those of the graphs that it is running
+    # By the id of a parameter: the sum of its earlier gradients, which is added back after this backward.
+    set_aside: dict[int, Tensor] = field(default_factory=dict)
+    nested: int = 0  # how many backwards have started inside this one
+    _nodes: set[Any] = field(default_factory=set)  # the nodes of the graphs that are running
 
     @contextmanager
     def running(self, graph: Graph) -> Iterator[None]:
-        """Surround autograd's work on this graph. The scope is for the forwards that a checkpoint repeats."""
+        """Surround autograd's work on this graph. The scope is entered for the forwards that checkpoints recompute."""
         policy, models, _ = self.shared
         drop_casts()
         with ExitStack() as undo:
@@ -61,28 +62,35 @@ class BackwardState:
                 raise
 
     def run_nested(self, call: Call, scale: float = 1.0) -> Any:
-        """Run a backward that starts inside this one. The seeds of a host or of a checkpoint need no scale."""
+        """Run a backward that starts inside this one.
+
+        The seeds that a host or an activation checkpoint passes carry the scale already, so `scale` is 1 for them.
+        """
         self.nested += 1
         with self.running(Graph(call.outputs, self._nodes)):
             return call.run(scale)
 
     def rehearsing(self) -> AbstractContextManager[Any]:
-        """Surround a nested backward that is to leave nothing in what `retain_grad` keeps."""
+        """Surround a nested backward that must not change the gradients which `retain_grad` keeps."""
         return nullcontext()
 
     def ways(self) -> list[Way]:
-        """The ways in which a Function's backward can run, the preferred one first."""
+        """Return the ways in which a Function's backward can be run, with the preferred one first."""
         return [_as_it_is, self._under_autocast] if self.shared.policy.compute_dtype in HALF else [_as_it_is]
 
     def _under_autocast(
         self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...], way: Way | None = None
     ) -> Any:
-        """For a backward that mixes dtypes, as it may if it lacks `custom_bwd`."""
+        """Run a Function's backward under autocast. It may mix dtypes, and so need this, if it lacks `custom_bwd`."""
         with torch.autocast(tensors_in(grads)[0].device.type, self.shared.policy.compute_dtype):
             return (way or _as_it_is)(attempts, backward, grads)
 
     def run_function(self, node: Any, backward: Backward, grads: tuple[Any, ...]) -> Any:
-        """If one way fails before it has changed anything, the next is tried. If all fail, torch's error is raised."""
+        """Run a Function's backward in the first way that works.
+
+        If a way fails before it has changed anything, the next is tried. If all fail, the error that is raised is the
+        one that the backward gave when it ran as torch would run it.
+        """
         given, ways, nested = tensors_in(grads), self.ways(), self.nested
         known = self.shared.known_ways.setdefault(function_nodes.function_of(node), {})
         key = tuple([grad.dtype for grad in given])

@@ -1,4 +1,4 @@
-"""Decides what kind of backward a call is, and so which gradients it may change."""
+"""Runs each kind of backward, and works out which gradients that backward may change."""
 
 import math
 import weakref
@@ -35,24 +35,25 @@ class Backwards:
         diagnosis: Diagnosis,
         parameters: Callable[..., list[Tensor]],
     ) -> None:
-        """`parameters` gives all of the run's, and its own arguments."""
+        """`parameters(*more)` returns all parameters of the run, together with the tensors in `more`."""
         self._policy, self._gradients, self._history = policy, gradients, gradients.history
         self._models, self._diagnosis, self._parameters = models, diagnosis, parameters
         self._shared = Shared(policy, models, weakref.WeakKeyDictionary())
-        self.reached: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # leaves, by id
+        # The leaves that a backward of the run has reached, by id.
+        self.reached: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def watch(self, params: list[Tensor]) -> None:
-        """These have joined the run, and may have hooks from before."""
+        """Take note of parameters that have joined the run, and may have hooks that were registered earlier."""
 
     def _scale_for(self, stack: ExitStack, call: Call, graph: Graph, loss_id: LossId) -> float:
-        """The scale of a backward that is about to run within the stack."""
+        """Return the scale of a backward that is about to run. Contexts that it needs are entered on `stack`."""
         return self._history.scales.use(loss_id)
 
     @contextmanager
     def of_batch(
         self, call: Call, graph: Graph, loss_id: LossId, unscale: bool, guarded: Sequence[Optimizer] = ()
     ) -> Iterator[float]:
-        """Surround a backward into the run's parameters, which all ranks run. Yield what to multiply its seeds by."""
+        """Surround a backward into the run's parameters, which all ranks run. Yield the factor for its seeds."""
         gradients = self._gradients
         with ExitStack() as stack:
             scale = self._scale_for(stack, call, graph, loss_id)
@@ -73,7 +74,7 @@ class Backwards:
                     gradients.zeroed.restore(self._parameters())
 
     def _targets(self, call: Call, graph: Graph, unscale: bool) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters that this backward may reach, and other leaves whose gradients must not stay scaled."""
+        """Return the parameters that this backward may reach, and the other leaves, which must not stay scaled."""
         if not (unscale or self._policy.is_scaled):
             return self._parameters(), []  # no gradient needs a change
         found = [*graph.leaves, *(one for one in tensors_in(call.inputs) if one.is_leaf)]
@@ -94,7 +95,7 @@ class Backwards:
             return call.run()
 
     def _leaves(self, call: Call, graph: Graph) -> list[Tensor]:
-        """Those whose `.grad` it may write."""
+        """Return the tensors whose `.grad` this backward may write, after applying any pending unscale."""
         if not call.accumulate_grad:
             return []
         self._gradients.finish_pending()
@@ -105,7 +106,7 @@ class Backwards:
         return self._parameters(*graph.leaves) if graph.function_names - HARMLESS else graph.leaves
 
     def of_loss_id(self, call: Call, graph: Graph, loss_id: LossId) -> Any:
-        """Run `plugin.grad` in training. Its scale moves with the batch, on all ranks alike."""
+        """Run `plugin.grad` in training. Its scale is updated at the end of the batch, on all ranks alike."""
         with ExitStack() as stack:
             scale = self._scale_for(stack, call, graph, loss_id)
             found = stack.enter_context(self._diagnosis.backward(tensors_in(call.outputs), loss_id, scale))
@@ -120,6 +121,6 @@ class Backwards:
         return results
 
     def of_compiler(self, call: Call, graph: Graph) -> Any:
-        """Run a backward that torch.compile is tracing. It would otherwise keep the autocast of its forward."""
+        """Run a backward that torch.compile is tracing, which would otherwise keep the autocast of its forward."""
         with self._state(self._shared).running(graph):
             return call.run()

@@ -33,9 +33,10 @@ from precision_plugin.optim._stepping import parameters
 
 
 class CoreEngine:
-    """An engine holds models and optimizers weakly.
+    """The calls by which a host runs one batch. The engine holds models and optimizers by weak references.
 
-    With `steps_end_batches`, which is for hosts that know no batches, each step ends a batch.
+    `steps_end_batches` is for hosts that do not say where a batch ends, such as a plain loop. With it, each optimizer
+    step ends a batch.
     """
 
     def __init__(
@@ -55,18 +56,20 @@ class CoreEngine:
         self._updates = Updates(weights, gradients, spikes, self.end_batch if steps_end_batches else None)
         self._steps = Steps(policy, self._updates)
         self.backwards = backwards(policy, gradients, models, diagnosis, self._parameters)
-        self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext  # for a host that refuses one
-        self._undo_batch, self._buffers = Undo(), Buffers()  # what a skipped batch puts back
-        self._has_trained = False  # state that is new, or has just been loaded, belongs to whichever model trains next
-        self._streak = 0  # of skipped steps, at the end of the last batch
-        self._batch_is_captured = False  # a CUDA graph has recorded its forward
-        self._model_parameters: list[Tensor] | None = None  # a list while a batch is under way
+        # A host that refuses the user's own backwards, as Fabric does, sets this to a context that allows them.
+        self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._undo_batch, self._buffers = Undo(), Buffers()  # these restore the buffers after a skipped batch
+        # While this is false, the state is new or has just been loaded, and belongs to whichever model trains next.
+        self._has_trained = False
+        self._streak = 0  # the number of steps in a row that had been skipped at the end of the last batch
+        self._batch_is_captured = False  # true if a CUDA graph has captured this batch's forward
+        self._model_parameters: list[Tensor] | None = None  # this is None between batches
 
     # The forward.
 
     @contextmanager
     def autocast(self, device: torch.device) -> Iterator[None]:
-        """The casts for any forward, in training or not."""
+        """Surround any forward, in training or not, with autocast and the run's scope."""
         policy, casts = self.policy, nullcontext[Any]()
         if policy.compute_dtype is not torch.float32:
             drop_casts()
@@ -125,7 +128,7 @@ class CoreEngine:
             self._models.use_rules(device_type)
 
     def expect_backward(self) -> None:
-        """After a forward in a plain loop, whose loss is computed out of our sight."""
+        """Tell compiled code that a scaled backward will follow. A plain loop computes its loss outside our scope."""
         if self.policy.is_scaled and torch.is_grad_enabled() and self._model_parameters is not None:
             scope.expect_scaled_backward()
 
@@ -137,11 +140,11 @@ class CoreEngine:
             self._weights.has_begun, self._batch_is_captured = True, is_capturing()
             if owners := with_buffers(modules):
                 self._buffers.keep(self._undo_batch, owners, self._has_overflowed)
-            # Where a batch may never end, the model must stay collectable.
+            # In a plain loop a batch may never end, so the engine must not hold on to the model's parameters.
             self._model_parameters = [] if self.steps_end_batches else params
 
     def _has_overflowed(self) -> Flag:
-        """Whether anything in this batch has, without waiting for the device."""
+        """Return a flag that says whether anything in this batch has overflowed, without waiting for the device."""
         flags = [stats.found_inf_flag for _, stats in self._history.batch.steps]
         return functools.reduce(either, flags, self._gradients.overflows.in_batch)
 
@@ -157,10 +160,11 @@ class CoreEngine:
         inputs: Any = None,
         guarded: Sequence[Optimizer] = (),
     ) -> Iterator[Tensor]:
-        """Yield the loss to call backward on.
+        """Surround a host's backward, and yield the scaled loss on which to call it.
 
-        With `unscale`, the gradients are unscaled on exit, and this backward alone moves its scale. Without, they stay
-        scaled for the step. If it overflows for one of the `guarded` optimizers, the next step of all is skipped.
+        With `unscale`, the gradients are unscaled on exit, and only this backward's own gradients decide how its scale
+        changes. Without `unscale`, they stay scaled for the step. If the backward overflows for one of the `guarded`
+        optimizers, then each of those optimizers skips its next step.
         """
         call = Call((loss,), inputs=() if inputs is None else _listed(inputs))
         if self._steps.hooked.progress is not None:
@@ -169,11 +173,18 @@ class CoreEngine:
             yield widened(loss) * scale if scale != 1.0 else widened(loss)
 
     def training(self, loss_id: LossId) -> AbstractContextManager[None]:
-        """In here the user's own backwards are part of the batch, and those into its parameters have this loss id."""
+        """Return a context in which the user's own backwards are part of the batch.
+
+        A backward into the run's parameters uses the scale of `loss_id` there.
+        """
         return runs.handled_by(functools.partial(self.own_backward, loss_id=loss_id))
 
     def own_backward(self, call: Call, graph: Graph, loss_id: LossId | None = None) -> Any:
-        """The user has called `backward` or `torch.autograd.grad`. In a plain loop, the models say if it trains."""
+        """Run a backward that the user has started with `backward` or `torch.autograd.grad`.
+
+        `loss_id` is None outside a training step. A plain loop has no such step, so there the backward counts as
+        training if any of the models is in training mode.
+        """
         if loss_id is None and self.steps_end_batches and any([model.training for model in self._models] or [True]):
             loss_id = OWN_ID
         may_hide_parameters = graph.function_nodes and not call.inputs
@@ -186,7 +197,10 @@ class CoreEngine:
                 return call.run(scale)
 
     def grad(self, outputs: Any, inputs: Any, loss_id: LossId, training: bool, **kwargs: Any) -> Any:
-        """`torch.autograd.grad` under a named scale. After an overflow all values are NaN, which no clamp hides."""
+        """Run `torch.autograd.grad` under the scale of `loss_id`.
+
+        After an overflow all returned values are NaN, because a clamp in user code could hide an infinity.
+        """
 
         def run(call: Call, graph: Graph) -> Any:
             with self.around_own_backward():
@@ -198,7 +212,10 @@ class CoreEngine:
             return widened(torch.autograd.grad(outputs, inputs, **kwargs))
 
     def reaches(self, tensors: Iterable[Any], known: bool = False) -> bool:
-        """Whether one of these is a parameter of the run or, unless it must be `known`, has got a gradient from it."""
+        """Return whether one of the tensors is a parameter of the run.
+
+        Unless `known` is true, any other leaf to which a backward of the run has given a gradient counts too.
+        """
         ids = set(map(id, tensors))
         if not known and any([key in self.backwards.reached for key in ids]):
             return True
@@ -212,21 +229,24 @@ class CoreEngine:
     # User code between the backward and the step.
 
     def unscale(self) -> None:
-        """User code is about to read the gradients."""
+        """Unscale the gradients now, because user code is about to read them."""
         self._gradients.unscale(self._parameters())
 
     def leave_gradients(self) -> None:
-        """After a backward that no step follows at once. User code may or may not read the gradients."""
+        """Hand the gradients to user code, which may or may not read them, if no step follows a backward at once."""
         self._gradients.leave(self._parameters())
 
     @contextmanager
     def hooks(self, see_grads: bool) -> Iterator[None]:
-        """Surround hooks that run between a backward and its step. With `see_grads`, they may hide an overflow."""
+        """Surround hooks that run between a backward and its step.
+
+        `see_grads` says that the hooks hold user code, which could hide an overflow by changing the gradients.
+        """
         with autocast_disabled(), self._gradients.overflows.kept_through_hooks() if see_grads else nullcontext():
             yield
 
     def note_zeroed(self, params: Iterable[Tensor]) -> None:
-        """`zero_grad` has filled their gradients with zeros, which ends their overflows."""
+        """Note that `zero_grad` has filled these parameters' gradients with zeros, which ends their overflows."""
         self._gradients.overflows.forget(params := list(params))
         zeroed = self._gradients.zeroed
         zeroed.are_kept = zeroed.are_kept or self.reaches(params, known=True)
@@ -236,11 +256,14 @@ class CoreEngine:
         self._gradients.unscale_and_clip(params, self._gradients.measure(params), clip)
 
     def clip_by_norm(self, params: list[Tensor], max_norm: float) -> Tensor:
-        """`clip_grad_norm_` for a host that calls it apart from the step."""
+        """Do the work of `clip_grad_norm_`, for a host that clips in a separate call before the step."""
         return self._gradients.clip_by_norm(params, max_norm).norm_on_device
 
     def one_step_takes_all(self) -> bool:
-        """Whether one optimizer has all that trains. In a plain loop, only then can the step judge the scale."""
+        """Return whether a single optimizer has all trainable parameters.
+
+        In a plain loop, only then does the step measure all gradients, so that it can decide on the loss scale.
+        """
         if len(optimizers := self.optimizers) != 1:
             return False
         own = set(map(id, parameters(optimizers[0])))
@@ -249,21 +272,22 @@ class CoreEngine:
     # The step.
 
     def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> Any:
-        """Return what `optimizer.step` returned."""
+        """Step the optimizer, and return what `optimizer.step` would return."""
         return self._steps.step(optimizer, closure, options)
 
     def guard(self, optimizer: Optimizer) -> None:
-        """Any optimizer of the process is about to step."""
+        """Guard an unmanaged optimizer if it steps tensors of the run. This runs before every step in the process."""
         if self._steps.hooked.is_unguarded(optimizer) and self.reaches(parameters(optimizer)):
             self._steps.watch_unmanaged(optimizer)
 
     def skip_together(self, optimizers: Sequence[Optimizer]) -> None:
-        """If one of these would skip its next step, all will."""
+        """Make all of these optimizers skip their next step if any of them would skip it."""
         self._updates.skip_together(optimizers)
 
     def end_batch(self) -> list[GradStats]:
-        """Move the scales, and raise if too many steps have been skipped. Return the steps of the batch."""
-        if not self._batch_is_captured and is_capturing():  # each replay would put back the buffers of this one batch
+        """Update the scales, and raise if too many steps have been skipped. Return the stats of the batch's steps."""
+        # Only the step is being captured. Each replay would restore the buffers that were saved for this one batch.
+        if not self._batch_is_captured and is_capturing():
             self._undo_batch.pop_all()
         self._undo_batch.close()
         self._gradients.overflows.end_batch()
@@ -276,7 +300,7 @@ class CoreEngine:
             self._diagnosis.review(self._streak, self._ranks.first_text)
         return steps
 
-    # Questions, which wait for the device.
+    # Queries. Each of these may wait for the device.
 
     def found_inf(self, optimizer: Optimizer) -> bool:
         """Whether a backward has left the optimizer a gradient that is not finite."""
@@ -290,7 +314,7 @@ class CoreEngine:
         return stats is not None and stats.found_inf
 
     def scales(self) -> Scales:
-        """They are up to date, and for reading only."""
+        """Return the loss scales, brought up to date. The caller must not change them."""
         self._history.read()
         return self._history.scales
 
@@ -303,17 +327,17 @@ class CoreEngine:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """Those that the host knows."""
+        """The optimizers that the host knows, without the unmanaged ones."""
         return list(self._steps.managed)
 
 
 def _listed(inputs: Any) -> tuple[Any, ...]:
-    """The tensors, or the edges of the graph, that `backward(inputs=...)` names."""
+    """Return the tensors, or the edges of the graph, that `backward(inputs=...)` names."""
     values = inputs.values() if isinstance(inputs, dict) else inputs if isinstance(inputs, list | tuple) else [inputs]
     return tuple(values)
 
 
 def _rebuild(policy: object, steps_end_batches: bool, state: dict[str, Any]) -> tuple[Any, ...]:
-    """The pickles of versions 0.1 and 0.2 name this function. It gives what `Engine.pickled` gives today."""
+    """The pickles of versions 0.1 and 0.2 name this function. It returns what `Engine.pickled` does."""
     names = {field.name for field in dataclasses.fields(Policy)}
     return {name: value for name, value in vars(policy).items() if name in names}, steps_end_batches, state

@@ -1,11 +1,11 @@
-"""Keeps track of what `.grad` holds.
+"""Keeps track of the loss scale that `.grad` carries.
 
-All gradients carry one scale. Before a backward they are brought to its scale, so that autograd and DDP add like to
-like, and before user code runs they are brought to 1. That is exact for powers of two, and it is all that shared
-parameters and several losses need.
+All gradients carry one scale. Before a backward they are brought to that backward's scale, so that autograd and DDP add
+values of the same scale. Before user code runs they are unscaled. Both are exact for powers of two, and shared
+parameters and several losses need nothing more.
 
 There is one exception, which saves memory. The float16 gradient of a half weight would have to become float32 to be
-unscaled. So that is left pending until user code asks the weight for its `.grad`, which it mostly never does.
+unscaled. So its unscale is left pending until user code asks the weight for its `.grad`, which most programs never do.
 """
 
 import math
@@ -38,9 +38,10 @@ Finish = Callable[[list[Tensor]], object]  # unscales the gradients of these par
 
 
 class PendingUnscale(NamedTuple):
-    params: list[Tensor]  # those whose float16 gradients are still scaled
+    params: list[Tensor]  # the parameters whose float16 gradients are still scaled
     finish: Finish
-    # Until a step has used the gradients: their scale, and the other parameters, which can be brought back to it.
+    # The gradients' scale, and all parameters that carried it. Those that have been unscaled can be brought back to
+    # that scale for the next backward or step. This is None once a step has used the gradients.
     resumable: tuple[float, list[Tensor]] | None
 
 
@@ -52,13 +53,14 @@ class Gradients:
     def __init__(self, policy: Policy, ranks: Ranks, weights: Weights, history: History) -> None:
         self.ranks, self.history, self.overflows = ranks, history, Overflows()
         self.zeroed = ZeroedGrads()
-        self.carried = 1.0  # the scale
-        self.stepped = False  # since the last backward
-        self._carriers: list[Tensor] = []  # all that may have a gradient under that scale, while it is not 1
+        self.carried = 1.0  # the scale that the gradients carry now
+        self.stepped = False  # true if an optimizer has stepped since the last backward
+        self._carriers: list[Tensor] = []  # the tensors whose gradients may carry that scale, while it is not 1
         self._policy, self._weights = policy, weights
-        self._peaks = policy.loss_scale == "adaptive"  # that schedule needs each backward's own largest value
+        # The adaptive schedule needs the largest gradient of each single backward.
+        self._peaks = policy.loss_scale == "adaptive"
         self._unsynced = False  # DDP has yet to average some of what has accumulated
-        self._held_back_scale = 1.0  # of the gradients that FSDP2 has yet to sum over the ranks
+        self._held_back_scale = 1.0  # the scale of the gradients that FSDP2 has yet to sum over the ranks
         self._pending: PendingUnscale | None = None
         self._before_clip: tuple[set[int], GradStats] | None = None
         self._lock = threading.RLock()  # any thread may read a gradient
@@ -76,11 +78,14 @@ class Gradients:
         unscale: bool,
         guarded: Sequence[Optimizer],
     ) -> Iterator[dict[int, Tensor]]:
-        """Surround a backward that may reach these parameters. Yield the earlier sums that are set aside meanwhile.
+        """Surround a backward that may reach `params`. Yield the earlier sums that are set aside while it runs.
 
-        `Engine.backward` describes the arguments. The gradients of the `others` are unscaled before and after.
-        A backward that moves its scale is judged on the host, and by itself, so earlier overflows are hidden meanwhile.
-        Without a scale to move, that wait pays only where there has been an overflow.
+        `CoreEngine.backward` describes `unscale` and `guarded`. The gradients of the `others` are unscaled before and
+        after the backward. `held_back` returns the gradients that FSDP2 has yet to sum over the ranks.
+
+        With `unscale` and a dynamic scale, the host reads whether this backward has overflowed. Earlier overflows must
+        not count, so those gradients are zeroed during the backward and filled with NaN afterwards. With a fixed scale,
+        the host waits for the device like this only if there has been an overflow.
         """
         batch, overflows = self.history.batch, self.overflows
         on_host = unscale and (self._policy.moving_scale or self.history.streak > 0 or overflows.is_certain())
@@ -102,7 +107,8 @@ class Gradients:
             if on_host:
                 found_inf = self._judge(params, loss_id, stamps | _stamps(unreached))
                 fill(hidden, math.nan)
-                for _, stats in batch.steps[steps_before:]:  # hooks have stepped, and may have freed those gradients
+                # Hooks have stepped optimizers during this backward, and may have freed the gradients since.
+                for _, stats in batch.steps[steps_before:]:
                     self.note_largest(loss_id, math.inf if stats.found_inf and not stats.spike else stats.largest)
                 if waiting := held_back():
                     self.note_largest(loss_id, _kernels.measure(waiting)[0, LARGEST].item() / scale)
@@ -111,13 +117,17 @@ class Gradients:
                 overflows.note_in_batch(found_inf)
             else:
                 batch.left_scaled = loss_id
-            if others and self.ranks.size == 1:  # other ranks would not hear of it
+            # With several ranks this overflow cannot skip the batch, since the other ranks would not hear of it.
+            if others and self.ranks.size == 1:
                 overflows.note_skips_batch(rescale(others, 1.0)[0, LARGEST] == math.inf)
         if guarded and found_inf and any(map(self.found_inf, guarded)):
             overflows.skipped_optimizers.update(guarded)
 
     def _bring_to(self, scale: float, params: list[Tensor], held_back: list[Tensor], on_host: bool) -> list[Tensor]:
-        """If the host is to judge the backward, zero the gradients that have overflowed and return their owners."""
+        """Bring the existing gradients to `scale`.
+
+        With `on_host`, also zero the gradients that have overflowed, and return their parameters.
+        """
         held, overflowed = with_grads(params) if on_host or scale != self.carried else [], []
         if held:
             sums = rescale(held, scale / self.carried)
@@ -131,7 +141,7 @@ class Gradients:
         return overflowed
 
     def _judge(self, params: list[Tensor], loss_id: LossId, untouched: dict[int, tuple[int, int]]) -> bool:
-        """Unscale, note the largest gradient of this backward alone, and say whether it has overflowed."""
+        """Unscale the gradients, record the largest of this backward alone, and return whether it has overflowed."""
         held = with_grads(params)
         now = _stamps(held) if self._peaks else {}
         rows = [row for row, p in enumerate(held, 1) if untouched.get(id(p)) != now[id(p)]] if self._peaks else [0]
@@ -140,7 +150,7 @@ class Gradients:
         return bool(largest == math.inf)
 
     def note_largest(self, loss_id: LossId, largest: float) -> None:
-        """The host has measured the largest unscaled gradient of one backward."""
+        """Record the largest unscaled gradient of one backward, which the host has measured."""
         known = self.history.batch.largest
         known[loss_id] = max(largest, known.get(loss_id, 0.0))
         self.overflows.note_in_batch(largest == math.inf)
@@ -148,7 +158,10 @@ class Gradients:
     # Handing the gradients to user code, and taking them back.
 
     def unscale(self, params: list[Tensor]) -> None:
-        """Unscale all gradients, and note their overflows before user code can hide them. It may also see `params`."""
+        """Unscale all gradients, and record their overflows before user code can hide them.
+
+        That covers the tensors which carry the scale, and also `params`, whose gradients user code may see too.
+        """
         self.reclaim(params)
         self._unscale_for_user_code(with_grads(union(self._carriers, params)), self.carried)
 
@@ -167,14 +180,17 @@ class Gradients:
         return sums
 
     def _unscale_all_but(self, params: list[Tensor]) -> None:
-        """For a caller that unscales `params` itself."""
+        """Unscale every gradient except those of `params`, which the caller unscales itself."""
         if self.carried != 1.0:
             known = set(map(id, params))
             rescale(with_grads([p for p in self._carriers if id(p) not in known]), 1.0 / self.carried)
             self.carried, self._carriers = 1.0, []
 
     def leave(self, params: list[Tensor]) -> None:
-        """User code may run from here on, and a step or another backward may follow."""
+        """Hand the gradients to user code, by unscaling them or by leaving that pending.
+
+        A step or another backward may follow, and can take up a pending unscale.
+        """
         if (scale := self.carried) != 1.0:
             everyone = union(self._carriers, params)
             self._finish_or_put_off(everyone, lambda some: self._unscale_for_user_code(some, scale), (scale, everyone))
@@ -182,7 +198,7 @@ class Gradients:
             self.overflows.note_skips_batch(rescale(params, 1.0)[0, LARGEST] == math.inf)
 
     def leave_after_step(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
-        """For a step that has left its gradients as it found them. User code is to see them unscaled and clipped."""
+        """Unscale and clip the gradients, or leave that pending, after a step that has not written them back."""
         self._unscale_all_but(params)
         self._finish_or_put_off(params, lambda some: self.unscale_and_clip(some, stats, clip), None)
 
@@ -210,7 +226,12 @@ class Gradients:
                     self._take_pending()
 
     def reclaim(self, for_step: Sequence[Tensor] = ()) -> None:
-        """Before our own code goes on. If some gradients are still scaled, the few others return to that scale."""
+        """Take the gradients back from user code, before a backward or a step.
+
+        If an unscale is pending and no step has used the gradients, it is cancelled, and the few gradients that were
+        unscaled get the scale again. Any other pending unscale is applied. Inside a hook, the gradients of `for_step`
+        are unscaled for the step.
+        """
         if for_step and hasattr(hook_scope := scope.carried(), "show_for_step"):
             hook_scope.show_for_step(for_step)
         if (pending := self._pending) is None:
@@ -225,7 +246,10 @@ class Gradients:
 
     @contextmanager
     def unscaled_at_the_end(self) -> Iterator[None]:
-        """Surround the end of a run, so that float32 gradients never stand beside half weights."""
+        """Surround the end of a run, and unscale the gradients only after the weights have been given back.
+
+        That way float32 gradients never take memory at the same time as the half weights.
+        """
         pending = self._take_pending()
         yield
         with unobserved():
@@ -243,9 +267,10 @@ class Gradients:
         planned: Callable[[float], Tensor | None] | None = None,
         unscale: bool = False,
     ) -> GradStats:
-        """Pass one, with the same result on every rank. With `unscale` it unscales the gradients on its way.
+        """Run pass one, which measures the gradients, with the same result on every rank.
 
-        `planned` may have its total more cheaply. It takes the factor to multiply the gradients by.
+        With `unscale`, the pass also unscales them. If `skip` is set, the result reports an overflow. `planned` is a
+        cheaper way to get the pass's total: it takes the factor for the gradients, and returns None if it cannot serve.
         """
         self.reclaim(params)
         factor = 1.0 / self.carried if unscale else 1.0
@@ -267,7 +292,7 @@ class Gradients:
 
     @on_stored
     def unscale_and_clip(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
-        """In place. Gradients that are not finite stay unclipped, so that they stay so."""
+        """Unscale and clip the gradients in place. After an overflow they are not clipped, which could hide it."""
         held = with_grads(params)
         self._unscale_all_but(held)
         factor = stats.unscale * _clipping(stats, clip.max_norm)
@@ -280,7 +305,7 @@ class Gradients:
                 values(p).detach().clamp_(-own, own)
 
     def clip_by_norm(self, params: list[Tensor], max_norm: float) -> GradStats:
-        """For a host that clips apart from the step. Float16 gradients stay scaled, and so stay float16."""
+        """Clip by norm for a host that does so before the step. Scaled float16 gradients stay scaled, and float16."""
         stats = self.measure(params, same_on_all_ranks=True)
         factor = _clipping(stats, max_norm if max_norm < math.inf else 0.0)
         if isinstance(factor, Tensor) or factor != 1.0:
@@ -291,22 +316,26 @@ class Gradients:
         return stats
 
     def before_clip(self, params: list[Tensor]) -> GradStats | None:
-        """What `clip_by_norm` has measured of just these gradients, since the last backward."""
+        """Return what `clip_by_norm` has measured since the last backward, if it clipped exactly these gradients."""
         ids, stats = self._before_clip or (None, None)
         return stats if ids == set(map(id, with_grads(params))) else None
 
     def must_skip(self, optimizer: Optimizer) -> Flag:
-        """Whether its step is to be skipped, whatever its gradients now are."""
+        """Return whether the optimizer's step must be skipped, whatever its gradients hold now."""
         together = self._policy.skip_together and self.history.batch.skips and with_grads(parameters(optimizer))
         return True if optimizer in self.overflows.skipped_optimizers or together else self.overflows.skips_batch
 
     def found_inf(self, optimizer: Optimizer) -> bool:
-        """Whether a backward has left it a gradient that is not finite. This waits for the device."""
+        """Return whether a backward has left the optimizer a gradient that is not finite. This waits for the device."""
         params = parameters(optimizer)
         return self.measure(params).found_inf if self.ranks.sharded else bool(self.overflows.flagged(params))
 
     def after_step(self, optimizer: Optimizer, params: list[Tensor], stats: GradStats, may_be_alone: bool) -> None:
-        """A step that other ranks may not take stays out of the history, by which all decide on their collectives."""
+        """Record a step, whether it was taken or skipped.
+
+        `may_be_alone` says that other ranks may not take this step. Such a step stays out of the history, because all
+        ranks decide from the history which collectives to run.
+        """
         self.stepped, self._weights.backwards, overflows = True, 0, self.overflows
         overflows.skipped_optimizers.discard(optimizer)
         self.zeroed.after_step(optimizer, params)
@@ -317,7 +346,7 @@ class Gradients:
 
 
 def _clipping(stats: GradStats, max_norm: float) -> Tensor | float:
-    """The factor that brings the gradients to this norm, if there is one and they are finite."""
+    """Return the factor that clips the gradients to `max_norm`. It is 1 if that is 0, or after an overflow."""
     if not max_norm:
         return 1.0
     return unless(stats.found_inf_flag, Control(stats.measured, stats.unscale, max_norm).clipping(), 1.0)

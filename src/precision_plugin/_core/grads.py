@@ -30,7 +30,7 @@ def has_float16_grad(params: list[Any]) -> bool:
 
 
 def values(p: Any) -> Tensor:
-    """The dense tensor on this rank that holds the parameter's gradient."""
+    """Return the dense tensor that holds the values of the parameter's gradient on this rank."""
     grad: Tensor = p.grad
     if grad.is_sparse:
         p.grad = grad = grad.coalesce()
@@ -69,7 +69,7 @@ def rescale(params: list[Any], factor: Tensor | float, peaks: bool = False, keep
 
 @contextmanager
 def unscaled_afterwards(leaves: list[Tensor], scale: float) -> Iterator[None]:
-    """Surround a backward under this scale, for leaves whose gradients are unscaled before and after it."""
+    """Surround a backward under this scale. The leaves' gradients are scaled on entry, and unscaled on exit."""
     if scale != 1.0 and leaves:
         rescale(with_grads(leaves), scale)
     try:
@@ -80,12 +80,16 @@ def unscaled_afterwards(leaves: list[Tensor], scale: float) -> Iterator[None]:
 
 
 def unscaled(grad: Tensor, scale: Any) -> Tensor:
-    """A float32 copy without the scale."""
+    """Return a copy of the gradient without the scale. The copy of a half gradient is float32."""
     return widened(grad) / scale  # type: ignore[no-any-return]
 
 
 def scaled_again(result: Tensor, scale: Any, sources: list[Tensor]) -> Tensor:
-    """The reverse, in float32. It is not finite where the sources were not, so that no clamp hides an overflow."""
+    """Multiply a result of user code by the scale again, in float32.
+
+    `sources` are the scaled gradients that the user code was shown. Where they were not finite, the returned tensor is
+    not finite either, so that a clamp in user code cannot hide an overflow.
+    """
     if len(sources) == 1 and sources[0].shape == result.shape and not (sources[0].is_sparse or result.is_sparse):
         return widened(result) * scale + 0 * sources[0].detach().to(result.device)  # type: ignore[no-any-return]
     for source in sources:
@@ -94,7 +98,7 @@ def scaled_again(result: Tensor, scale: Any, sources: list[Tensor]) -> Tensor:
 
 
 def largest(grads: Iterable[Any], peaks: bool = False) -> float:
-    """The largest magnitude among the results of `torch.autograd.grad`, or infinity if any is not finite."""
+    """Return the largest magnitude among the results of `torch.autograd.grad`, or infinity if any is not finite."""
     plain = [outside_transforms(grad) for grad in grads if isinstance(grad, Tensor)]
     with unobserved():
         values = [g.detach().coalesce().values() if g.is_sparse else g.detach() for g in plain]

@@ -1,4 +1,4 @@
-"""Looks into an autograd graph."""
+"""Walks an autograd graph, to find its leaves and the nodes of autograd Functions."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,11 +10,12 @@ from torch.autograd.graph import GradientEdge
 
 from precision_plugin._shims.autograd import ACCUMULATOR, gradient_dtypes
 
-HARMLESS = {"AliasBackward", "BackwardHookFunctionBackward"}  # nodes in Python that only pass their gradients on
+# These nodes are written in Python, but only pass their gradients on.
+HARMLESS = {"AliasBackward", "BackwardHookFunctionBackward"}
 
 
 def graph_nodes(roots: Iterable[Any], known: Collection[Any] = ()) -> list[Any]:
-    """Each autograd node that the given ones lead to, once. The walk stops at the `known` nodes."""
+    """Return each autograd node that can be reached from `roots`, once. The walk stops at the `known` nodes."""
     nodes = [node for node in dict.fromkeys(roots) if node is not None and node not in known]
     seen = {None, *nodes}
     for node in nodes:
@@ -26,20 +27,20 @@ def graph_nodes(roots: Iterable[Any], known: Collection[Any] = ()) -> list[Any]:
 
 
 class Graph:
-    """What lies behind some tensors, or behind edges of a graph."""
+    """The autograd graph that leads to some outputs, which may be tensors or gradient edges."""
 
     def __init__(self, outputs: Iterable[Any], known: Collection[Any] = ()) -> None:
         self._roots = roots = [(one, one.grad_fn if isinstance(one, Tensor) else one.node) for one in outputs]
         self.nodes = graph_nodes([node for _, node in roots], known)
         self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node) is ACCUMULATOR]
         self.leaves += [one for one, node in roots if node is None]
-        # The node of an autograd Function can do anything. In activation checkpointing it hides a graph of its own.
+        # A Function's node can run any code. Under reentrant activation checkpointing it hides a graph of its own.
         kinds = {kind for kind in set(map(type, self.nodes)) if issubclass(kind, BackwardCFunction)}
         self.function_nodes = [node for node in self.nodes if type(node) in kinds] if kinds else []
         self.function_names = {kind.__name__ for kind in kinds}
 
     def edges_into(self, names: set[str]) -> tuple[GradientEdge, ...]:
-        """The edges into nodes with these names whose gradients can be had without running any such node."""
+        """Return the edges into nodes with these names, if their gradients can be computed without any such node."""
         named = {node for node in self.nodes if type(node).__name__ in names}
         behind = set(graph_nodes(earlier for node in named for earlier, _ in node.next_functions))
         edges: list[Any] = [(node, one.output_nr) for one, node in self._roots]

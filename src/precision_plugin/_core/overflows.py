@@ -1,4 +1,4 @@
-"""The one record of what has overflowed. User code may clip the evidence away, so the gradients alone cannot tell."""
+"""The one record of overflows. The gradients alone cannot serve, because user code may clip infinities away."""
 
 import math
 import weakref
@@ -20,15 +20,17 @@ class Overflows:
     """A step is skipped if pass one finds a value that is not finite, or if this record says so.
 
     Attributes:
-        in_batch: A backward of this batch has overflowed, so its buffers go back.
+        in_batch: A backward of this batch has overflowed, so the model's buffers are restored.
         skips_batch: Every step of this batch is skipped. The overflow was in gradients that were left for the step to
             measure, and user code has seen them since.
-        skipped_optimizers: The next step of each is skipped, because it steps together with one that has overflowed.
+        skipped_optimizers: Each of these optimizers skips its next step, because it steps together with an optimizer
+            whose gradients have overflowed.
         spoils_backward: A gradient that user code asked for has overflowed, and may have gone into the loss. The next
             backward is multiplied by NaN, which is how the other ranks hear of it.
-        flags: One for each suspect parameter: its gradient has not been finite since it was last zeroed. They stay
-            where pass one left its sums, so that the host need not wait. On a GPU every parameter that was measured is
-            therefore a suspect. On the CPU only those whose flag is set are kept, and None stands for no suspect.
+        flags: A flag for each suspect, which is a parameter whose gradient may have overflowed. The flag is set if the
+            gradient has held an infinity or NaN since it was last zeroed. The flags stay on the device where pass one
+            left its sums, so that the host need not wait. On a GPU every parameter that was measured is therefore a
+            suspect. On the CPU only parameters whose flag is set are kept. None means that there is no suspect.
     """
 
     def __init__(self) -> None:
@@ -38,14 +40,18 @@ class Overflows:
         self.spoils_backward = False
         self.flags: Tensor | None = None
         self._suspects: list[weakref.ref[Tensor]] = []
-        self._places: dict[int, int] = {}  # of each suspect among the flags, by its id
+        self._places: dict[int, int] = {}  # the index of each suspect in `flags`, by the suspect's id
         self._stepped_on: set[int] = set()
 
     def end_batch(self) -> None:
         self.in_batch = self.skips_batch = self.spoils_backward = False
 
     def has_suspects(self) -> bool:
-        """A step in a CUDA graph goes by the gradients alone, since the flags would be those of one batch for good."""
+        """Return whether there are flags to consult.
+
+        There are none while a CUDA graph is captured, since every replay would use the flags of this one batch. A
+        captured step goes by the gradients alone.
+        """
         return self.flags is not None and not is_capturing()
 
     def is_certain(self) -> bool:
@@ -53,7 +59,7 @@ class Overflows:
         return self.flags is not None and self.flags.is_cpu and not is_capturing()
 
     def note(self, params: list[Tensor], sums: Tensor) -> Flag:
-        """Flag those that pass one has found not finite, and say whether any of them was not flagged before."""
+        """Flag the parameters whose gradients pass one has found not finite. Return whether any flag is new."""
         if not params or (sums.is_cpu and not self.has_suspects() and sums[0, LARGEST].item() < math.inf):
             return False
         if is_capturing():
@@ -71,41 +77,45 @@ class Overflows:
         self.skips_batch = either(self.skips_batch, flag)
 
     def any_among(self, params: list[Tensor], device: torch.device) -> Tensor:
-        """Whether one of their gradients is flagged. This does not wait for the device."""
+        """Return whether the gradient of one of these parameters is flagged. This does not wait for the device."""
         return self._flags_of(with_grads(params), device).any()
 
     def flagged(self, params: list[Tensor]) -> list[Tensor]:
-        """Those whose gradient is flagged. This waits for the device."""
+        """Return the parameters whose gradients are flagged. This waits for the device."""
         held = with_grads(params) if self.has_suspects() else []
         return [p for p, flag in zip(held, self._flags_of(held, torch.device("cpu")).tolist(), strict=True) if flag]
 
     def forget(self, params: list[Tensor]) -> None:
-        """`zero_grad` has filled their gradients with zeros."""
+        """Clear the flags of these parameters, because `zero_grad` has filled their gradients with zeros."""
         if self.flags is not None and not is_capturing():
             others = self._suspects_besides(params)
             self._set(others, self._flags_of(others, self.flags.device))
 
     def begin_backward(self, params: list[Tensor]) -> None:
-        """Forget the gradients that are gone or have been stepped on, and those of `params` that are zero.
+        """Clear the flags that no longer apply, before a backward that may reach `params`.
 
-        Until a backward reaches a gradient, its zeros may as well be infinities that user code has replaced.
+        A flag is cleared if its gradient is gone or a step has used it. For `params` it is also cleared if the gradient
+        is all zeros. Other zero gradients stay flagged, since user code may have replaced infinities with those zeros.
         """
         reached = set(map(id, params))
         held = [p for p in with_grads(self._suspects_besides([])) if id(p) not in self._stepped_on]
         sums = rescale(held, 1.0)
-        sums = sums.cpu() if self.is_certain() else sums  # what the host knows, it goes on knowing
+        sums = sums.cpu() if self.is_certain() else sums  # flags that are on the host stay there
         stays = on_device([id(p) not in reached for p in held], sums.device).bool() | (sums[1:, LARGEST] > 0)
         self._set(held, self._flags_of(held, sums.device) & stays)
         self._stepped_on.clear()
 
     def after_step(self, params: list[Tensor]) -> None:
-        """Hand the flags back to the gradients, as NaN. If user code zeroes or replaces one, its overflow is over."""
+        """Fill flagged gradients with NaN, so that an overflow ends when user code zeroes or replaces the gradient."""
         fill(self.flagged(params), math.nan)
         self._stepped_on.update(map(id, params))
 
     @contextmanager
     def kept_through_hooks(self) -> Iterator[None]:
-        """Surround hooks between a backward and its step: turning NaN into zero does not mend it. This waits."""
+        """Surround hooks between a backward and its step. This waits for the device.
+
+        If a hook turns an overflowed gradient into zeros, it is filled with NaN again, so that the step is skipped.
+        """
         overflowed = self.flagged(self._suspects_besides([]))
         yield
         fill([p for p in with_grads(overflowed) if not values(p).any()], math.nan)

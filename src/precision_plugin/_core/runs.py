@@ -33,14 +33,14 @@ class Run(Protocol):
     backwards: Backwards
 
     def reaches(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether it gives gradients to one of these."""
+        """Return whether the run gives gradients to one of these tensors."""
 
     def own_backward(self, call: Call, graph: Graph) -> Any: ...
 
     def note_zeroed(self, params: Iterable[Tensor]) -> None: ...
 
     def guard(self, optimizer: Optimizer) -> None:
-        """This optimizer, which may be any of the process, is about to step."""
+        """Guard the optimizer if it steps tensors of the run. This is called before any step in the process."""
 
 
 class _Thread(threading.local):
@@ -53,7 +53,7 @@ _lock, _thread = threading.RLock(), _Thread()
 
 
 def add(run: Run, patches: list[Patch]) -> None:
-    """From now on the run is told of backwards and optimizers. It holds these patches until it is removed or freed."""
+    """Tell the run of backwards and optimizer steps from now on. It holds the patches until it is removed or freed."""
     with ExitStack() as undo:
         for patch in patches:
             patch.hold(run, run.policy.is_scaled)
@@ -77,7 +77,10 @@ def _latest_first() -> list[Run]:
 
 @contextmanager
 def handled_by(handler: Handler) -> Iterator[None]:
-    """The handler gets every backward of this thread. Any other goes to the run whose parameters it reaches."""
+    """Send every backward that this thread starts to `handler`.
+
+    Outside such a context, a backward goes to the run whose parameters it reaches.
+    """
     _thread.handlers.append(handler)
     try:
         yield
@@ -86,7 +89,7 @@ def handled_by(handler: Handler) -> Iterator[None]:
 
 
 def claim(run: Run, outputs: Any) -> None:
-    """A backward through these is the run's, also if it reaches no parameter, as through a frozen model."""
+    """Assign any backward through these outputs to the run, even if it reaches no parameter, as in a frozen model."""
     for output in tensors_in(outputs):
         if (node := base_of(output).grad_fn) is not None:
             node.metadata[_CLAIM] = weakref.ref(run)  # type: ignore[index]
@@ -101,11 +104,11 @@ def _run_of(graph: Graph) -> Run | None:
 def _route_backward(call: Call) -> Any:
     if is_traced(call.outputs):
         return _route_traced(call)
-    if is_capturing():  # each replay must do the same, and cannot ask for values
+    if is_capturing():  # each replay of a CUDA graph must do the same, and the host cannot read values
         return call.run()
     for tensor in tensors_in(call.inputs) if call.accumulate_grad and call.inputs else ():
         if not tensor.is_leaf and tensor.requires_grad:
-            tensor.retain_grad()  # as autograd is about to, without telling us
+            tensor.retain_grad()  # autograd is about to do this too, but bypasses our patch
     if (outer := scope.carried()) is not None and (call.accumulate_grad or not callers.is_repeated_forward()):
         return outer.run_nested(call)
     graph = Graph(call.outputs)
@@ -115,7 +118,10 @@ def _route_backward(call: Call) -> Any:
 
 
 def _route_traced(call: Call) -> Any:
-    """The graph will serve every run with the same sign, so any of those can trace it."""
+    """Route a backward that the compiler is tracing.
+
+    The compiled graph will serve every run whose scope has the same sign, so any of those runs can trace it.
+    """
     alike = [run for run in _latest_first() if run.policy.is_scaled == scope.is_scaled()]
     if not alike or not (scope.is_inside() or scope.is_scaled()):
         return call.run()

@@ -1,7 +1,8 @@
-"""Carries the gradients that `zero_grad(set_to_none=False)` leaves through a checkpoint.
+"""Saves in a checkpoint which parameters have the zero gradients that `zero_grad(set_to_none=False)` leaves.
 
-An optimizer goes on stepping a parameter whose gradient is zero, by its momentum and its decay, also once it is frozen
-or unused. It passes over one that has no gradient. So a resumed run needs those zeros back, and no host saves them.
+An optimizer goes on stepping a parameter whose gradient is zero, by its momentum and its weight decay, even if the
+parameter is frozen or unused. It passes over a parameter that has no gradient. So a resumed run needs those zeros back,
+and no host saves them.
 """
 
 import weakref
@@ -16,12 +17,13 @@ from precision_plugin._shims.tensors import as_stored, on_stored
 
 
 class ZeroedGrads:
-    """Parameters go by their place among those of the run's models and optimizers."""
+    """A parameter is identified by its place, which is its index among the parameters of the run."""
 
     def __init__(self, places: Sequence[int] = ()) -> None:
         self.are_kept = False  # the program zeroes gradients in place
-        self.missing = set(places)  # until the first backward after a resume
-        # For each optimizer, a parameter that has had a gradient ever since its step, and whether a backward has begun.
+        self.missing = set(places)  # the places whose zeros the first backward after a resume is to restore
+        # For each optimizer: one parameter that has kept its gradient since the optimizer's last step, and whether a
+        # backward has begun since that step.
         self._witnesses: weakref.WeakKeyDictionary[Optimizer, tuple[Tensor, bool]] = weakref.WeakKeyDictionary()
 
     def before_backward(self) -> None:
@@ -30,7 +32,10 @@ class ZeroedGrads:
                 self._witnesses.pop(optimizer) if p.grad is None else self._witnesses.update({optimizer: (p, True)})
 
     def after_step(self, optimizer: Optimizer, params: list[Tensor]) -> None:
-        """A run that does not wrap `zero_grad` learns here how it is called: a gradient lasts from step to step."""
+        """Detect that the program zeroes gradients in place, in a run that does not wrap `zero_grad`.
+
+        The evidence is a gradient that was still there when the next backward began, and lasted until this step.
+        """
         self.are_kept = self.are_kept or self._witnesses.pop(optimizer, (None, False))[1]
         with as_stored():
             for p in () if self.are_kept else params:

@@ -1,4 +1,4 @@
-"""Chooses the scale of each kind of backward, and runs one again whose scale has turned out wrong."""
+"""Chooses the scale for each kind of backward, and repeats a backward whose scale has turned out wrong."""
 
 import math
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class ScaledBackwards(Backwards):
                     hooks.wrap_for_good(table, key)
 
     def _scale_for(self, stack: ExitStack, call: Call, graph: Graph, loss_id: LossId) -> float:
-        """A scale that has yet to hold is tried first."""
+        """Return the scale of `loss_id`. If no backward has succeeded with it yet, search for a good one first."""
         self._history.read(wait=self._policy.moving_scale)
         scales = self._history.scales
         scale = scales.use(loss_id)
@@ -53,7 +53,10 @@ class ScaledBackwards(Backwards):
         return scales.get(loss_id)
 
     def _may_only_overflow(self, call: Call, graph: Graph, scale: float) -> bool:
-        """Anomaly detection is to raise at a NaN that any scale would give, and not at an overflow."""
+        """Return whether any NaN in this backward may be due to the scale alone.
+
+        Anomaly detection should raise at a NaN that every scale would give, but not at an overflow.
+        """
         with self._trials(call, graph) as trial:
             return scale > 1.0 if trial is None else trial(self._policy.min_scale) < math.inf
 
@@ -64,10 +67,10 @@ class ScaledBackwards(Backwards):
             return self._under_own_scale(call, graph, is_training)
 
     def _under_own_scale(self, call: Call, graph: Graph, is_training: bool) -> Any:
-        """Each line of user code that starts a backward has a scale of its own.
+        """Run a backward of the user's under the scale that belongs to the line of user code which started it.
 
-        If the scale turns out wrong, the backward runs again. Where it cannot, the results of an overflow are NaN,
-        and the next backward of the batch is lost with them.
+        If that scale turns out wrong, the backward runs again. If the backward overflows and cannot be repeated, its
+        results are NaN. In training, the batch's next backward is then made NaN too, so that the step is skipped.
         """
         leaves, scales, site = self._leaves(call, graph), self._history.own_scales, callers.place_in_user_code()
         assert isinstance(scales, MovingScales)
@@ -80,11 +83,12 @@ class ScaledBackwards(Backwards):
             scales.found(site, self._search(call, graph, start or scales.get(site), scales) or scales.get(site))
         scale, call = scales.get(site), call._replace(retain_graph=call.retain_graph or can_repeat)
         results, peak, has_hooks = self._measured(call, graph, scale, leaves)
-        is_at_fault = scale > 1.0  # the scale is, for an overflow, as far as is known
+        is_at_fault = scale > 1.0  # whether an overflow would be the scale's fault, as far as is known
         if (peak == math.inf or 0 < peak < UNDERFLOWING) and can_repeat and not (has_hooks and is_training):
             better = self._search(call, graph, scale, scales)
             is_at_fault = is_at_fault and better is None and largest(call.outputs) < math.inf
-            if peak == math.inf and better == scale:  # no scale helps, and without one the other values fit best
+            # Every scale overflows, so use none: the finite values fit best then.
+            if peak == math.inf and better == scale:
                 better = min(scale, 1.0)
             if better is not None and better != scale:
                 scales.found(site, scale := better)
@@ -96,9 +100,10 @@ class ScaledBackwards(Backwards):
         return mapped(results, lambda grad: unscaled(grad, math.nan if is_lost else scale))
 
     def _measured(self, call: Call, graph: Graph, scale: float, leaves: list[Tensor]) -> tuple[Any, float, bool]:
-        """Run it. Return its results and their largest value, both scaled, and whether it has called user code."""
+        """Run the backward. Return its scaled results, their largest value, and whether it has called user code."""
         before = rescale(leaves, 1.0)[1:, LARGEST].tolist() if leaves else []
-        judged = [leaf for leaf, size in zip(leaves, before, strict=True) if size < math.inf]  # not an old overflow
+        # A gradient that was not finite before this backward says nothing about this backward's scale.
+        judged = [leaf for leaf, size in zip(leaves, before, strict=True) if size < math.inf]
         with unscaled_afterwards(leaves, scale):
             with (state := ScaledBackward(self._shared, leaves, scale)).running(graph):
                 results = call.run(scale)
@@ -118,9 +123,10 @@ class ScaledBackwards(Backwards):
     # The search for a scale.
 
     def _search_with_care(self, call: Call, graph: Graph, start: float, scales: MovingScales) -> float:
-        """For a backward that cannot be repeated. A compiled graph still bears trials, if they come first.
+        """Search for the scale of a backward that cannot be repeated.
 
-        Else the trials stop in front of the nodes that must run once, and those get gradients near 1.
+        A compiled graph still allows trials, if they come before the real backward. Otherwise the trials stop in front
+        of the nodes that must run only once, and the scale is chosen so that those nodes get gradients near 1.
         """
         harmless = self._harmless() | (set() if is_distributed() else {_COMPILED})
         if (found := self._search(call, graph, start, scales, harmless)) is not None:
@@ -133,7 +139,7 @@ class ScaledBackwards(Backwards):
         self, call: Call, graph: Graph, start: float, scales: MovingScales, harmless: set[str] | None = None
     ) -> float | None:
         if largest(call.outputs) < math.inf:
-            # Out of memory, or a graph that refuses. If the real backward fails too, it says why.
+            # A trial may run out of memory, or the graph may refuse it. If the real backward fails too, it says why.
             with suppress(RuntimeError), self._trials(call, graph, harmless) as trial:
                 limits = scales.policy.min_scale, scales.policy.max_scale
                 return trial and search.fitting_scale(trial, start, *limits, call.create_graph)

@@ -1,10 +1,12 @@
 """Runs the backward of a user's autograd Function as it would run in a float32 program.
 
-Such a backward may clamp its gradient or add a term of its own, so it must get the gradient unscaled. Those values may
-be too small for float16. So each of its operations gets float32 in the place of the half tensors that it has saved.
+Such a backward may clamp its gradient or add a term of its own, so it must get the gradient unscaled. Unscaled values
+may be too small for float16. So each operation in the backward gets float32 copies in the place of the half tensors
+that the Function has saved.
 
-A kernel that is not torch's may need its tensors to be half. A backward that reaches one is ended here, and its caller
-runs it again with scaled gradients. That is right for any exact derivative, which is linear in its gradient.
+A kernel that is not torch's may need its tensors to be half. A backward that reaches such a kernel is ended by
+`NeedsHalf`, and `BackwardState.run_function` runs it again with scaled gradients. That is right for any exact
+derivative, since a derivative is linear in its gradient.
 """
 
 import sys
@@ -39,10 +41,13 @@ class Float32Backward(TorchFunctionMode):
         """`grads` are the unscaled gradients. `can_end` says whether the backward may be run again with half ones."""
         super().__init__()
         self._scale, self._can_end, self._grad_mode = scale, can_end, torch.is_grad_enabled()
-        self._copies: dict[int, tuple[Tensor, Tensor, int]] = {}  # by id: a half tensor, its copy, and that's version
-        # The next three are by id too, and keep no tensor alive.
-        self._of_gradient = weakref.WeakValueDictionary({id(grad): grad for grad in grads})  # and all made from them
-        self._made = weakref.WeakValueDictionary(self._of_gradient)  # all that might have been half without us
+        # By the id of a half tensor: that tensor, its float32 copy, and the version that the copy had when it was made.
+        self._copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+        # The next three dicts are keyed by id too, and keep no tensor alive. The first holds the gradients, and all
+        # tensors that were computed from them.
+        self._of_gradient = weakref.WeakValueDictionary({id(grad): grad for grad in grads})
+        # This holds the float32 tensors that might have been half without this mode.
+        self._made = weakref.WeakValueDictionary(self._of_gradient)
         self._exact = weakref.WeakValueDictionary[int, Tensor]()  # float32 tensors that hold float16 values
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,7 +56,7 @@ class Float32Backward(TorchFunctionMode):
         return self._run(function, args, kwargs or {})
 
     def _repeats_a_forward(self) -> bool:
-        """Such a forward must come out as it did the first time, so it is left alone."""
+        """Return whether the backward is recomputing a forward, which must match the first one and is left alone."""
         return torch.is_grad_enabled() and not self._grad_mode
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -67,7 +72,7 @@ class Float32Backward(TorchFunctionMode):
         if role in _READS_NO_VALUES or reads_bits or (is_foreign and not is_changed):
             return function(*args, **kwargs)
         if (role in _PASSES_ON or name == "clone") and tensors[0].dtype in HALF and id(tensors[0]) not in self._copies:
-            result = function(*args, **kwargs)  # as the input of a forward that is to be repeated, perhaps
+            result = function(*args, **kwargs)  # the result stays half, as it may feed a recomputed forward
             self._exact.update({id(one): one for one in tensors_in(result) if tensors[0].dtype is torch.float16})
             return result
 
@@ -94,7 +99,7 @@ class Float32Backward(TorchFunctionMode):
         return function(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()})
 
     def _widened(self, value: Any) -> Any:
-        """Each half tensor has one copy, so that what is written into it is read from it."""
+        """Replace half tensors with float32 copies. Each has just one copy, so that reads see earlier writes."""
 
         def copy_of(tensor: Tensor) -> Tensor:
             if tensor.dtype in HALF and id(tensor) not in self._copies:
@@ -105,14 +110,14 @@ class Float32Backward(TorchFunctionMode):
         return mapped(value, copy_of)
 
     def _is_float16(self, operand: Tensor) -> bool:
-        """Whether this operand of a product would have been float16 without us."""
+        """Return whether this operand of a product would have been float16 without this mode."""
         device = operand.device.type
         if torch.is_autocast_enabled(device) and operand.dtype is torch.float32:
             return torch.get_autocast_dtype(device) is torch.float16
         return stored_dtype(operand) is torch.float16 or id(base_of(operand)) in self._exact
 
     def _half_product(self, function: Any, gradient: Tensor, args: Any, kwargs: Any) -> Any:
-        """A product is linear in the gradient, so it can run under the scale, at the speed of 16 bits."""
+        """Run a product in float16, for speed. It is linear in the gradient, so it can safely run under the scale."""
 
         def narrow(tensor: Tensor) -> Tensor:
             current = self._copies[id(tensor)][1] if id(tensor) in self._copies else tensor
@@ -122,7 +127,7 @@ class Float32Backward(TorchFunctionMode):
         return function(*args, **kwargs).float() / self._scale
 
     def results(self, returned: Any) -> Any:
-        """After the backward: write back what it has changed, and give the float32 copies of what it has returned."""
+        """Write each changed copy back into its half tensor, and replace returned half tensors with their copies."""
         with torch.no_grad():
             for half, copy, before in self._copies.values():
                 if version(copy) != before:
@@ -131,7 +136,11 @@ class Float32Backward(TorchFunctionMode):
 
     @contextmanager
     def watching_extensions(self) -> Iterator[None]:
-        """torch is not told when a C++ extension gets a tensor, but Python tells a profiler of that call."""
+        """Raise `NeedsHalf` when the backward calls a C++ extension.
+
+        torch is not told of such a call, but Python reports it to a profile function. If a profiler is already set, it
+        is left in place and nothing is watched.
+        """
 
         def on_event(frame: Any, event: str, function: Any) -> None:
             if event == "c_call" and not self._repeats_a_forward():

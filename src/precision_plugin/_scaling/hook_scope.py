@@ -1,7 +1,7 @@
 """Unscales the `.grad` that user code reads in the middle of a backward, and scales it again afterwards.
 
-Gradients accumulate under the scale, on every rank alike, whatever hooks a rank has. So a hook or a Function gets a
-float32 copy of each gradient that it asks for. Those that it does not ask for cost nothing.
+Gradients must accumulate under the scale on every rank alike, whatever hooks a rank has. So a hook or a Function is
+shown an unscaled float32 copy of each gradient that it asks for. The other gradients cost nothing.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from precision_plugin._trees import mapped, tensors_in, widened
 
 
 class Backward(Protocol):
-    """What a scope needs of `ScaledBackward`."""
+    """The part of `ScaledBackward` that a HookScope uses."""
 
     scale: float | None
     retained: Retained
@@ -39,7 +39,9 @@ class _Shown(NamedTuple):
     p: Tensor
     grad: Tensor | None  # the object that user code has got
     stored: Tensor | None  # the scaled values. None if there was no gradient, and user code has assigned one
-    as_shown: Tensor | None  # a copy, for memory that DDP may be averaging, which is written only if need be
+    # If the gradient is a view, DDP may be averaging its memory, so it is written only if user code has changed it.
+    # This copy of the values that were shown serves to detect such a change.
+    as_shown: Tensor | None
 
 
 class HookScope(TorchFunctionMode):
@@ -49,7 +51,7 @@ class HookScope(TorchFunctionMode):
         super().__init__()
         self.backward, self._scale = backward, backward.scale or 1.0
         self._shown: dict[int, _Shown] = {}
-        self._retained: dict[int, Tensor] = {}  # those whose sum is being shown
+        self._retained: dict[int, Tensor] = {}  # the tensors whose `retain_grad` sum is being shown, by id
         self._stepped: set[int] = set()
 
     @contextmanager
@@ -65,7 +67,7 @@ class HookScope(TorchFunctionMode):
             self._show_what_is_used(function, args, kwargs)
         result = function(*args, **(kwargs or {}))
         if torch.distributed.is_available() and isinstance(result, torch.distributed.Work):
-            result.wait()  # a collective must have written the copy before that is scaled again
+            result.wait()  # an asynchronous collective must finish writing the copy before it is scaled again
         return result
 
     def _show_what_is_used(self, function: Any, args: Any, kwargs: Any) -> None:
@@ -81,7 +83,7 @@ class HookScope(TorchFunctionMode):
             self.backward.retained.add_up(tensor)
 
     def show(self, p: Any, is_assigned: bool = False) -> None:
-        """Unscale its gradient until the scope ends."""
+        """Replace the gradient of `p` with an unscaled copy until the scope ends."""
         with without_torch_function():
             if id(p) in self._shown or ((grad := p.grad) is None and not is_assigned):
                 return
@@ -98,14 +100,14 @@ class HookScope(TorchFunctionMode):
                 _set_grad(p, copy)
 
     def show_for_step(self, params: Sequence[Tensor]) -> None:
-        """The step notes any overflow in these itself."""
+        """Show these parameters' gradients to a step inside the hook. That step records any overflow in them itself."""
         for p in params:
             if id(p) in self.backward.owners:
                 self._stepped.add(id(p))
                 self.show(p)
 
     def run_nested(self, call: Call) -> Any:
-        """User code starts a backward. Its seeds are unscaled, and so must its results be."""
+        """Run a backward that user code starts inside this scope. Its seeds are unscaled, and so are its results."""
         leaves = Graph(call.outputs).leaves if call.accumulate_grad else []
         self._hide()
         with unscaled_afterwards([leaf for leaf in leaves if id(leaf) not in self.backward.owners], self._scale):

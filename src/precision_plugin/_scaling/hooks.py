@@ -13,17 +13,18 @@ from precision_plugin._compat.hook_registration import Table
 from precision_plugin._compat.patching import Patch
 from precision_plugin._scaling.retained import Retained
 
-# The hooks of these modules belong to the backward itself, and want its gradients as they are.
+# Hooks from these modules are part of the backward's own machinery, and must get the gradients still scaled.
 _HOSTS = (
     *("precision_plugin.", "lightning_fabric.", "lightning.fabric.", "torch.nn.parallel.", "torch._"),
     *("torch.distributed.fsdp.", "torch.distributed.tensor.", "torch.distributed.algorithms."),
 )
 _COMPILED = "torch._higher_order_ops.register_hook"  # a hook of the user's that torch.compile has traced
-_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # those wrapped for good
+# The tables of hooks that `wrap_for_good` has changed, by id.
+_tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class _Hook:
-    """Outside a backward of ours, it only calls the user's hook."""
+    """Wraps one hook of the user's. Outside a backward of a run, the wrapper only calls that hook."""
 
     def __init__(self, hook: Callable[..., Any], after_accumulation: bool) -> None:
         self.hook, self._after_accumulation = hook, after_accumulation
@@ -38,7 +39,7 @@ class _Hook:
 
 
 def _wrap(table: Table, key: int, after_accumulation: bool) -> bool:
-    """Say whether it was a hook of the user's that had no wrapper yet."""
+    """Wrap the hook if it is the user's and has no wrapper yet, and return whether that was so."""
     hook = table[key]
     home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
     if is_new := not home.startswith(_HOSTS) or home == _COMPILED:
@@ -51,14 +52,14 @@ def _unwrap(table: Table) -> None:
 
 
 def wrap_for_one_backward(leaf: Tensor, undo: ExitStack) -> None:
-    """A leaf shows its hooks, whenever they were registered."""
+    """Wrap a leaf's hooks until `undo` is closed. The leaf lists them all, even those from before the run."""
     for after_accumulation, table in enumerate(hook_registration.tables_of_leaf(leaf)):
         if table and any([_wrap(table, key, bool(after_accumulation)) for key in list(table)]):
             undo.callback(_unwrap, table)
 
 
 def wrap_for_good(table: Table, key: int) -> None:
-    """For the hooks of other tensors and of nodes, which cannot be found later. It lasts as long as the patch."""
+    """Wrap a hook until the patch is removed. Hooks on non-leaves and nodes need this, as no graph shows them."""
     if _wrap(table, key, after_accumulation=False):
         _tables[id(table)] = table
 

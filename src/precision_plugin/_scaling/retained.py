@@ -20,7 +20,10 @@ _thread = _Thread()
 
 
 class Retained:
-    """For one backward. While autograd runs, the unscaled sums are set aside, and `.grad` holds only what is new."""
+    """Manages the gradients that `retain_grad` keeps, for one backward.
+
+    While autograd runs, each earlier unscaled sum is set aside, and `.grad` holds only the new, scaled gradient.
+    """
 
     def __init__(self, scale: float | None, is_trial: bool, outer: "Retained | None") -> None:
         self._scale, self._is_trial = scale, is_trial
@@ -29,13 +32,17 @@ class Retained:
 
     @staticmethod
     def note(tensor: Tensor, running: "Retained | None") -> None:
-        """A running backward may repeat forwards on another thread, so its own list is used if there is one."""
+        """Record a tensor on which `retain_grad` was called.
+
+        A running backward may recompute a forward on another thread. So the tensor goes into that backward's table if
+        there is one, and else into this thread's.
+        """
         if not tensor.is_leaf:
             (running or _thread).tensors[id(tensor)] = tensor
 
     @contextmanager
     def scaled(self) -> Iterator[None]:
-        """Surround autograd's work."""
+        """Surround autograd's work. The earlier sums are set aside on entry, and added to the new gradients on exit."""
         for tensor in list(self.tensors.values()):
             self.set_aside(tensor)
         try:
@@ -49,7 +56,7 @@ class Retained:
             self._sums[id(tensor)], tensor.grad = (tensor, tensor.grad), None
 
     def add_up(self, tensor: Tensor) -> None:
-        """Give it the sum that was set aside, together with what is new, unscaled."""
+        """Set the tensor's `.grad` to the sum that was set aside, plus the new gradient without its scale."""
         if self._scale is not None:
             _, total = self._sums.pop(id(tensor), (None, None))
             if tensor.grad is not None and not self._is_trial:

@@ -26,9 +26,12 @@ from precision_plugin._trees import HALF, mapped, tensors_in
 
 @dataclass(eq=False)
 class ScaledBackward(BackwardState):
-    """Its scale is None in a run that has none, where hooks need only be shown the sums that are set aside."""
+    """A running backward that hands unscaled gradients to the user's hooks and Functions.
 
-    is_trial: bool = False  # of a search, in which hooks do not run
+    `scale` is None in a run without a loss scale. Hooks then only need to see the earlier sums that are set aside.
+    """
+
+    is_trial: bool = False  # true for a trial of the search for a scale, in which hooks do not run
     has_called_user_code: bool = False
 
     def __post_init__(self) -> None:
@@ -38,7 +41,7 @@ class ScaledBackward(BackwardState):
 
     @functools.cached_property
     def owners(self) -> dict[int, Tensor]:
-        """Each leaf, by its own id and by that of the gradient which it had when user code first ran."""
+        """Maps the id of each leaf, and of its gradient, to the leaf. It is built when user code first needs it."""
         with without_torch_function():
             return {id(one): p for p in self.leaves for one in (p.grad, p) if one is not None}
 
@@ -70,20 +73,25 @@ class ScaledBackward(BackwardState):
     # Hooks.
 
     def run_hook(self, hook: Callable[..., Any], args: tuple[Any, ...], after_accumulation: bool) -> Any:
-        """The first argument is the parameter, or else the gradient or tuple of gradients that the hook may replace."""
+        """Call a hook of the user's with unscaled gradients, and scale its result again.
+
+        For a hook after accumulation, `args[0]` is the parameter. For any other hook it is the gradient, or the tuple
+        of gradients, that the hook may replace.
+        """
         if self.is_trial:
             return None
         if self.scale is None and not (after_accumulation and self.set_aside):
             return hook(*args)
         if after_accumulation:
             with self._hook_scope():
-                scope.carried().show(args[0])  # compiled code, such as a step, reads it out of the scope's sight
+                # Unscale `.grad` now, since compiled code, such as a compiled step, reads it unseen by the HookScope.
+                scope.carried().show(args[0])
                 return hook(*args)
         scale = self._scale_for(tensors_in(args))
         given = mapped(args, lambda grad: unscaled(grad, scale))
         with self._hook_scope():
             result = hook(*given)
-        result = given[0] if result is None else result  # it may have written into them
+        result = given[0] if result is None else result  # the hook may have changed its argument in place
         if isinstance(args[0], tuple) and isinstance(result, tuple) and len(result) == len(args[0]):
             return tuple(_in_place_of(old, new, scale) for old, new in zip(args[0], result, strict=True))
         return _in_place_of(args[0], result, scale)
@@ -98,7 +106,7 @@ class ScaledBackward(BackwardState):
         return [self._in_float32, self._in_float32_under_autocast, *super().ways()]
 
     def _in_float32_under_autocast(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
-        """For a backward that repeats a forward, which needs the autocast that it had the first time."""
+        """Run in float32 under autocast, for a backward that recomputes a forward and needs the same casts again."""
         if any([isinstance(error, NeedsHalf) for error in attempts.errors.values()]):
             raise NeedsHalf
         return self._under_autocast(attempts, backward, grads, self._in_float32)
@@ -108,7 +116,10 @@ class ScaledBackward(BackwardState):
         scale = self._scale_for(given)
 
         def can_end() -> bool:
-            """Whether the Function has anything half about it, and has changed nothing so far."""
+            """Return whether a retry with half gradients makes sense, and is still safe.
+
+            The Function must have a half input, gradient or kept tensor, and must have changed nothing so far.
+            """
             with without_torch_function():
                 return _has_half(attempts, given) and not attempts.have_written() and self.nested == nested
 
@@ -120,7 +131,7 @@ class ScaledBackward(BackwardState):
         results = mode.results(results)
         half = [result for result in tensors_in(results) if result.dtype is torch.float16]
         if any([not any([is_view_of(result, kept) for kept in attempts.kept]) for result in half]) and can_end():
-            raise NeedsHalf  # something out of our sight has rounded the unscaled values
+            raise NeedsHalf  # code that we cannot see has rounded the unscaled values to float16
         return mapped(results, lambda result: scaled_again(result, scale, given))
 
 
@@ -136,7 +147,7 @@ def _in_place_of(old: Any, new: Any, scale: Any) -> Any:
 
 
 class TracedBackward(ScaledBackward):
-    """One that torch.compile is tracing. Its graph asks for the scale each time that it runs."""
+    """A backward that torch.compile is tracing. The compiled graph asks for the scale each time that it runs."""
 
     def _scale_for(self, grads: list[Tensor]) -> Any:
         return _running_scale(grads[0].detach()) if grads else 1.0
@@ -150,7 +161,7 @@ class TracedBackward(ScaledBackward):
 
 @torch.library.custom_op("precision_plugin::running_scale", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _running_scale(grad: Tensor) -> Tensor:
-    """It takes a gradient, so that the compiler cannot move it into the forward."""
+    """Return the running backward's scale. `grad` keeps the compiler from moving this call into the forward."""
     return grad.new_full((), getattr(scope.carried(), "scale", None) or 1.0, dtype=torch.float32)
 
 

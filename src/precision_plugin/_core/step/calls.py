@@ -1,4 +1,4 @@
-"""What is known of an optimizer, and of one call of its `step`."""
+"""What the engine records about an optimizer, and about one call of its `step`."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -23,27 +23,31 @@ Closure = Callable[[], Any]
 
 
 def no_closure() -> None:
-    """For a host that always passes a closure, where the gradients are there already."""
+    """Stand in for the closure if a host always passes one, although the gradients are there already."""
 
 
 @dataclass(frozen=True)
 class StepOptions:
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # for `optimizer.step`
-    before_update: Callable[[], Clip] = Clip  # the host's hooks after each closure, which decide on the clipping
-    same_grads: bool = False  # DDP has left every rank with the same bits, so they agree on a skip unasked
-    # If this gives a result, it has made the update itself, as `step_in_backward` does.
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments for `optimizer.step`
+    # This runs the host's hooks after each call of the closure, and returns the clip to apply.
+    before_update: Callable[[], Clip] = Clip
+    same_grads: bool = False  # DDP has left all ranks the same gradients, so they agree on a skip without a collective
+    # If this function returns stats, it has made the update itself, as `step_in_backward` does.
     own_update: Callable[["StepCall"], GradStats | None] | None = None
 
 
 class Record:
-    """What is kept for one optimizer. It must not keep the optimizer alive."""
+    """What the engine keeps for one optimizer. A record must not keep its optimizer alive."""
 
     def __init__(self, optimizer: Optimizer, policy: Policy, is_unmanaged: bool) -> None:
         self.policy = policy
-        self.is_unmanaged = is_unmanaged  # the host does not know it. It runs its own code, perhaps on this rank alone
-        self.rule = native_rule(optimizer, policy.fuse_optimizers)  # by which the kernels can stand in for it
-        self.handles: list[Any] = []  # of our hooks
-        self.members: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those that have our step hooks
+        # The host does not know an unmanaged optimizer. It runs its own code, and perhaps on this rank alone.
+        self.is_unmanaged = is_unmanaged
+        # The update rule by which the kernels can stand in for the optimizer, or None.
+        self.rule = native_rule(optimizer, policy.fuse_optimizers)
+        self.handles: list[Any] = []  # the handles of our hooks on the optimizer
+        # Those of the optimizer and its parts that have our step hooks.
+        self.members: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.steps_to_watch: float = 3  # see `ForeignStep`
 
 
@@ -56,7 +60,8 @@ class StepCall:
         self.rules = {part: record.rule or native_rule(part, record.policy.fuse_optimizers) for part in parts}
         self.is_predictable = record.rule is not None or is_predictable(optimizer)
         self.has_rule_that_clips = any([rule and rule.max_norm for rule in self.rules.values()])
-        has_hooks = any([max(count_step_hooks(one)) > 1 for one in {optimizer, *parts}])  # one of each is ours
+        # One pre-hook and one post-hook are our own.
+        has_hooks = any([max(count_step_hooks(one)) > 1 for one in {optimizer, *parts}])
         self.only_kernels_see_grads = self.is_predictable and None not in self.rules.values() and not has_hooks
         if is_capturing():
             set_up.check_capture(record.policy, self.only_kernels_see_grads)
@@ -64,11 +69,12 @@ class StepCall:
         self.loss: Any = None
         self.clip = Clip()
         self.stats: GradStats | None = None
-        self.control: Control | None = None  # for the kernels; None after an overflow that the host knows of
-        self.leaves_grads_unclipped = False  # the kernels clip what they read, and do not write it back
+        # This tells the kernels what to do. It is None after an overflow that the host knows of.
+        self.control: Control | None = None
+        self.leaves_grads_unclipped = False  # true if the kernels clip the values that they read, but not `.grad`
 
     def plan(self, part: Optimizer, weights: Weights, only: list[Tensor] | None = None) -> Update:
-        """The kernels' update of one part, or of `only` some of its parameters."""
+        """Plan the kernels' update of one part, or of just the parameters in `only`."""
         rule = self.rules[part]
         assert rule is not None
         return Update(part, rule, self.record.policy.state_bits, weights.steps if weights.stochastic else None, only)

@@ -1,9 +1,11 @@
-"""The steps in which the optimizer's own `step` method runs.
+"""Handles the steps in which the optimizer's own `step` method runs.
 
-That is so if user code calls it directly, if it has hooks or wrappers of the user's, and if the kernels have no rule
-for it. Our work is then done in torch's step hooks, on the optimizer and on each of its parts. A part that has a rule
-is updated by the kernels, and its own code finds nothing to do. Any other part runs its own code, on float32 weights
-and unscaled gradients.
+That happens if user code calls `step` directly, if the optimizer has hooks or wrappers of the user's, or if the kernels
+have no update rule for it. Our work is then done in torch's step hooks, on the optimizer and on each of its parts. A
+part is an optimizer that does updates on this rank, such as the local optimizer of ZeRO.
+
+A part that has an update rule is updated by the kernels, and its own code then finds no parameter groups. Any other
+part runs its own code, on float32 weights and unscaled gradients.
 """
 
 import math
@@ -32,24 +34,26 @@ from precision_plugin.optim._stepping import Update, parameters
 
 @dataclass
 class _Progress:
-    """How far one call has come."""
+    """The progress of one call of an optimizer's `step`."""
 
     call: StepCall
-    can_abort: bool  # we have called `step`, and will catch an Overflow
+    can_abort: bool  # true if the engine itself has called `step`, and so will catch an Overflow
     # The `step` methods that are running: the optimizer's, its parts', and `super().step()`.
     running: list[tuple[Optimizer, Undo]] = field(default_factory=list)
-    around_pre_hooks: Undo = field(default_factory=Undo)  # the user's
+    around_pre_hooks: Undo = field(default_factory=Undo)  # contexts that surround the user's step pre-hooks
     is_over: bool = False
 
 
 class HookedSteps:
     def __init__(self, updates: Updates) -> None:
         self._updates, self._gradients = updates, updates.gradients
-        self._records: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()  # all with our hooks
+        # This has an entry for each optimizer or part that has our step hooks.
+        self._records: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
         self.progress: _Progress | None = None
 
     def add(self, optimizer: Optimizer, record: Record) -> None:
-        outermost = [*filter(takes_hooks, family(optimizer))][:1]  # itself, or else what it wraps
+        # The optimizer itself if it takes hooks, or else the outermost optimizer that it wraps and that does.
+        outermost = [*filter(takes_hooks, family(optimizer))][:1]
         for member in {*outermost, *filter(takes_hooks, parts_of(optimizer))}:
             if member not in self._records:
                 self._records[member] = record
@@ -65,13 +69,16 @@ class HookedSteps:
             self._records.pop(member, None)
 
     def is_unguarded(self, optimizer: Optimizer) -> bool:
-        """For any optimizer that is about to step. If it has our hooks, they move inside the user's hooks."""
+        """Return whether an optimizer that is about to step is neither guarded nor part of a step in progress.
+
+        If the optimizer has our hooks, they are also reordered to run between the user's pre-hooks and post-hooks.
+        """
         if optimizer in self._records:
             keep_innermost(optimizer, self._before, self._after)
         return self.progress is None and not any([member in self._records for member in family(optimizer)])
 
     def unwind_failed_step(self) -> None:
-        """Put things back after a direct call of `step` has raised, which no hook is told of."""
+        """Undo our temporary changes after a direct call of `step` has raised. torch calls no hook in that case."""
         if self.progress is not None and not self.progress.can_abort:
             self._unwind(self.progress)
 
@@ -120,11 +127,11 @@ class HookedSteps:
         if len(progress.running) > 1:
             progress.running.pop()[1].close()
         else:
-            self._finish(progress)  # before the user's hooks after the step look
+            self._finish(progress)  # finish now, before the user's post-hooks look at the optimizer
 
     @uninterrupted
     def _enter(self, progress: _Progress, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
-        """At the start of the optimizer's `step`, or of a part's. Return the closure that this is to get."""
+        """Do our work at the start of the optimizer's `step`, or of a part's. Return the closure for that `step`."""
         call, is_repeated = progress.call, any([optimizer is other for other, _ in progress.running])
         progress.running.append((optimizer, undo := Undo()))
         if is_repeated or not (optimizer is call.optimizer or optimizer in call.rules):
@@ -143,7 +150,7 @@ class HookedSteps:
                 (update or call.plan(optimizer, self._updates.weights)).run(call.control)
                 undo.set(optimizer, "param_groups", [])
         if call.control is None:
-            for p in with_grads(params):  # which leaves any optimizer nothing to do
+            for p in with_grads(params):  # the step is skipped: without gradients, no optimizer updates anything
                 undo.set(p, "grad", None)
         elif rule is None and (optimizer in call.rules or not call.is_predictable):
             undo.enter_context(self._own_code(params))
@@ -156,7 +163,7 @@ class HookedSteps:
         return update
 
     def _evaluate(self, progress: _Progress, closure: Closure | None) -> None:
-        """Run user code, whose own backwards and steps are no part of this step."""
+        """Run the closure and the host's hooks. Any backward or step that they start is no part of this step."""
         call, self.progress = progress.call, None
         try:
             with torch.enable_grad():
@@ -196,7 +203,8 @@ class HookedSteps:
 
     def _finish(self, progress: _Progress) -> None:
         if not progress.is_over:
-            stats = progress.call.stats or self._updates.measure(progress.call)  # it may never call its closure
+            # The optimizer may never have called its closure, in which case nothing has been measured yet.
+            stats = progress.call.stats or self._updates.measure(progress.call)
             progress.is_over = True
             self._unwind(progress)
             self._updates.conclude(progress.call, stats)

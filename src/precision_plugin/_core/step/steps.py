@@ -24,11 +24,15 @@ from precision_plugin.optim._stepping import parameters
 class Steps:
     def __init__(self, policy: Policy, updates: Updates) -> None:
         self._policy, self._updates, self.hooked = policy, updates, HookedSteps(updates)
-        self.managed: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()  # known to the host
+        # The optimizers that the host knows.
+        self.managed: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
         self._unmanaged: weakref.WeakKeyDictionary[Optimizer, Record] = weakref.WeakKeyDictionary()
 
     def step(self, optimizer: Optimizer, closure: Closure | None, options: StepOptions) -> Any:
-        """Return what `optimizer.step` would. If the kernels cannot stand in for all of that method, it is called."""
+        """Step the optimizer, and return what `optimizer.step` would return.
+
+        That method itself is called only if the kernels cannot stand in for everything that it does.
+        """
         call = StepCall(optimizer, options, self.managed.get(optimizer) or self.watch(optimizer))
         if not (call.record.rule and call.only_kernels_see_grads and has_plain_step(optimizer)) or options.arguments:
             return self.hooked.step(call, closure)

@@ -1,4 +1,4 @@
-"""What every step does once its gradients are there: measure them, decide, and take note of the outcome."""
+"""The work that every step does once it has its gradients: measure them, decide, and record the outcome."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,14 +26,16 @@ class Updates:
         self.last: weakref.WeakKeyDictionary[Optimizer, GradStats] = weakref.WeakKeyDictionary()
 
     def decide(self, call: StepCall) -> Update | None:
-        """Measure, and say in `call.control` what the parts are to do. Return the plan, if one serves both passes.
+        """Measure the gradients, and put into `call.control` what the optimizer's parts are to do.
 
-        Where only the kernels see the gradients, they clip and skip by themselves, and the host need not wait.
+        Return the kernels' plan for the update if pass one has already made it, so that pass two can reuse it. If only
+        the kernels see the gradients, they clip and skip by themselves, and the host need not wait for the device.
         """
         gradients, own_rule = self.gradients, call.rules.get(call.optimizer)
         gradients.reclaim(call.params)
         to_round = self.weights.settle_masters(call.params)
-        can_clip = not call.has_rule_that_clips or (own_rule and not call.clip.max_value)  # one norm serves both
+        # An update rule that clips by itself can share the host's clip only if one norm serves both clips.
+        can_clip = not call.has_rule_that_clips or (own_rule and not call.clip.max_value)
         fuses = call.only_kernels_see_grads and can_clip
         update = call.plan(call.optimizer, self.weights) if fuses and own_rule and not to_round else None
         stats = self.measure(call, update)
@@ -42,7 +44,8 @@ class Updates:
         if (stats.on_host or not call.only_kernels_see_grads) and stats.found_inf:
             call.control = None
         elif fuses:
-            # No unscaled value fits float16. And the kernels write only this rank's share, and clip only once.
+            # The kernels cannot write the clipped gradients back in three cases. Unscaled values may not fit float16.
+            # The kernels see only this rank's share of the parameters. Or the update rule clips a second time.
             is_whole = sum([len(group["params"]) for part in call.rules for group in part.param_groups]) == len(
                 call.params
             )
@@ -55,7 +58,7 @@ class Updates:
         return update
 
     def measure(self, call: StepCall, update: Update | None = None) -> GradStats:
-        """Pass one. It unscales the gradients too, unless some are float16."""
+        """Run pass one, which measures the gradients. It unscales them too, unless some of them are float16."""
         gradients, is_unmanaged = self.gradients, call.record.is_unmanaged
         same, skip = call.options.same_grads or is_unmanaged, gradients.must_skip(call.optimizer)
         unscale = gradients.carried != 1.0 and not has_float16_grad(call.params)
@@ -67,8 +70,9 @@ class Updates:
         return stats
 
     def conclude(self, call: StepCall, stats: GradStats) -> None:
-        """After the update or the skip."""
-        # Loading a sharded checkpoint takes a step with no backward and a rate of zero, which is none of the run's.
+        """Record the outcome of a step that was taken or skipped, and hand the gradients back to user code."""
+        # Loading a sharded checkpoint takes a step with no backward and a learning rate of zero. That step is not
+        # counted.
         if self.weights.stochastic and (self.weights.backwards or _has_a_rate(call.optimizer)):
             self.weights.steps += 1
         self.last[call.optimizer] = stats
@@ -79,11 +83,11 @@ class Updates:
             self._on_step()
 
     def skip_together(self, optimizers: Sequence[Optimizer]) -> None:
-        """If one of these would skip its next step, all will."""
+        """Make all of these optimizers skip their next step if any of them would skip it."""
         found = {one: self.gradients.measure(parameters(one), self.gradients.must_skip(one)) for one in optimizers}
         spiked = [one for one, stats in found.items() if self.spikes and self.spikes.would_skip(one, stats)]
         if spiked or any([stats.found_inf for stats in found.values()]):
-            # Each of those with a spike notes it in its own step.
+            # An optimizer with a spike is left out, because its own step records the spike and skips.
             self.gradients.overflows.skipped_optimizers.update(one for one in found if one not in spiked)
 
 
