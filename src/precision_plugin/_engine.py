@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin._autocast.models import Models
-from precision_plugin._compat import scope
 from precision_plugin._compat.backward_entry import Call
 from precision_plugin._core import checkpoint, compact, runs
 from precision_plugin._core.backwards import Backwards
@@ -86,14 +85,12 @@ class Engine(CoreEngine):
         backwards = ScaledBackwards if wraps_hooks or policy.half_weights else Backwards
         self._patches = [*runs.FOR_EVERY_RUN]
         self._patches += [hooks.REGISTRATION] if wraps_hooks else []
-        self._patches += [runs.ZERO_GRAD] if policy.is_scaled or policy.half_weights else []
+        self._patches += [runs.ZERO_GRAD] if policy.wraps_zero_grad else []
 
         gradients, diagnosis = Gradients(policy, ranks, weights, history), Diagnosis(policy, models)
         super().__init__(policy, steps_end_batches, gradients, weights, models, diagnosis, self._spikes, backwards)
         self._lineage = Lineage()
         self.added_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        if steps_end_batches and policy.is_scaled:
-            weakref.finalize(self, scope.expect_no_backward)
 
     # Set-up.
 
@@ -176,7 +173,6 @@ class Engine(CoreEngine):
         """End the run. Its models and optimizers are left with unscaled gradients, unrounded weights and no hooks."""
         self._history.read()
         runs.remove(self)
-        scope.expect_no_backward()
         for optimizer in self.added_optimizers:  # an optimizer may have been given more parameters since it was added
             self._lineage.add(optimizer, self._models)
         with (

@@ -83,6 +83,11 @@ class Policy:
         return self.loss_scale not in (None, 1.0)
 
     @cached_property
+    def wraps_zero_grad(self) -> bool:
+        """Whether the run is told of each `zero_grad`. Other runs leave that function of torch alone."""
+        return self.is_scaled or self.half_weights
+
+    @cached_property
     def passthrough(self) -> bool:
         """Whether training must give the same results, bit for bit, as it does without the plugin."""
         plain = self.precision == "32-true" and not self.is_scaled

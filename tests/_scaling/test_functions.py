@@ -257,3 +257,55 @@ def test_the_backward_gets_the_context_of_its_forward_and_frees_what_it_has_save
         assert host.compare(precision, 2, **methods)[0].module.seen == [None, None]
     finally:
         gc.enable()
+
+
+def _through_numpy(ctx, grad):
+    """SciPy is an extension too, but it gets the float32 array."""
+    ndimage = pytest.importorskip("scipy.ndimage")
+    smooth = ndimage.gaussian_filter1d(grad.float().cpu().numpy(), 1.0)
+    return torch.from_numpy(smooth).to(grad.device).clamp(-LIMIT, LIMIT)
+
+
+def _with_idle_dropout(ctx, grad):
+    return nn.functional.dropout(grad, training=False).clamp(-LIMIT, LIMIT)
+
+
+@pytest.mark.parametrize("backward", [_through_numpy, _with_idle_dropout])
+def test_code_that_needs_no_half_tensor_brings_no_scale(host, backward):
+    host.compare("16-mixed", 4, within=0.03, forward=through(function(saves, backward).apply))
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true"])
+def test_a_checkpoint_repeats_the_forward_of_a_function_as_it_was(host, precision):
+    def forward(ctx, x):
+        ctx.save_for_backward(x := x.tanh())
+        return x
+
+    def backward(ctx, grad):
+        return (grad * (1 - ctx.saved_tensors[0].square())).clamp(-LIMIT, LIMIT)
+
+    def net(self, x):
+        apply = function(forward, backward).apply
+        return self.net[4](checkpoint(lambda h: apply(apply(self.net[2](h))), self.net[:2](x), use_reentrant=False))
+
+    host.compare(precision, 4, within=0.03, forward=net)
+
+
+def test_an_error_of_the_backwards_own_is_raised_and_changes_no_later_call(host):
+    def backward(ctx, grad):
+        if grad.abs().max() < 1e-6:
+            raise FloatingPointError("The gradient has vanished.")
+        return grad.clamp(-LIMIT, LIMIT)
+
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        try:
+            self.manual_backward(self.loss(batch) * (1e-5 if index == 1 else 1))
+        except FloatingPointError:
+            self.seen.append(index)
+        else:
+            self.optimizers().step()
+
+    methods = dict(training_step=training_step, forward=through(function(saves, backward).apply))
+    run, oracle = host.compare("16-mixed", 4, within=0.03, manual=True, **methods)
+    assert run.module.seen == oracle.module.seen == [1]

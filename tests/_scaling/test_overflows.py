@@ -13,6 +13,7 @@ from support.harness import (
     mlp,
     mse,
     overflow,
+    sgd,
     weights,
 )
 from support.hooked import Clamp
@@ -77,6 +78,8 @@ def test_one_that_amp_was_never_given():
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("then", ["step", "clip first", "step twice"])
 def test_replacing_nan_does_not_mend_an_overflow(host, precision, then):
+    value = 1 if precision == "bf16-mixed" else 0  # the next test is about zeros in bf16-mixed
+
     def training_step(self, batch, index):
         self.optimizers().zero_grad(set_to_none=False)
         self.manual_backward(self.loss(batch))
@@ -84,11 +87,22 @@ def test_replacing_nan_does_not_mend_an_overflow(host, precision, then):
             nn.utils.clip_grad_norm_(self.parameters(), 10.0)
         for _ in range(1 + (then == "step twice")):
             for p in self.parameters():
-                p.grad.nan_to_num_(0, 0, 0)
+                p.grad.nan_to_num_(value, value, value)
             self.optimizers().step()
 
     run, _ = host.compare(precision, skipped=[2], manual=True, training_step=training_step)
     assert run.plugin.skipped_steps == 1 + (then == "step twice")
+
+
+def test_bf16_mixed_steps_on_gradients_that_were_replaced_by_zeros_as_float32_does(host):
+    def training_step(self, batch, index):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch) * (math.nan if index == 2 else 1))
+        for p in self.parameters():
+            p.grad.nan_to_num_(0, 0, 0)
+        self.optimizers().step()
+
+    assert host.compare("bf16-mixed", manual=True, training_step=training_step)[0].plugin.skipped_steps == 0
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
@@ -286,3 +300,45 @@ def test_a_small_loss_under_amp():
         return weights(model.to(DEVICE))
 
     assert_same_update(train("O2"), train(None), weights(loops.made()), 0.01)
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_zeroing_in_place_ends_the_overflow_of_a_gradient_that_no_later_backward_reaches(host, precision, has_hook):
+    def training_step(self, batch, index):
+        optimizer = self.optimizers()
+        self.manual_backward(overflow(self.loss(batch), index == 1 and self.trainer.scaler is not None))
+        optimizer.zero_grad(set_to_none=False)
+        self.manual_backward(self.net[:3](batch[1]).float().square().mean())
+        optimizer.step()
+
+    hooks = dict(on_before_optimizer_step=lambda *_: None) if has_hook else {}
+    assert host.compare(precision, 3, manual=True, training_step=training_step, **hooks)[0].plugin.skipped_steps == 0
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+def test_discarding_a_bad_batch_in_a_window_costs_no_step(host, precision):
+    def training_step(self, batch, index):
+        return self.loss(batch) * (math.nan if index == 3 else 1)
+
+    def on_train_batch_end(self, output, *_):
+        if not output["loss"].isfinite():
+            self.zero_grad()
+
+    methods = dict(training_step=training_step, on_train_batch_end=on_train_batch_end)
+    assert host.compare(precision, trainer=dict(accumulate_grad_batches=3), **methods)[0].plugin.skipped_steps == 0
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "16-true", "bf16-mixed"])
+@pytest.mark.parametrize("hooks", [{}, dict(on_before_optimizer_step=lambda *_: None)], ids=["plain", "hooked"])
+def test_a_group_that_the_training_step_adds_is_unscaled_and_clipped_at_once(host, precision, hooks):
+    def training_step(self, batch, index):
+        if index == 1:
+            self.trainer.optimizers[0].add_param_group(dict(params=self.net[:3].parameters()))
+        self.net[:3].requires_grad_(index >= 1)
+        return self.loss(batch)
+
+    methods = dict(training_step=training_step, configure_optimizers=lambda self: sgd(self.net[4].parameters()))
+    host.compare(precision, 2, trainer=dict(gradient_clip_val=0.05), **methods, **hooks)

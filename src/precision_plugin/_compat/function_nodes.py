@@ -25,6 +25,14 @@ def runs_user_code(node: Any) -> bool:
     return not home.startswith(("torch.", "precision_plugin."))
 
 
+def is_compiled_outside_autocast(node: Any) -> bool:
+    """Return whether this is the node of a graph that was compiled outside any autocast, and so outside our scope."""
+    backward = getattr(function_of(node), "_backward_impl", None)
+    if backward is None or "disable_amp" not in (names := backward.__code__.co_freevars):
+        return False
+    return not backward.__closure__[names.index("disable_amp")].cell_contents
+
+
 def wrap(undo: ExitStack, node: Any, around: Callable[..., Any]) -> None:
     """Have autograd call `around` in place of the node's backward.
 
@@ -36,27 +44,21 @@ def wrap(undo: ExitStack, node: Any, around: Callable[..., Any]) -> None:
         undo.callback(vars(node).pop, name)
 
 
-def watch_saved_tensors(undo: ExitStack, node: Any, on_seen: Callable[[list[Any]], None]) -> None:
-    """Pass the node's saved tensors to `on_seen`, and allow the backward to read them more than once.
+def saved_tensors(undo: ExitStack, node: Any) -> list[Any]:
+    """Return the node's saved tensors, and allow the backward to read them more than once.
 
-    An activation checkpoint refuses to unpack a tensor twice. So a node with packed tensors temporarily gets a subclass
-    that remembers the unpacked ones.
+    Packed tensors are unpacked now, so that an activation checkpoint recomputes outside any mode that surrounds the
+    backward. A checkpoint refuses to unpack a tensor twice, so the node temporarily gets a subclass that keeps them.
     """
     raw = node._raw_saved_tensors
     if all([one is None or one.unpack_hook is None for one in raw]):
-        on_seen([one.data for one in raw if one is not None and one.data is not None])
-        return
-    kind, unpacked = type(node), list[Any]()
-
-    def saved_tensors(self: Any) -> Any:
-        if not unpacked:
-            unpacked.append(kind.saved_tensors.__get__(self))
-            on_seen([tensor for tensor in unpacked[0] if tensor is not None])
-        return unpacked[0]
-
-    node.__class__ = type(kind.__name__, (kind,), {"saved_tensors": property(saved_tensors), "__slots__": ()})
+        return [one.data for one in raw if one is not None and one.data is not None]
+    kind, unpacked = type(node), list(node.saved_tensors)
+    members = {"saved_tensors": property(lambda _: tuple(unpacked)), "__slots__": ()}
+    node.__class__ = type(kind.__name__, (kind,), members)
     undo.callback(setattr, node, "__class__", kind)
     undo.callback(unpacked.clear)  # a class is freed only by the garbage collector, and the tensors must not wait
+    return [tensor for tensor in unpacked if tensor is not None]
 
 
 class _Double(torch.autograd.Function):

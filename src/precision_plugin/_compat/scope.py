@@ -28,7 +28,6 @@ _SIGNS = {
     (True, False): torch.float32,
     (True, True): torch.float64,
 }
-_BETWEEN_CALLS = torch.complex128  # see `expect_scaled_backward`
 _KEY = "precision_plugin"
 _stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
 _stashed = private("torch._C:_get_obj_in_tls")
@@ -45,7 +44,7 @@ def has_rules() -> bool:
 
 def is_scaled() -> bool:
     """Whether what this thread computes will be differentiated under a loss scale."""
-    return torch.get_autocast_dtype(_DEVICE) in (torch.complex64, torch.float64, _BETWEEN_CALLS)
+    return torch.get_autocast_dtype(_DEVICE) in (torch.complex64, torch.float64)
 
 
 @torch.compiler.disable
@@ -93,17 +92,6 @@ def _left() -> Iterator[None]:
         yield
     finally:
         _swap(*before)
-
-
-def expect_scaled_backward() -> None:
-    """Leave a sign after a plain loop's forward, since compiled code that computes the loss must know of the scale."""
-    if not is_inside():
-        _swap(True, _BETWEEN_CALLS)
-
-
-def expect_no_backward() -> None:
-    if torch.get_autocast_dtype(_DEVICE) is _BETWEEN_CALLS:
-        _swap(*_OUTSIDE)
 
 
 def carried() -> Any:

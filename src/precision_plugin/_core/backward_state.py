@@ -89,14 +89,17 @@ class BackwardState:
         """Run a Function's backward in the first way that works.
 
         If a way fails before it has changed anything, the next is tried. If all fail, the error that is raised is the
-        one that the backward gave when it ran as torch would run it.
+        one that the backward gave when it ran as torch would run it. A backward that has worked on unscaled gradients
+        gets scaled ones only if it has reached a kernel that needs them. Any other error of such a backward is its own.
         """
-        given, ways, nested = tensors_in(grads), self.ways(), self.nested
+        given, ways = tensors_in(grads), self.ways()
         known = self.shared.known_ways.setdefault(function_nodes.function_of(node), {})
         key = tuple([grad.dtype for grad in given])
         with Undo() as undo:
-            attempts = Attempts(node, given, undo)
+            attempts, nested = Attempts(node, given, undo), self.nested
             for place in range(known.get(key, 0), len(ways)):
+                if ways[place] is _as_it_is and key in known and attempts.errors and not attempts.need_half():
+                    raise next(iter(attempts.errors.values()))
                 try:
                     results = ways[place](attempts, backward, grads)
                 except Exception as error:

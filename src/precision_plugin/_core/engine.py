@@ -88,8 +88,6 @@ class CoreEngine:
         except Exception as error:
             self._models.explain(error)
             raise
-        if self.steps_end_batches:
-            self.expect_backward()
 
     @contextmanager
     def training_step(self) -> Iterator[None]:
@@ -120,17 +118,11 @@ class CoreEngine:
             self._diagnosis.forward(model, inputs) as diagnose,
         ):
             yield on_output
-        self.expect_backward()
 
     def use_device(self, device_type: str) -> None:
         """Register the operator rules for a type of device on which the run's forwards will run."""
         if self.policy.compute_dtype is not torch.float32:
             self._models.use_rules(device_type)
-
-    def expect_backward(self) -> None:
-        """Tell compiled code that a scaled backward will follow. A plain loop computes its loss outside our scope."""
-        if self.policy.is_scaled and torch.is_grad_enabled() and self._model_parameters is not None:
-            scope.expect_scaled_backward()
 
     def _begin_batch(self) -> None:
         if self._history.batch.steps:  # a module's own `optimizer_step` has called the optimizer's `step` directly
@@ -293,8 +285,6 @@ class CoreEngine:
         self._gradients.overflows.end_batch()
         self._has_trained = True
         self._model_parameters, steps = None, [stats for _, stats in self._history.batch.steps]
-        if self.steps_end_batches:
-            scope.expect_no_backward()
         streak_before, self._streak = self._streak, self._history.end_batch()
         if self._streak or streak_before:
             self._diagnosis.review(self._streak, self._ranks.first_text)

@@ -35,6 +35,7 @@ from precision_plugin._store import widen_grad
 from precision_plugin.optim._stepping import parameters
 
 Finish = Callable[[list[Tensor]], object]  # unscales the gradients of these parameters, and after a step clips them
+_SAFE_IN_FLOAT16 = 2.0**-8  # gradients of this typical size leave room below them before float16 underflows
 
 
 class PendingUnscale(NamedTuple):
@@ -163,12 +164,11 @@ class Gradients:
         That covers the tensors which carry the scale, and also `params`, whose gradients user code may see too.
         """
         self.reclaim(params)
-        self._unscale_for_user_code(with_grads(union(self._carriers, params)), self.carried)
-
-    def _unscale_for_user_code(self, held: list[Tensor], scale: float) -> None:
-        found_inf = self.overflows.note(held, self._unscale(held, scale))
+        held = with_grads(union(self._carriers, params))
+        overflows = self.overflows
+        is_new = overflows.note(held, sums := self._unscale(held))
         if self.history.batch.left_scaled is not None:
-            self.overflows.note_skips_batch(found_inf)
+            overflows.note_skips_batch(overflows.any_among(held, sums.device) if overflows.has_suspects() else is_new)
 
     @on_stored
     def _unscale(self, held: list[Tensor], scale: float | None = None) -> Tensor:
@@ -189,13 +189,18 @@ class Gradients:
     def leave(self, params: list[Tensor]) -> None:
         """Hand the gradients to user code, by unscaling them or by leaving that pending.
 
-        A step or another backward may follow, and can take up a pending unscale.
+        A step or another backward may follow, and can take up a pending unscale. An overflow is recorded for its
+        parameters alone, so that user code can discard a bad batch with `zero_grad` and go on.
         """
-        if (scale := self.carried) != 1.0:
-            everyone = union(self._carriers, params)
-            self._finish_or_put_off(everyone, lambda some: self._unscale_for_user_code(some, scale), (scale, everyone))
+        scale, everyone = self.carried, union(self._carriers, params)
+
+        def finish(held: list[Tensor]) -> None:
+            self.overflows.note(held, rescale(held, 1.0) if scale == 1.0 else self._unscale(held, scale))
+
+        if scale == 1.0:
+            finish(with_grads(everyone))
         else:
-            self.overflows.note_skips_batch(rescale(params, 1.0)[0, LARGEST] == math.inf)
+            self._finish_or_put_off(everyone, finish, (scale, everyone))
 
     def leave_after_step(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
         """Unscale and clip the gradients, or leave that pending, after a step that has not written them back."""
@@ -278,9 +283,11 @@ class Gradients:
             self._unscale_all_but(params)
             params = with_grads(params)
         has_suspects = self.overflows.flags is not None and self.overflows.has_suspects()
-        total = None if planned is None or self.ranks.sharded else planned(factor)
+        total = None if planned is None or has_suspects or self.ranks.sharded else planned(factor)
         if total is None:
             total = (sums := rescale(params, factor, self._peaks))[0]
+        if has_suspects and not self._policy.wraps_zero_grad:
+            self.overflows.forget_zeros(params, sums)
         for flag in (skip, has_suspects and self.overflows.any_among(params, total.device)):
             if flag is not False:
                 total[LARGEST].masked_fill_(torch.as_tensor(flag, device=total.device), math.inf)
@@ -305,11 +312,16 @@ class Gradients:
                 values(p).detach().clamp_(-own, own)
 
     def clip_by_norm(self, params: list[Tensor], max_norm: float) -> GradStats:
-        """Clip by norm for a host that does so before the step. Scaled float16 gradients stay scaled, and float16."""
+        """Clip by norm for a host that does so before the step.
+
+        Scaled float16 gradients stay scaled. They also stay float16, unless the clip could make them underflow.
+        """
         stats = self.measure(params, same_on_all_ranks=True)
         factor = _clipping(stats, max_norm if max_norm < math.inf else 0.0)
         if isinstance(factor, Tensor) or factor != 1.0:
-            rescale(with_grads(params), factor, keeps_float16=self.carried != 1.0)
+            held = with_grads(params)
+            typical = max_norm * self.carried / math.sqrt(sum([p.numel() for p in held]) or 1)
+            rescale(held, factor, keeps_float16=self.carried != 1.0 and typical > _SAFE_IN_FLOAT16)
         if self.carried != 1.0:
             self.leave(params)
         self._before_clip = set(map(id, with_grads(params))), stats

@@ -91,6 +91,16 @@ class Overflows:
             others = self._suspects_besides(params)
             self._set(others, self._flags_of(others, self.flags.device))
 
+    def forget_zeros(self, params: list[Tensor], sums: Tensor) -> None:
+        """Clear the flags of those gradients that pass one has found to be all zeros.
+
+        This is for a run that is not told of `zero_grad`. It has no loss scale, so float32 would have had the same NaN,
+        and would step on zeros that user code has put in its place.
+        """
+        others, device = self._suspects_besides(params), sums.device
+        flags = torch.cat([self._flags_of(params, device) & (sums[1:, LARGEST] > 0), self._flags_of(others, device)])
+        self._set(params + others, flags.cpu() if self.is_certain() else flags)
+
     def begin_backward(self, params: list[Tensor]) -> None:
         """Clear the flags that no longer apply, before a backward that may reach `params`.
 
@@ -116,7 +126,7 @@ class Overflows:
 
         If a hook turns an overflowed gradient into zeros, it is filled with NaN again, so that the step is skipped.
         """
-        overflowed = self.flagged(self._suspects_besides([]))
+        overflowed = [p for p in self.flagged(self._suspects_besides([])) if values(p).any()]
         yield
         fill([p for p in with_grads(overflowed) if not values(p).any()], math.nan)
 

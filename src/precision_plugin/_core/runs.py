@@ -123,7 +123,7 @@ def _route_traced(call: Call) -> Any:
     The compiled graph will serve every run whose scope has the same sign, so any of those runs can trace it.
     """
     alike = [run for run in _latest_first() if run.policy.is_scaled == scope.is_scaled()]
-    if not alike or not (scope.is_inside() or scope.is_scaled()):
+    if not alike or not scope.is_inside():
         return call.run()
     return alike[0].backwards.of_compiler(call, Graph(call.outputs))
 

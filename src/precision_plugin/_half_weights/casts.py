@@ -41,6 +41,8 @@ class CastGuard:
             weights = [p for p in params if isinstance(p, HalfWeight) or is_ordinary(p)]
             may_have_learnt = run.training and any([p.requires_grad or run.has_begun for p in weights])
             wanted = convert(weights[0].new_empty(0, dtype=torch.float32)) if may_have_learnt else None
+        if wanted is not None and wanted.dtype not in (torch.float32, *HALF) and run.before_grad_is_read:
+            run.before_grad_is_read()  # the weights become plain parameters, whose gradients must be unscaled
         if wanted is None or wanted.dtype not in HALF or all([p.dtype is wanted.dtype for p in weights]):
             with being_moved():
                 return apply(convert, *args, **kwargs)

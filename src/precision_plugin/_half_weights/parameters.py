@@ -411,6 +411,8 @@ def _set_data(weight: Any, value: Tensor) -> None:
 
 def give_back(p: Tensor, value: Tensor) -> None:
     """Turn `p` into a plain parameter whose data is `value`."""
+    if STORE in vars(p) and (finish_unscale := vars(p)[STORE].before_grad_is_read):
+        finish_unscale()  # a plain parameter could not tell us when its gradient is read
     with as_stored():
         loaded_weights.release(p, None if value.dtype is p.dtype else value)
     set_dtype(p, value)

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from precision_plugin._core.autocast_state import autocast_disabled
+from precision_plugin._core.function_context import NeedsHalf
 from precision_plugin._half_weights.roles import Role, name_of, role_of
 from precision_plugin._shims.autograd import is_foreign_operator, never_compile, never_compile_alone
 from precision_plugin._shims.tensors import base_of, version
@@ -27,13 +28,10 @@ from precision_plugin._store import stored_dtype
 from precision_plugin._trees import HALF, leaves, mapped, tensors_in
 
 _HANDS_OUT_MEMORY = ("data_ptr", "__cuda_array_interface__", "__dlpack__")
+_TO_NUMPY = ("numpy", "__array__")
 _READS_NO_VALUES = (Role.IDENTITY, Role.DTYPE, Role.MEMORY, Role.DIFFERENTIATE, Role.GRAD, Role.SET_GRAD)
 _PASSES_ON = (Role.DETACH, Role.CAST)
 _TRUSTED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "precision_plugin"}
-
-
-class NeedsHalf(Exception):
-    """The backward is about to do something that may depend on its tensors being half."""
 
 
 class Float32Backward(TorchFunctionMode):
@@ -49,6 +47,7 @@ class Float32Backward(TorchFunctionMode):
         # This holds the float32 tensors that might have been half without this mode.
         self._made = weakref.WeakValueDictionary(self._of_gradient)
         self._exact = weakref.WeakValueDictionary[int, Tensor]()  # float32 tensors that hold float16 values
+        self._works_in_numpy = False  # a gradient has become a NumPy array, so extensions such as SciPy get float32
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -66,8 +65,10 @@ class Float32Backward(TorchFunctionMode):
         is_foreign = name in _HANDS_OUT_MEMORY or is_foreign_operator(function)
         is_changed = any([id(tensor) in self._made or id(tensor) in self._copies for tensor in tensors])
         # On a GPU, dropout draws another mask for another dtype.
-        if ((is_foreign and is_changed) or "dropout" in name) and self._can_end():
+        draws_mask = "dropout" in name and kwargs.get("training", True)
+        if ((is_foreign and is_changed) or draws_mask) and self._can_end():
             raise NeedsHalf
+        self._works_in_numpy |= name in _TO_NUMPY and id(tensors[0]) in self._of_gradient
         reads_bits = name == "view" and any([isinstance(one, torch.dtype) for one in (*args, *kwargs.values())])
         if role in _READS_NO_VALUES or reads_bits or (is_foreign and not is_changed):
             return function(*args, **kwargs)
@@ -143,7 +144,7 @@ class Float32Backward(TorchFunctionMode):
         """
 
         def on_event(frame: Any, event: str, function: Any) -> None:
-            if event == "c_call" and not self._repeats_a_forward():
+            if event == "c_call" and not (self._works_in_numpy or self._repeats_a_forward()):
                 homes = getattr(function, "__module__", None), frame.f_globals.get("__name__")
                 if (
                     all([home and home.partition(".")[0] not in _TRUSTED_PACKAGES for home in homes])

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from precision_plugin._compat import function_nodes, scope
 from precision_plugin._core.backward_state import Backward, BackwardState, Way
-from precision_plugin._core.function_context import Attempts
-from precision_plugin._core.grads import scaled_again, unscaled
+from precision_plugin._core.function_context import Attempts, NeedsHalf
+from precision_plugin._core.grads import scaled_again, union, unscaled
 from precision_plugin._core.graph import Graph
 from precision_plugin._core.undo import Undo
 from precision_plugin._scaling import hooks
-from precision_plugin._scaling.float32_backward import Float32Backward, NeedsHalf
+from precision_plugin._scaling.float32_backward import Float32Backward
 from precision_plugin._scaling.hook_scope import HookScope
 from precision_plugin._scaling.retained import Retained
 from precision_plugin._shims.autograd import gradient_dtypes
@@ -51,8 +51,11 @@ class ScaledBackward(BackwardState):
             if not self.nested:
                 undo.enter_context(self.retained.scaled())
             with as_stored():
-                for leaf in graph.leaves:
+                # FSDP2 runs the hooks of its shards itself, and those are in no graph.
+                for leaf in graph.leaves if self.nested else union(graph.leaves, self.leaves):
                     hooks.wrap_for_one_backward(leaf, undo)
+            for node in filter(function_nodes.is_compiled_outside_autocast, graph.function_nodes):
+                function_nodes.wrap(undo, node, _run_compiled)
             with super().running(graph):
                 yield
 
@@ -107,7 +110,7 @@ class ScaledBackward(BackwardState):
 
     def _in_float32_under_autocast(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
         """Run in float32 under autocast, for a backward that recomputes a forward and needs the same casts again."""
-        if any([isinstance(error, NeedsHalf) for error in attempts.errors.values()]):
+        if attempts.need_half():
             raise NeedsHalf
         return self._under_autocast(attempts, backward, grads, self._in_float32)
 
@@ -121,12 +124,16 @@ class ScaledBackward(BackwardState):
             The Function must have a half input, gradient or kept tensor, and must have changed nothing so far.
             """
             with without_torch_function():
-                return _has_half(attempts, given) and not attempts.have_written() and self.nested == nested
+                return (
+                    _has_half(attempts.node, given + attempts.kept)
+                    and not attempts.have_written()
+                    and self.nested == nested
+                )
 
         grads = mapped(grads, lambda grad: unscaled(grad, scale))
         mode = Float32Backward(tensors_in(grads), scale, can_end)
-        is_new = not self.shared.known_ways.get(function_nodes.function_of(attempts.node))
-        with self._hook_scope(), mode, mode.watching_extensions() if is_new else nullcontext():
+        is_in_doubt = attempts.errors or not self.shared.known_ways.get(function_nodes.function_of(attempts.node))
+        with self._hook_scope(), mode, mode.watching_extensions() if is_in_doubt else nullcontext():
             results = backward(*grads)
         results = mode.results(results)
         half = [result for result in tensors_in(results) if result.dtype is torch.float16]
@@ -135,9 +142,23 @@ class ScaledBackward(BackwardState):
         return mapped(results, lambda result: scaled_again(result, scale, given))
 
 
-def _has_half(attempts: Attempts, grads: list[Tensor]) -> bool:
-    inputs = [gradient_dtypes(node)[place] for node, place in attempts.node.next_functions if node is not None]
-    return any([dtype in HALF for dtype in (*inputs, *(tensor.dtype for tensor in (*grads, *attempts.kept)))])
+def _has_half(node: Any, tensors: list[Tensor]) -> bool:
+    """Return whether one of the node's inputs, or one of the tensors, is half."""
+    inputs = [gradient_dtypes(earlier)[place] for earlier, place in node.next_functions if earlier is not None]
+    return any([dtype in HALF for dtype in (*inputs, *(tensor.dtype for tensor in tensors))])
+
+
+def _run_compiled(node: Any, backward: Backward, *grads: Any) -> Any:
+    """Run the backward of a graph that was compiled outside the run's scope, and so knows nothing of the scale.
+
+    The graph may contain hooks and Functions. If it works in float32, it simply gets unscaled gradients.
+    """
+    scale, given = getattr(scope.carried(), "scale", None), tensors_in(grads)
+    if scale is None or not given or _has_half(node, given):
+        return backward(*grads)
+    factor = scaled_again(given[0].new_ones(()), scale, given)
+    results = backward(*mapped(grads, lambda grad: unscaled(grad, scale)))
+    return mapped(results, lambda result: result * factor.to(result.device))
 
 
 def _in_place_of(old: Any, new: Any, scale: Any) -> Any:

@@ -6,7 +6,7 @@ from support.programs import interpreter, operations, subsets
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from lightning_fabric import Fabric, accelerators, strategies
 from toy_device import TOY, clock, place, products
@@ -117,7 +117,7 @@ def test_a_run_stops_at_its_limit_though_the_host_lags(limit):
     assert clock.batch == 3 + limit
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, phases=[Phase.generate])  # shrinking a whole run takes minutes
 @given(
     owners=st.lists(subsets, min_size=3, max_size=3),
     program=st.lists(st.lists(operations, min_size=3, max_size=8), min_size=2, max_size=6),

@@ -169,6 +169,7 @@ class HookedSteps:
             with torch.enable_grad():
                 call.loss = None if closure is None else interruptible(closure)
                 call.clip = interruptible(call.options.before_update)
+            call.params = parameters(call.optimizer)  # the closure may have added a parameter group
         finally:
             self.progress = progress
 

@@ -39,6 +39,7 @@ class Steps:
         with torch.enable_grad():
             call.loss = None if closure is None else closure()
             call.clip = options.before_update()
+        call.params = parameters(optimizer)  # the closure may have added a parameter group
         self._update(call)
         return call.loss
 

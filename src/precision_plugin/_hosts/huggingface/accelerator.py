@@ -166,10 +166,12 @@ class Link:
     def backward(self, accelerator: Accelerator, _: Method, loss: Tensor, loss_id: LossId = 0, **kwargs: Any) -> None:
         engine, loss = self.engine, loss / accelerator.gradient_accumulation_steps
         stays_scaled = engine.one_step_takes_all()
-        with engine.backward(loss, loss_id, unscale=not stays_scaled, inputs=kwargs.get("inputs")) as scaled:
-            scaled.backward(**kwargs)
-        if stays_scaled:
-            engine.leave_gradients()
+        try:
+            with engine.backward(loss, loss_id, unscale=not stays_scaled, inputs=kwargs.get("inputs")) as scaled:
+                scaled.backward(**kwargs)
+        finally:  # the user's loop may catch an error, and go on to read what has accumulated
+            if stays_scaled:
+                engine.leave_gradients()
 
     def clip_grad_norm_(self, _: Accelerator, clip: Method, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Any:
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
