@@ -179,7 +179,7 @@ class Gradients:
         self.carried, self._carriers = 1.0, []
         return sums
 
-    def _unscale_all_but(self, params: list[Tensor]) -> None:
+    def unscale_all_but(self, params: list[Tensor]) -> None:
         """Unscale every gradient except those of `params`, which the caller unscales itself."""
         if self.carried != 1.0:
             known = set(map(id, params))
@@ -204,7 +204,7 @@ class Gradients:
 
     def leave_after_step(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
         """Unscale and clip the gradients, or leave that pending, after a step that has not written them back."""
-        self._unscale_all_but(params)
+        self.unscale_all_but(params)
         self._finish_or_put_off(params, lambda some: self.unscale_and_clip(some, stats, clip), None)
 
     def _finish_or_put_off(self, params: list[Tensor], finish: Finish, resumable: Any) -> None:
@@ -260,7 +260,7 @@ class Gradients:
         with unobserved():
             if pending is not None:
                 pending.finish(with_grads(pending.params))
-            self._unscale_all_but([])
+            self.unscale_all_but([])
 
     # A step.
 
@@ -280,7 +280,7 @@ class Gradients:
         self.reclaim(params)
         factor = 1.0 / self.carried if unscale else 1.0
         if factor != 1.0:
-            self._unscale_all_but(params)
+            self.unscale_all_but(params)
             params = with_grads(params)
         has_suspects = self.overflows.flags is not None and self.overflows.has_suspects()
         total = None if planned is None or has_suspects or self.ranks.sharded else planned(factor)
@@ -301,7 +301,7 @@ class Gradients:
     def unscale_and_clip(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
         """Unscale and clip the gradients in place. After an overflow they are not clipped, which could hide it."""
         held = with_grads(params)
-        self._unscale_all_but(held)
+        self.unscale_all_but(held)
         factor = stats.unscale * _clipping(stats, clip.max_norm)
         if isinstance(factor, Tensor) or factor != 1.0:
             rescale(held, factor)

@@ -38,18 +38,21 @@ class Updates:
         can_clip = not call.has_rule_that_clips or (own_rule and not call.clip.max_value)
         fuses = call.only_kernels_see_grads and can_clip
         update = call.plan(call.optimizer, self.weights) if fuses and own_rule and not to_round else None
-        stats = self.measure(call, update)
+        # The kernels cannot write the clipped gradients back if they see only this rank's share of the parameters, or
+        # if the update rule clips a second time.
+        is_whole = sum([len(group["params"]) for part in call.rules for group in part.param_groups]) == len(call.params)
+        can_write = bool(fuses) and is_whole and not call.has_rule_that_clips
+        # Pass two writes the clipped gradients anyway, and can unscale them in the same write. But a skipped pass two
+        # writes nothing, so the host must know of a skip, which it does without a wait only on the CPU.
+        writes_anyway = can_write and gradients.carried != 1.0 and call.clip != Clip()
+        stats = self.measure(call, update, keeps_scale=writes_anyway and all([p.is_cpu for p in call.params]))
         if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)
         if (stats.on_host or not call.only_kernels_see_grads) and stats.found_inf:
             call.control = None
         elif fuses:
-            # The kernels cannot write the clipped gradients back in three cases. Unscaled values may not fit float16.
-            # The kernels see only this rank's share of the parameters. Or the update rule clips a second time.
-            is_whole = sum([len(group["params"]) for part in call.rules for group in part.param_groups]) == len(
-                call.params
-            )
-            writes = stats.unscale == 1.0 and is_whole and not call.has_rule_that_clips
+            # Unscaled values may not fit float16.
+            writes = can_write and (stats.unscale == 1.0 or not has_float16_grad(call.params))
             call.control = Control(stats.measured, stats.unscale, *call.clip, write_grads=writes)
             call.leaves_grads_unclipped = not writes and call.clip != Clip()
         else:
@@ -57,11 +60,11 @@ class Updates:
             call.control = Control(found_inf=None if stats.on_host else torch.as_tensor(stats.found_inf_flag))
         return update
 
-    def measure(self, call: StepCall, update: Update | None = None) -> GradStats:
-        """Run pass one, which measures the gradients. It unscales them too, unless some of them are float16."""
+    def measure(self, call: StepCall, update: Update | None = None, keeps_scale: bool = False) -> GradStats:
+        """Run pass one, which measures the gradients. It unscales them too, unless `keeps_scale` or any is float16."""
         gradients, is_unmanaged = self.gradients, call.record.is_unmanaged
         same, skip = call.options.same_grads or is_unmanaged, gradients.must_skip(call.optimizer)
-        unscale = gradients.carried != 1.0 and not has_float16_grad(call.params)
+        unscale = gradients.carried != 1.0 and not (keeps_scale or has_float16_grad(call.params))
         stats = gradients.measure(call.params, skip, same, update.total if update else None, unscale)
         if self.spikes is not None and not is_unmanaged and not stats.found_inf:
             checked = self.spikes.checked(call.optimizer, gradients.before_clip(call.params) or stats, same)
@@ -77,7 +80,9 @@ class Updates:
             self.weights.steps += 1
         self.last[call.optimizer] = stats
         self.gradients.after_step(call.optimizer, call.params, stats, call.record.is_unmanaged)
-        if call.leaves_grads_unclipped or self.gradients.carried != 1.0:
+        if self.gradients.carried != 1.0 and call.control is not None and call.control.write_grads:
+            self.gradients.unscale_all_but(call.params)
+        elif call.leaves_grads_unclipped or self.gradients.carried != 1.0:
             self.gradients.leave_after_step(call.params, stats, call.clip)
         if self._on_step is not None and not (call.record.is_unmanaged or in_backward()):
             self._on_step()
