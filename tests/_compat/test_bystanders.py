@@ -22,7 +22,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from precision_plugin._compat import scope
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
+
+compiles_regions = pytest.mark.skipif(torch.__version__ < "2.13", reason="this Dynamo cannot trace keep_float32")
 
 
 @pytest.mark.cpu
@@ -36,6 +39,7 @@ def normed():
     return nn.Sequential(*mlp()[:3], nn.RMSNorm(16), nn.Linear(16, 16), nn.Linear(16, 4))
 
 
+@compiles_regions
 @pytest.mark.parametrize("precision", HALF_PRECISIONS)
 @pytest.mark.parametrize("front_end", ["trainer", "fabric"])
 def test_runs_with_equal_settings_share_their_compiled_graphs(host, front_end, precision):
@@ -53,6 +57,7 @@ def test_runs_with_equal_settings_share_their_compiled_graphs(host, front_end, p
     assert counts == [counts[0]] * 3 and counts[0] > 0
 
 
+@compiles_regions
 def test_a_graph_is_not_reused_for_other_settings(host):
     def fit(kept):
         def net():
@@ -142,3 +147,13 @@ def test_a_run_on_a_gpu_leaves_the_cpus_kernels_alone():
     """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])}
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True, env=environment)
+
+
+def test_carrying_a_value_into_a_backward_leaves_its_reference_count_alone():
+    """torch 2.11 releases a reference that it never took, which would free the value while it is in use."""
+    value = object()
+    others = [value] * 8  # these keep the value alive if the count is wrong
+    count = sys.getrefcount(value)
+    with scope.carry(value), scope.carry(others):
+        assert scope.carried() is others
+    assert sys.getrefcount(value) == count

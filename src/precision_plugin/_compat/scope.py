@@ -5,6 +5,9 @@ backward into a GPU's own thread, and make torch.compile keep separate graphs. A
 properties. So the sign is stored as autocast's dtype for a device type that is not in use.
 """
 
+import ctypes
+import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,7 +32,7 @@ _SIGNS = {
     (True, True): torch.float64,
 }
 _KEY = "precision_plugin"
-_stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
+_torchs_stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
 _stashed = private("torch._C:_get_obj_in_tls")
 
 
@@ -99,10 +102,26 @@ def carried() -> Any:
     return _stashed(_KEY) if _is_stashed(_KEY) else None
 
 
+def _stash(value: object) -> None:
+    if _stash_steals_a_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    _torchs_stash(_KEY, value)
+
+
+@functools.cache
+def _stash_steals_a_reference() -> bool:
+    """Return whether torch releases a stashed object without having taken a reference to it, as torch 2.11 does."""
+    probe = object()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))  # the reference that such a torch will release
+    count = sys.getrefcount(probe)
+    _torchs_stash(_KEY, probe)
+    return sys.getrefcount(probe) == count
+
+
 @contextmanager
 def carry(value: object) -> Iterator[None]:
     before = carried()
-    _stash(_KEY, value)
+    _stash(value)
     try:
         yield
     finally:
@@ -110,7 +129,7 @@ def carry(value: object) -> Iterator[None]:
         if before is None and hasattr(torch._C, "_remove_obj_from_tls"):
             private("torch._C:_remove_obj_from_tls")(_KEY)
         else:
-            _stash(_KEY, before)
+            _stash(before)
 
 
 def check() -> bool:
