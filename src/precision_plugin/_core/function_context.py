@@ -35,6 +35,7 @@ class Attempts:
         return any([version(tensor) != before for tensor, before in self._versions])
 
     def need_half(self) -> bool:
+        """Return whether an attempt has reached a kernel that may need half tensors."""
         return any([isinstance(error, NeedsHalf) for error in self.errors.values()])
 
     def note_failure(self, way: object, error: Exception) -> None:

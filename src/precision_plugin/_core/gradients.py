@@ -192,15 +192,15 @@ class Gradients:
         A step or another backward may follow, and can take up a pending unscale. An overflow is recorded for its
         parameters alone, so that user code can discard a bad batch with `zero_grad` and go on.
         """
-        scale, everyone = self.carried, union(self._carriers, params)
+        if (scale := self.carried) == 1.0:
+            self.overflows.note(held := with_grads(params), rescale(held, 1.0))
+            return
 
-        def finish(held: list[Tensor]) -> None:
-            self.overflows.note(held, rescale(held, 1.0) if scale == 1.0 else self._unscale(held, scale))
+        def finish(some: list[Tensor]) -> None:
+            self.overflows.note(some, self._unscale(some, scale))
 
-        if scale == 1.0:
-            finish(with_grads(everyone))
-        else:
-            self._finish_or_put_off(everyone, finish, (scale, everyone))
+        everyone = union(self._carriers, params)
+        self._finish_or_put_off(everyone, finish, (scale, everyone))
 
     def leave_after_step(self, params: list[Tensor], stats: GradStats, clip: Clip) -> None:
         """Unscale and clip the gradients, or leave that pending, after a step that has not written them back."""
@@ -320,8 +320,7 @@ class Gradients:
         factor = _clipping(stats, max_norm if max_norm < math.inf else 0.0)
         if isinstance(factor, Tensor) or factor != 1.0:
             held = with_grads(params)
-            typical = max_norm * self.carried / math.sqrt(sum([p.numel() for p in held]) or 1)
-            rescale(held, factor, keeps_float16=self.carried != 1.0 and typical > _SAFE_IN_FLOAT16)
+            rescale(held, factor, keeps_float16=self.carried != 1.0 and _fits_float16(held, max_norm * self.carried))
         if self.carried != 1.0:
             self.leave(params)
         self._before_clip = set(map(id, with_grads(params))), stats
@@ -355,6 +354,11 @@ class Gradients:
             overflows.after_step(params)
         if self.ranks.size == 1 or not may_be_alone:
             self.history.note_step(optimizer, stats)
+
+
+def _fits_float16(params: list[Tensor], norm: float) -> bool:
+    """Return whether the typical value of these parameters' gradients is safe in float16, if they have this norm."""
+    return norm / math.sqrt(sum([p.numel() for p in params]) or 1) > _SAFE_IN_FLOAT16
 
 
 def _clipping(stats: GradStats, max_norm: float) -> Tensor | float:

@@ -4,6 +4,7 @@ import math
 
 from support.devices import DEVICE
 from support.harness import HALF_PRECISIONS, assert_same_update, mse, sgd, tolerance, weights
+from support.hooked import Clamp
 from support.huggingface import forget_accelerate
 from support.loops import data, made
 
@@ -68,16 +69,6 @@ def test_gradients_are_unscaled_after(action, precision):
 
     for actual, expected in zip(gradients(precision), gradients(None), strict=True):
         assert (actual - expected).norm() < 0.01 * expected.norm()
-
-
-class Clamp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad.clamp(-0.002, 0.002)
 
 
 @pytest.mark.filterwarnings("ignore")

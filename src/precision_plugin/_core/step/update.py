@@ -51,7 +51,7 @@ class Updates:
         if (stats.on_host or not call.only_kernels_see_grads) and stats.found_inf:
             call.control = None
         elif fuses:
-            # Unscaled values may not fit float16.
+            # Scaled float16 gradients are not written back either, since their unscaled values may not fit float16.
             writes = can_write and (stats.unscale == 1.0 or not has_float16_grad(call.params))
             call.control = Control(stats.measured, stats.unscale, *call.clip, write_grads=writes)
             call.leaves_grads_unclipped = not writes and call.clip != Clip()
