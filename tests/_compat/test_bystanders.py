@@ -95,6 +95,39 @@ def test_a_compiled_loss_in_a_plain_loop_is_part_of_the_run(front_end):
     assert_same_update(train(front_end), expected, weights(loops.made()), 0.02)
 
 
+def _under_own_autocast(output, features, weight):
+    with torch.autocast(DEVICE, torch.float16, enabled=features.dtype is torch.float16):
+        return Clamp.apply((output.repeat(1, 4) @ output.repeat(1, 4)).float()).square().mean()
+
+
+OUTSIDE_THE_FORWARD = {
+    "half weight": lambda output, features, weight: Clamp.apply(weight).square().sum(),
+    "half activation": lambda output, features, weight: Clamp.apply(features).float().square().sum(),
+    "own autocast": _under_own_autocast,
+}
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("size", [1.0, 1e-9])
+@pytest.mark.parametrize("name", OUTSIDE_THE_FORWARD)
+def test_compiled_code_outside_the_forward_is_part_of_the_run_that_its_half_tensors_come_from(name, size):
+    """With the larger loss the Function clamps. With the smaller one, unscaled gradients would underflow."""
+    loss = torch.compile(OUTSIDE_THE_FORWARD[name], backend="aot_eager", fullgraph=True)
+
+    def gradient(plugins):
+        torch.compiler.reset()
+        model, features = loops.made(), []
+        model[2].register_forward_hook(lambda module, args, output: features.append(output))
+        launcher = Fabric(accelerator=DEVICE, devices=1, plugins=plugins)
+        wrapped, _ = launcher.setup(model, sgd(model.parameters()))
+        launcher.backward(size * loss(wrapped(loops.data(1)[0][1]), features[0], model[2].weight))
+        return model[2].weight.grad
+
+    expected = gradient(None)
+    plugin = FabricPlugin("16-true", loss_scale=2.0**10 if size == 1 else 2.0**30)
+    assert (gradient(plugin) - expected).norm() < 0.02 * expected.norm()
+
+
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("selective", [False, True])
 def test_a_checkpoint_outside_the_run_is_repeated_as_it_was_recorded(host, precision, selective):

@@ -118,7 +118,12 @@ def _guards_that_ignore_autocast(monkeypatch):
     monkeypatch.setattr(torch._C._dynamo.guards, "GlobalStateGuard", always_holds)
 
 
+def _compiler_that_hides_its_inputs(monkeypatch):
+    monkeypatch.setattr(torch._guards.TracingContext, "__init__", lambda *_: None)
+
+
 EVERY_RUN = [_renamed_entry, _missing_entry, _nodes_without_a_class, _guards_that_ignore_autocast]
+EVERY_RUN += [_compiler_that_hides_its_inputs]
 
 
 @pytest.mark.parametrize("fault", [*EVERY_RUN, _hooks_that_bypass_their_table])

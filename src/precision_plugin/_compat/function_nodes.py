@@ -1,6 +1,8 @@
 """Wraps the backward of one call of an autograd Function. Only that call's node changes, and never the class."""
 
 import functools
+import importlib
+import types
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -8,10 +10,12 @@ from typing import Any
 import torch
 
 from precision_plugin._compat.patching import one_number
+from precision_plugin._shims import private
 
 GUARANTEE = "your autograd Functions get gradients without the loss scale, in dtypes that they can take"
 # torch's own Functions are left unwrapped, except for those of these modules, whose backwards call user code.
 _AROUND_USER_CODE = ("torch._functorch.autograd_function", "torch._library")
+_OUTSIDE_AUTOCAST = "disable_amp"  # a variable in the closure of a compiled graph's backward
 
 
 def function_of(node: Any) -> type:
@@ -28,9 +32,20 @@ def runs_user_code(node: Any) -> bool:
 def is_compiled_outside_autocast(node: Any) -> bool:
     """Return whether this is the node of a graph that was compiled outside any autocast, and so outside our scope."""
     backward = getattr(function_of(node), "_backward_impl", None)
-    if backward is None or "disable_amp" not in (names := backward.__code__.co_freevars):
+    if backward is None or _OUTSIDE_AUTOCAST not in (names := backward.__code__.co_freevars):
         return False
-    return not backward.__closure__[names.index("disable_amp")].cell_contents
+    return not backward.__closure__[names.index(_OUTSIDE_AUTOCAST)].cell_contents
+
+
+def inputs_being_compiled() -> list[Any]:
+    """Return the real tensors behind the inputs of the graph that the compiler is tracing."""
+    context = private("torch._guards:TracingContext").try_get()
+    return [] if context is None else list(context.tensor_to_context)
+
+
+def saves_float16(node: Any) -> bool:
+    saved = [one.data for one in node._raw_saved_tensors if one is not None]
+    return any([isinstance(one, torch.Tensor) and one.dtype is torch.float16 for one in saved])
 
 
 def wrap(undo: ExitStack, node: Any, around: Callable[..., Any]) -> None:
@@ -71,10 +86,25 @@ class _Double(torch.autograd.Function):
         return 2 * grad
 
 
+def _functions_in(code: types.CodeType) -> list[types.CodeType]:
+    inner = [one for one in code.co_consts if isinstance(one, types.CodeType)]
+    return [code, *(deeper for one in inner for deeper in _functions_in(one))]
+
+
+def _can_read_the_compiler() -> bool:
+    """Look at the compiler's code for what this module reads of it, since compiling a graph would take seconds."""
+    module = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
+    functions = _functions_in(module.__spec__.loader.get_code(module.__name__))  # type: ignore[union-attr]
+    tells_of_autocast = any(
+        _OUTSIDE_AUTOCAST in one.co_freevars for one in functions if one.co_name == "_backward_impl"
+    )
+    return tells_of_autocast and not private("torch._guards:TracingContext")(None).tensor_to_context
+
+
 def check() -> bool:
     """Check that autograd calls the wrapper and uses its result."""
     result = _Double.apply(number := one_number())
     with ExitStack() as undo:
         wrap(undo, result.grad_fn, lambda node, backward, grad: backward(3 * grad))
         result.backward()
-    return bool(number.grad == 6)
+    return bool(number.grad == 6) and _can_read_the_compiler()

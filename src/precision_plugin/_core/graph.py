@@ -47,5 +47,5 @@ class Graph:
         edges += [edge for node in self.nodes for edge in node.next_functions]
         return tuple(GradientEdge(*edge) for edge in dict.fromkeys(edges) if edge[0] in named and edge[0] not in behind)
 
-    def may_hold_float16(self) -> bool:
-        return bool(self.function_nodes) or any(torch.float16 in gradient_dtypes(node) for node in self.nodes)
+    def holds_float16(self) -> bool:
+        return any(torch.float16 in gradient_dtypes(node) for node in self.nodes)

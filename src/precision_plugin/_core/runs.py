@@ -120,12 +120,16 @@ def _route_backward(call: Call) -> Any:
 def _route_traced(call: Call) -> Any:
     """Route a backward that the compiler is tracing.
 
-    The compiled graph will serve every run whose scope has the same sign, so any of those runs can trace it.
+    A graph that is compiled in a scope will serve every run whose scope has the same sign, so any of those runs can
+    trace it. Outside a scope, only a graph with float16 gradients needs to know of a scale. Such a graph belongs to
+    the run that its inputs come from.
     """
-    alike = [run for run in _latest_first() if run.policy.is_scaled == scope.is_scaled()]
-    if not alike or not scope.is_inside():
-        return call.run()
-    return alike[0].backwards.of_compiler(call, Graph(call.outputs))
+    graph = Graph(call.outputs)
+    if scope.is_inside():
+        run = next((run for run in _latest_first() if run.policy.is_scaled == scope.is_scaled()), None)
+    else:
+        run = _run_of(Graph(function_nodes.inputs_being_compiled())) if graph.holds_float16() else None
+    return call.run() if run is None else run.backwards.of_compiler(call, graph)
 
 
 @torch.compiler.disable

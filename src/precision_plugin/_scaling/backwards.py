@@ -61,7 +61,7 @@ class ScaledBackwards(Backwards):
             return scale > 1.0 if trial is None else trial(self._policy.min_scale) < math.inf
 
     def of_user(self, call: Call, graph: Graph, is_training: bool) -> Any:
-        if not (self._policy.is_scaled and graph.may_hold_float16()):
+        if not (self._policy.is_scaled and (graph.function_nodes or graph.holds_float16())):
             return super().of_user(call, graph, is_training)
         with outside_checkpoint() if call.create_graph else nullcontext():
             return self._under_own_scale(call, graph, is_training)

@@ -125,7 +125,7 @@ class ScaledBackward(BackwardState):
             """
             with without_torch_function():
                 return (
-                    _has_half(attempts.node, given + attempts.kept)
+                    not _dtypes(attempts.node, given + attempts.kept).isdisjoint(HALF)
                     and not attempts.have_written()
                     and self.nested == nested
                 )
@@ -142,22 +142,24 @@ class ScaledBackward(BackwardState):
         return mapped(results, lambda result: scaled_again(result, scale, given))
 
 
-def _has_half(node: Any, tensors: list[Tensor]) -> bool:
-    """Return whether one of the node's inputs, or one of the tensors, is half."""
-    inputs = [gradient_dtypes(earlier)[place] for earlier, place in node.next_functions if earlier is not None]
-    return any([dtype in HALF for dtype in (*inputs, *(tensor.dtype for tensor in tensors))])
+def _dtypes(node: Any, tensors: list[Tensor]) -> set[torch.dtype]:
+    """Return the dtypes of the node's inputs and of the tensors."""
+    inputs = {gradient_dtypes(earlier)[place] for earlier, place in node.next_functions if earlier is not None}
+    return inputs | {tensor.dtype for tensor in tensors}
 
 
 def _run_compiled(node: Any, backward: Backward, *grads: Any) -> Any:
-    """Run the backward of a graph that was compiled outside the run's scope, and so knows nothing of the scale.
+    """Run the backward of a graph that was compiled outside the run's scope, and may contain hooks and Functions.
 
-    The graph may contain hooks and Functions. If it works in float32, it simply gets unscaled gradients.
+    A graph without float16 simply gets unscaled gradients. One with float16 needs the scale, and was traced so that it
+    takes the scale off around its hooks and Functions (see `runs._route_traced`).
     """
     scale, given = getattr(scope.carried(), "scale", None), tensors_in(grads)
-    if scale is None or not given or _has_half(node, given):
+    if scale is None or not given or torch.float16 in _dtypes(node, given) or function_nodes.saves_float16(node):
         return backward(*grads)
     factor = scaled_again(given[0].new_ones(()), scale, given)
-    results = backward(*mapped(grads, lambda grad: unscaled(grad, scale)))
+    with scope.carry(None):
+        results = backward(*mapped(grads, lambda grad: unscaled(grad, scale).to(grad.dtype)))
     return mapped(results, lambda result: result * factor.to(result.device))
 
 
