@@ -4,7 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -14,25 +14,27 @@ from precision_plugin._autocast.dtype_errors import explain
 from precision_plugin._half_weights import pretrained
 from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._shims import methods
+from precision_plugin._shims.accelerate import hook_tables, lineage, originals, share_hooks
 from precision_plugin._shims.modules import REPLICATE, change_id, copy_tables, own_parameters, run_always_called_hooks
 
 # Python and torch look these methods up on the instance, so we can override them without changing its class.
 _PROTOCOLS = ("__reduce_ex__", "__deepcopy__", "__prepare_scriptable__")
 _handles: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
+# For each model, the modules that `conceal` has seen. They lose our wrappers with it, even if they are no part of it.
+_related: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
 def _ordinary(module: nn.Module) -> Any:
     """Return a shallow copy of the module without our hooks and wrappers."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    methods.unwrap_all(twin)
+    twin = methods.unwrapped_copy(module)
     copy_tables(twin, without=_ids(module))
     pretrained.keep_safe(module, twin)
     return twin
 
 
 def _ids(module: nn.Module) -> set[int]:
-    return {handle.id for handle in _handles.get(module, ())}
+    """Return the ids of our hooks on the module, or on another module with which it shares its tables of hooks."""
+    return {key for table in hook_tables(module).values() for key in table if key < 0}
 
 
 def _on_twin(protocol: str, module: nn.Module, method: Any, *args: Any) -> Any:
@@ -55,6 +57,8 @@ def add(module: nn.Module, handles: list[RemovableHandle]) -> None:
     torch takes hook ids from one counter for the whole process. Our hooks get the same ids in every run, so that
     compiled graphs stay valid.
     """
+    if module not in _handles:
+        methods.wrap_like(module, module)  # a shallow copy may bring wrappers that are bound to its original
     own = _handles.setdefault(module, [])
     for handle in handles:
         change_id(handle, -1 - len(own))
@@ -78,11 +82,8 @@ def _guarded_forward(module: nn.Module, forward: Any, /, *args: Any, **kwargs: A
 
 
 def _rewrapped_replica(module: nn.Module, replicate: Any) -> Any:
-    """Bind our wrappers of `forward` to DataParallel's replica, which would otherwise call the original module."""
-    replica = replicate()
-    methods.unwrap_all(replica)
-    for around in methods.wrappers(module, "forward"):
-        methods.wrap(replica, "forward", around)
+    """Bind our wrappers to DataParallel's replica, which would otherwise call the original module."""
+    methods.wrap_like(replica := replicate(), module)
     return replica
 
 
@@ -96,17 +97,44 @@ def guard(module: nn.Module) -> None:
 
     After Ctrl-C torch itself runs no hook, not even those that restore autocast.
     """
-    wrap_forward(module, _guarded_forward)
+    # If the user makes a shallow copy, Accelerate binds this wrapper to it. `follow` comes too late for the first call.
+    methods.wrap(module, "forward", _guarded_forward, as_partial=True)
+    wrap(module, REPLICATE, _rewrapped_replica)
 
 
-def conceal(module: nn.Module) -> bool:
-    """Keep our hooks out of the module's copies, pickles and scripts. Return whether it or a submodule has any.
+def conceal(root: nn.Module, *others: nn.Module) -> None:
+    """Keep our hooks out of the model's copies, pickles and scripts, and extend them to its shallow copies.
 
-    The ancestors of a hooked module are covered too, since TorchScript would otherwise put the submodule's copy into
-    the real parent.
+    Accelerate's regional compilation runs shallow copies in the place of a model's modules. Such copies are looked for
+    in the model and in `others`. If the model was built from such copies, their originals are treated alike.
     """
-    if not any([*map(conceal, module.children()), module in _handles]):
+    tops = [root, *others, *originals(root)]
+    modules = [module for top in tops for module in top.modules()]
+    hooked = {lineage(module): module for module in modules if module in _handles}
+    family = [module for module in modules if lineage(module) in hooked]
+    for module in family:
+        if module not in _handles:
+            share_hooks(module, hooked[lineage(module)])
+            methods.wrap_like(module, hooked[lineage(module)])
+    related = _related.setdefault(root, weakref.WeakSet())
+    for top in tops:
+        _conceal(top, set(family), related)
+
+
+def follow(root: nn.Module, module: nn.Module) -> None:
+    """Take in the module if it is a shallow copy of the model that the user has made during the run."""
+    if module not in _related.get(root, [module]) and lineage(module) == lineage(root):
+        conceal(root, module)
+
+
+def _conceal(module: nn.Module, hooked: set[nn.Module], covered: "weakref.WeakSet[nn.Module]") -> bool:
+    """Wrap the `_PROTOCOLS` of the hooked modules and of their ancestors, and return whether this is one of those.
+
+    Without the ancestors, TorchScript would put a submodule's copy into the real parent.
+    """
+    if not any([*(_conceal(child, hooked, covered) for child in module.children()), module in hooked]):
         return False
+    covered.add(module)
     for name in _PROTOCOLS:
         if name != "__deepcopy__" or hasattr(type(module), name):
             methods.wrap(module, name, functools.partial(_on_twin, name))
@@ -122,14 +150,14 @@ def forgotten(modules: list[nn.Module]) -> Iterator[None]:
     for module in modules:
         methods.unwrap_all(module)
         copy_tables(module, without=_ids(module))
-    aside = {module: _handles.pop(module) for module in modules if module in _handles}
-    try:
+    with ExitStack() as stack:
+        for table in list[Any]([_handles, _related]):
+            stack.callback(table.update, {module: table.pop(module) for module in modules if module in table})
         yield
-    finally:
-        _handles.update(aside)
 
 
 def remove(module: nn.Module) -> None:
     for handle in _handles.pop(module, ()):
         handle.remove()
-    methods.unwrap_all(module)
+    for one in (module, *(one for one in _related.pop(module, ()) if one not in _handles)):
+        methods.unwrap_all(one)
