@@ -2,18 +2,18 @@
 
 import functools
 import sys
-import weakref
 from typing import Any
 
 import torch
 
 from precision_plugin._arguments import refuse_unknown
 from precision_plugin._core.scales import LossId
-from precision_plugin._engine import check_set_up
+from precision_plugin._engine import check_set_up, new_engine, unpickled_engine
 from precision_plugin._hardware import fastest_precision
 from precision_plugin._kernels.choice import backend_for
 from precision_plugin._policy import AUTO, Policy, make_policy
-from precision_plugin._shims.accelerate import has_prepared
+from precision_plugin._shims import methods
+from precision_plugin._shims.accelerate import has_prepared, prepared_optimizers
 from precision_plugin._shims.tensors import is_sharded
 
 try:
@@ -24,7 +24,7 @@ except ModuleNotFoundError as error:
         'precision_plugin.huggingface needs accelerate: pip install "precision-plugin[huggingface]"'
     ) from error
 
-from precision_plugin._hosts.huggingface.accelerator import Link
+from precision_plugin._hosts.huggingface.accelerator import Link, Method
 
 __all__ = ["Attachment", "attach"]
 
@@ -40,11 +40,13 @@ _NEED_LIGHTNING = {
     "step_in_backward": "needs to know the clip before the backward",
     "skip_together": "needs to know which steps make one batch",
 }
-_attached: weakref.WeakSet[Accelerator] = weakref.WeakSet()
 
 
 class Attachment:
-    """The object that `attach` returns. The Trainer or Accelerator keeps working if you drop this object."""
+    """The object that `attach` returns. The Trainer or Accelerator keeps working if you drop this object.
+
+    Their pickles hold it, so that they are attached again when they are loaded.
+    """
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -68,6 +70,60 @@ class Attachment:
         """The scale that this loss's next backward will use."""
         return self._link.engine.scales().get(loss_id)
 
+    def _connect(self, target: Any) -> None:
+        if isinstance(target, Accelerator):
+            self._link.connect(target)
+        else:
+            from precision_plugin._hosts.huggingface.trainer import Runs  # Accelerate's users need no transformers
+
+            Runs(target, self._link)
+            methods.wrap_for_good(target, "create_accelerator_and_postprocess", self._with_new_accelerator)
+        methods.wrap_for_good(target, "__reduce_ex__", self._reduce)
+
+    def _with_new_accelerator(self, trainer: Any, create: Method) -> None:
+        create()
+        self._connect(trainer.accelerator)
+
+    # Copies and pickles. A pickle names `Attachment` and `_blank`, so those names and their data must stay.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"engine": self._link.engine.pickled(), "device": self._link.device}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._link = Link(unpickled_engine(*state["engine"]), state["device"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
+        return self  # the deep copy of an Accelerator is that same Accelerator
+
+    def _reduce(self, target: Any, _: Method, protocol: int) -> tuple[Any, ...]:
+        """Describe the target without our wrappers. If an Accelerator's own run is under way, add what it trains."""
+        twin, engine, models, optimizers = methods.unwrapped_copy(target), self._link.engine, [], []
+        if isinstance(target, Accelerator):
+            twin.scaler = None
+            if not self._link.trainer_runs:
+                models = engine.models
+                optimizers = [one for one in prepared_optimizers(target) if one.optimizer in engine.added_optimizers]
+        return self._blank, (type(target),), (twin.__reduce_ex__(protocol)[2], models, optimizers)
+
+    def _blank(self, kind: type) -> Any:
+        """Return an empty Trainer or Accelerator, which attaches itself as soon as it is given its state."""
+        target: Any = object.__new__(kind)
+
+        def fill(saved: tuple[Any, list[torch.nn.Module], list[Any]]) -> None:
+            state, models, optimizers = saved
+            del target.__setstate__
+            getattr(target, "__setstate__", vars(target).update)(state)
+            self._connect(target)
+            # A model that holds its own Accelerator is still empty here. It becomes an ordinary module.
+            if all(vars(part) for model in models for part in model.modules()):
+                for model in models:
+                    self._link.adopt(model)
+                for optimizer in filter(vars, optimizers):
+                    self._link.manage(optimizer)
+
+        target.__setstate__ = fill
+        return target
+
 
 def attach(target: Any, precision: str | int | None = None, **plugin_arguments: Any) -> Attachment:
     """Give a `transformers.Trainer` or an `accelerate.Accelerator` the plugin's mixed precision.
@@ -84,10 +140,9 @@ def attach(target: Any, precision: str | int | None = None, **plugin_arguments: 
     is_trainer = isinstance(target, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
     accelerator = target.accelerator if is_trainer else target
     if not isinstance(accelerator, Accelerator):
-        raise TypeError(
-            f"attach takes a transformers.Trainer or an accelerate.Accelerator, not {type(target).__name__}."
-        )
-    if accelerator in _attached:
+        name = f"{type(target).__module__}.{type(target).__qualname__}"
+        raise TypeError(f"attach takes a transformers.Trainer or an accelerate.Accelerator, not {name}.")
+    if methods.wrappers(accelerator, "__reduce_ex__"):
         raise ValueError(
             "This is attached already. Call attach once; for other arguments, build a new Trainer or Accelerator."
         )
@@ -102,13 +157,13 @@ def attach(target: Any, precision: str | int | None = None, **plugin_arguments: 
         raise ValueError(
             "attach comes too late: this Accelerator has prepared a model or an optimizer. Call attach before prepare."
         )
-    link = Link(accelerator, policy)
-    _attached.add(accelerator)
+    attachment = Attachment(Link(new_engine(policy, steps_end_batches=True), accelerator.device))
+    attachment._connect(accelerator)
     if is_trainer:
-        from precision_plugin._hosts.huggingface.trainer import Runs  # Accelerate's users need no transformers
-
-        Runs(target, link)
-    return Attachment(link)
+        # Remove the autocast wrapper that an earlier `evaluate` may have left on the model.
+        accelerator.unwrap_model(target.model, keep_fp32_wrapper=False)
+        attachment._connect(target)
+    return attachment
 
 
 def _check_trainer(trainer: Any, policy: Policy) -> None:

@@ -95,7 +95,7 @@ def test_a_refused_optimizer_leaves_the_model_alone(accelerator):
 
 
 def test_another_target():
-    with pytest.raises(TypeError, match="not Sequential"):
+    with pytest.raises(TypeError, match=r"not torch\.nn\..*\.Sequential"):
         attach(mlp(), "bf16-true")
 
 

@@ -20,11 +20,11 @@ from precision_plugin._core.autocast_state import autocast_disabled
 from precision_plugin._core.scales import LossId
 from precision_plugin._core.step.calls import StepOptions
 from precision_plugin._core.undo import Undo
-from precision_plugin._engine import check_set_up, new_engine
+from precision_plugin._engine import Engine, check_set_up
 from precision_plugin._half_weights.weights import left_runnable
 from precision_plugin._hosts import loops
 from precision_plugin._hosts.scaler import Scaler
-from precision_plugin._policy import Policy, make_policy
+from precision_plugin._policy import make_policy
 from precision_plugin._scaling.schedules import MovingScales
 from precision_plugin._shims import methods
 from precision_plugin._trees import widened
@@ -69,19 +69,21 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
 
 class Link:
-    """Connects one Accelerator to its engine.
+    """Connects an Accelerator to its engine. In a search over hyperparameters, each trial has a new Accelerator.
 
     A method that is named like one of the Accelerator's wraps that method. It is given the accelerator, the original
     method, and the arguments of the call.
     """
 
-    def __init__(self, accelerator: Accelerator, policy: Policy) -> None:
-        self.engine, self.device = new_engine(policy, steps_end_batches=True), accelerator.device
+    def __init__(self, engine: Engine, device: torch.device) -> None:
+        self.engine, self.device = engine, device
+        self.trainer_runs = False  # true inside a Trainer's `train`, `evaluate` or `predict`
         self.trains = True  # false while a Trainer only evaluates
         self._after_run = ExitStack()
-        self.scaler = accelerator.scaler = _Scaler(lambda: self.engine)
-        accelerator.native_amp = False
-        accelerator.register_load_state_pre_hook(self._load_scaler)
+        self.scaler = _Scaler(lambda: self.engine)
+
+    def connect(self, accelerator: Accelerator) -> None:
+        self.device, accelerator.scaler, accelerator.native_amp = accelerator.device, self.scaler, False
         for name in (
             "prepare prepare_model prepare_optimizer autocast backward clip_grad_norm_ get_state_dict save_state "
             "load_state free_memory end_training"
@@ -100,11 +102,11 @@ class Link:
             region = regions.Region(dtype, outputs=torch.float32, uncached=not self.engine.policy.cache_casts)
             add_hooks(model, region.install(model))
             if hasattr(type(model), "generate"):  # `generate` calls parts of the model directly, such as the encoder
-                module_hooks.wrap(model, "generate", self._generate)
+                module_hooks.wrap(model, "generate", self._in_autocast)
 
-    def _generate(self, _: nn.Module, generate: Method, *args: Any, **kwargs: Any) -> Any:
+    def _in_autocast(self, _: nn.Module, method: Method, *args: Any, **kwargs: Any) -> Any:
         with self.engine.autocast(self.device):
-            return widened(generate(*args, **kwargs))
+            return widened(method(*args, **kwargs))
 
     def close(self) -> None:
         engine, self.engine = self.engine, self.engine.successor(self.engine.policy)
@@ -130,16 +132,26 @@ class Link:
         self, accelerator: Accelerator, prepare: Method, model: nn.Module, *args: Any, **kwargs: Any
     ) -> Any:
         self.adopt(self.unwrapped(accelerator, model))
-        prepared = prepare(model, *args, **kwargs)
-        for module in prepared.modules():
+        return self.follow(accelerator, prepare(model, *args, **kwargs))
+
+    def follow(self, accelerator: Accelerator, outer: nn.Module) -> nn.Module:
+        """Extend the run to the wrappers and the shallow copies in which a prepared model is going to run."""
+        for module in outer.modules():
             if isinstance(module, DistributedDataParallel):
                 self.engine.add_ddp(module)
-        return prepared
+            elif isinstance(module, nn.DataParallel) and self.engine.policy.half_weights:
+                # Outside autocast, the first device's replica would get float32 views, and so materialize each weight.
+                methods.wrap(module, "replicate", self._in_autocast)
+        module_hooks.conceal(self.unwrapped(accelerator, outer), outer)
+        return outer
 
     def prepare_optimizer(self, accelerator: Accelerator, prepare: Method, *args: Any, **kwargs: Any) -> Any:
         prepared = prepare(*args, **kwargs)
         if accelerator.has_lomo_optimizer:
             raise ValueError("LOMO runs its own backward, with its own loss scale. Choose another optimizer.")
+        return self.manage(prepared)
+
+    def manage(self, prepared: Any) -> Any:
         prepared.__class__, prepared.link, prepared.scaler = _Optimizer, self, None
         self.engine.add_optimizer(prepared.optimizer)
         return prepared
@@ -192,6 +204,7 @@ class Link:
         with self.engine.saving(), Undo() as undo:
             # With a scaler, Accelerate would insist on a scaler file, which only float16 runs have.
             undo.set(accelerator, "scaler", None)
+            undo.enter_context(accelerator.register_load_state_pre_hook(self._load_scaler))
             return load(*args, **kwargs)
 
     def _load_scaler(self, models: list[nn.Module], folder: str) -> None:

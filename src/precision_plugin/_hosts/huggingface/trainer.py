@@ -8,7 +8,7 @@ from torch import nn
 from precision_plugin._core.undo import Undo
 from precision_plugin._hosts.huggingface.accelerator import Link, Method
 from precision_plugin._shims import methods
-from precision_plugin._shims.accelerate import SAVE_SCALER, tell_of_plain_gradients
+from precision_plugin._shims.accelerate import SAVE_SCALER, WRAP_MODEL, tell_of_plain_gradients
 
 
 def _save_no_scaler(*_: Any, **__: Any) -> None:
@@ -22,11 +22,10 @@ class Runs:
     """Wraps the methods of one Trainer. Each wrapper is given the trainer, the original method, and its arguments."""
 
     def __init__(self, trainer: Any, link: Link) -> None:
-        self._link, self._is_running = link, False
-        # Remove the autocast wrapper that an earlier `evaluate` may have left on the model.
-        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        self._link = link
         tell_of_plain_gradients(trainer)
         methods.wrap_for_good(trainer, SAVE_SCALER, _save_no_scaler)
+        methods.wrap_for_good(trainer, WRAP_MODEL, self._wrap_model)
         for name in ("train", "evaluate", "predict"):
             methods.wrap_for_good(trainer, name, functools.partial(self._run, name == "train"))
         for name in ("call_model_init", "log", "save_model"):
@@ -38,10 +37,10 @@ class Runs:
         The model is prepared first. A Trainer loads a checkpoint before it calls `Accelerator.prepare`, and would round
         the loaded weights to whatever dtype the model has at that point.
         """
-        if self._is_running:
+        if self._link.trainer_runs:
             return method(*args, **kwargs)
         with Undo() as undo:
-            undo.set(self, "_is_running", True)
+            undo.set(self._link, "trainer_runs", True)
             undo.set(self._link, "trains", trains)
             undo.set(trainer.accelerator, "scaler", self._link.scaler)
             undo.callback(self._link.close)
@@ -53,9 +52,13 @@ class Runs:
 
     def call_model_init(self, trainer: Any, build: Method, *args: Any, **kwargs: Any) -> nn.Module:
         model: nn.Module = build(*args, **kwargs)
-        if self._is_running:
+        if self._link.trainer_runs:
             self._link.adopt(self._link.unwrapped(trainer.accelerator, model))
         return model
+
+    def _wrap_model(self, trainer: Any, wrap: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        outer = wrap(model, *args, **kwargs)
+        return outer if outer is model else self._link.follow(trainer.accelerator, outer)
 
     def log(self, _: Any, log: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and not (engine := self._link.engine).policy.passthrough:
