@@ -12,6 +12,13 @@ _MARK = "\n\nprecision-plugin: "
 _NAMES_A_HALF_DTYPE = re.compile(
     r"\b(half|b?float16)|(Half|BFloat16)Tensor|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal", re.I
 )
+# This finds a demand for a half dtype, as in "only supports fp16 and bf16", if the same clause does not allow float32.
+_WITHIN_CLAUSE = r"(?:(?!\b(?:but|got|found|not|same|float|float32|fp32)\b|[.;]\s).)*"
+_WANTS_A_HALF_DTYPE = re.compile(
+    rf"\b(only|expect\w*|must|needs?|requires?)\b{_WITHIN_CLAUSE}\b(half|b?float16|(fp|bf)16(?!-))\b"
+    rf"{_WITHIN_CLAUSE}(\b(but|got|found|not)\b|[.;]\s|$)",
+    re.I | re.M,
+)
 _POOLS = ("concurrent.futures", "multiprocessing.pool", "threading")
 
 
@@ -24,6 +31,11 @@ def _advice(error: BaseException, roots: Iterable[nn.Module]) -> str:
     keep = "" if inner is None else f", or run the module in float32 with keep_float32=[{inner!r}]"
     if "unsupported ScalarType" in str(error):
         return f"NumPy has no bfloat16, which {place} hands to it. Write tensor.float().numpy()."
+    if _WANTS_A_HALF_DTYPE.search(str(error)):
+        return (
+            f"in {place}, an operation that takes only 16 bits got a wider tensor. Autocast does not cast for it, so "
+            "pass it tensor.to(torch.bfloat16) or tensor.to(torch.float16), whichever the run's precision is."
+        )
     if node := next((one for one in selves if isinstance(one, BackwardCFunction)), None):
         return (
             f"the backward of {node.__class__.__name__.removesuffix('Backward')} runs without the autocast that its "
@@ -43,6 +55,7 @@ def explain(error: BaseException, roots: Iterable[nn.Module]) -> None:
 
     The message itself is extended, since Python 3.10 has no exception notes.
     """
-    is_about_dtypes = isinstance(error, RuntimeError | TypeError) and _NAMES_A_HALF_DTYPE.search(str(error))
-    if is_about_dtypes and len(error.args) == 1 and _MARK not in str(error):
+    if not isinstance(error, RuntimeError | TypeError) or len(error.args) != 1 or _MARK in str(error):
+        return
+    if _NAMES_A_HALF_DTYPE.search(str(error)) or _WANTS_A_HALF_DTYPE.search(str(error)):
         error.args = (f"{error}{_MARK}{_advice(error, roots)}",)

@@ -25,6 +25,7 @@ class Batch:
     left_scaled: LossId | None = None  # the loss whose gradients stay scaled, and are measured only by the step
     steps: list[tuple[weakref.ref[Optimizer], GradStats]] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)  # the ids of the optimizers in `steps`
+    lowers_scale: bool = False  # true once a loss is known to have been finite while its gradients overflowed
 
     def keep(self, loss_id: LossId, losses: list[Tensor]) -> None:
         """Record copies of the losses, since a CUDA graph's replay overwrites its outputs, and so may user code."""
@@ -59,6 +60,7 @@ class Batch:
                 continue
             says_nothing = len(usual) < len(self.steps) if value < math.inf else bad_loss
             if not says_nothing:
+                self.lowers_scale |= value == math.inf
                 scales.update(loss_id, value == math.inf, value, loss_id in self.with_graph)
             del self.losses[loss_id]
             self.largest.pop(loss_id, None)

@@ -22,13 +22,22 @@ from precision_plugin._hardware import is_capturing
 # How many batches the host may run ahead of the last one whose results it has read, if no scale depends on them.
 # With this lag, the third skip in a row is still noticed in the batch in which it happens.
 LAG = 2
+_CAUSES = {
+    "spike": "were spikes. Look for bad batches, or raise skip_spikes.",
+    "scale": "had a finite loss, but overflowed under the loss scale. Lower init_scale or max_scale, or raise "
+    "growth_interval.",
+    "fixed scale": "overflowed under the fixed loss_scale. If their loss was finite, lower that scale, or drop the "
+    "argument to have one found.",
+    "batch": "were not finite, whatever the loss scale. Look for bad batches.",
+}
 
 
 def _warn_of_many_skips(counts: Counter[str]) -> None:
     if 10 * counts["skips"] > counts["steps"] and sys.exc_info()[0] is None:  # no warning if an error is raised
+        causes = " ".join(f"{counts[cause]} of them {text}" for cause, text in _CAUSES.items() if counts[cause])
         warnings.warn(
-            f"precision-plugin skipped {counts['skips']} of {counts['steps']} optimizer steps in this run, because "
-            "their gradients were not finite, or spikes. Look for bad batches; PrecisionReport shows when they came.",
+            f"precision-plugin skipped {counts['skips']} of {counts['steps']} optimizer steps in this run. {causes} "
+            "PrecisionReport shows when they came.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -120,8 +129,19 @@ class History:
             if (skips := batch.skips) and not self._counts["skips"]:
                 atexit.register(self._warn)  # in a plain loop, nothing else tells us that the run has ended
             self._counts["skips"] += skips
+            if skips:
+                self._counts.update(self._cause(batch, stats) for _, stats in batch.steps if stats.found_inf)
             if self.streak or skips:
                 for ref, stats in batch.steps:
                     if (optimizer := ref()) is not None and stats.spike is None:
                         self._streaks[optimizer] = self._streaks.get(optimizer, 0) + 1 if stats.found_inf else 0
                 self.streak = max(self._streaks.values(), default=0)
+
+    def _cause(self, batch: Batch, skipped: GradStats) -> str:
+        """Return a key of `_CAUSES`. Under a fixed scale, the run does not record whether a loss was finite."""
+        policy = self.scales.policy
+        if skipped.spike is not None:
+            return "spike"
+        if policy.moving_scale:
+            return "scale" if batch.lowers_scale else "batch"
+        return "fixed scale" if policy.is_scaled else "batch"

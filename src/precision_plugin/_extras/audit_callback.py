@@ -1,5 +1,6 @@
 """Audits a LightningModule on some of its training batches."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -50,8 +51,22 @@ def _loss(trainer: Any, module: Any, arguments: tuple[Any, ...]) -> Any:
     )
     result = module.training_step(*copy.deepcopy(arguments))
     if not module.automatic_optimization:
-        return sum(losses)
-    return result.get("loss") if isinstance(result, Mapping) else result
+        result = sum(losses)
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    if not getattr(loss, "requires_grad", False):
+        raise ValueError("training_step neither returns a loss that requires grad, nor passes one to manual_backward.")
+    return loss
+
+
+class _FailedElsewhere(Exception):
+    pass
+
+
+def _agree(strategy: Any, value: Any) -> Any:
+    """Return the first rank's value. A rank on which the audit has failed tells the others here."""
+    if not strategy.reduce_boolean_decision(True):
+        raise _FailedElsewhere("It failed on another rank.")
+    return strategy.broadcast(value)
 
 
 class AuditCallback:
@@ -84,7 +99,10 @@ class AuditCallback:
         if trainer.global_step < self._due_at:
             return
         takes_index = len(inspect.signature(pl_module.training_step).parameters) > 1
-        self._collected.append(copy.deepcopy((batch, batch_idx) if takes_index else (batch,)))
+        arguments = (batch, batch_idx) if takes_index else (batch,)
+        with contextlib.suppress(Exception):  # the audit will meet the same error, and report it on all ranks
+            arguments = copy.deepcopy(arguments)
+        self._collected.append(arguments)
         if len(self._collected) >= self._batches:
             self._audit(trainer, pl_module)
 
@@ -94,20 +112,26 @@ class AuditCallback:
 
     def _audit(self, trainer: Any, module: Any) -> None:
         collected, self._collected, self._due_at = self._collected, [], trainer.global_step + self._every
-        if reason := refusal(module):
+        if reason := refusal(module) or self._attempt(trainer, module, collected):
             warnings.warn(f"PrecisionAudit did not run. {reason}", RuntimeWarning, stacklevel=2)
             self._due_at = math.inf
-            return
+        else:
+            trainer.print(f"Precision audit at step {trainer.global_step}:\n{self.result}")
+
+    def _attempt(self, trainer: Any, module: Any, collected: list[tuple[Any, ...]]) -> str | None:
+        """Run the audit, and return the reason if it fails. The fit must go on, since it needs no audit."""
         plugin, defaults = trainer.precision_plugin, inspect.signature(PluginBase.__init__).parameters
         given = {name: value for name, value in plugin._arguments.items() if value != defaults[name].default}
         given.pop("precision", None)
-        self.result = run_audit(
-            module,
-            [functools.partial(_loss, trainer, module, arguments) for arguments in collected],
-            plugin.precision,
-            self._tolerance,
-            given,
-            agree=trainer.strategy.broadcast,
-            quiet=not trainer.is_global_zero,
-        )
-        trainer.print(f"Precision audit at step {trainer.global_step}:\n{self.result}")
+        batches = [functools.partial(_loss, trainer, module, arguments) for arguments in collected]
+        agree, quiet = functools.partial(_agree, trainer.strategy), not trainer.is_global_zero
+        try:
+            result = run_audit(module, batches, plugin.precision, self._tolerance, given, agree, quiet)
+            agree(None)
+        except _FailedElsewhere as error:
+            return str(error)
+        except Exception as error:
+            trainer.strategy.reduce_boolean_decision(False)
+            return f"It runs training_step several times on copies of a batch, which failed with {error!r}"
+        self.result = result
+        return None
