@@ -34,7 +34,8 @@ from precision_plugin._extras.in_backward import InBackward
 from precision_plugin._extras.spikes import Norms, Spikes
 from precision_plugin._half_weights.exemptions import Exemptions, check_names
 from precision_plugin._half_weights.marks import widened_later
-from precision_plugin._half_weights.parameters import being_saved
+from precision_plugin._half_weights.parameters import COMPILED_CALLS
+from precision_plugin._half_weights.purposes import being_saved
 from precision_plugin._half_weights.weights import Weights
 from precision_plugin._policy import Policy, make_policy
 from precision_plugin._scaling import hooks
@@ -85,6 +86,7 @@ class Engine(CoreEngine):
         backwards = ScaledBackwards if wraps_hooks or policy.half_weights else Backwards
         self._patches = [*runs.FOR_EVERY_RUN]
         self._patches += [hooks.REGISTRATION] if wraps_hooks else []
+        self._patches += [COMPILED_CALLS] if policy.half_weights else []
         self._patches += [runs.ZERO_GRAD] if policy.wraps_zero_grad else []
 
         gradients, diagnosis = Gradients(policy, ranks, weights, history), Diagnosis(policy, models)

@@ -24,10 +24,15 @@ from torch.autograd.graph import increment_version
 from precision_plugin._kernels import layouts, noise
 from precision_plugin._kernels.formats import ATTRIBUTE, belongs, blank_master, join, master_of, split, unrounded
 from precision_plugin._kernels.torch_lists import bucket_size
-from precision_plugin._shims.tensors import as_stored, is_aliased, on_stored, unobserved
+from precision_plugin._shims.tensors import as_stored, is_aliased, on_stored, unobserved, version
 from precision_plugin._trees import HALF
 
 STORE, VALUE = "_amp_store", "_amp_value"  # the names of two attributes that we set on a weight
+_UNSEEN_WRITE = (
+    "The optimizer has written into the 16 bits of a half weight, as a TorchScript function or a C++ extension does "
+    "when it is passed the parameter itself. That rounds small updates away. Pass it parameter.data, which is float32, "
+    'or keep the weights in float32 with "bf16-mixed" or "16-mixed".'
+)
 
 
 class StoredParameter(nn.Parameter):
@@ -53,6 +58,7 @@ class Store:
         self._materialized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # For each thread that is inside `one_at_a_time`, the weights of its latest operation.
         self._latest: dict[int, list[Tensor]] = {}
+        self._untouched: dict[int, tuple[Tensor, int]] = {}  # see `refusing_unseen_writes`
 
     def materialize(self, p: Tensor, beside: list[Tensor]) -> Tensor:
         """Materialize the weight and return a view of its float32 memory. It stays materialized while the view lives.
@@ -75,6 +81,7 @@ class Store:
     def hold(self, p: Tensor, value: Tensor) -> None:
         """Make `value` the float32 memory of the weight, which materializes it. The two must have the same layout."""
         self._materialized[id(p)], vars(p)[VALUE] = p, value
+        self._untouched.pop(id(p), None)
         # The master of a float16 weight is the float32 value itself. That of a bfloat16 weight holds only the low bits,
         # which `value` now has too, so an empty tensor takes its place.
         if master_of(p) is not None:
@@ -141,6 +148,23 @@ class Store:
                 stack.callback(self._latest.pop, thread)
             yield
 
+    @contextmanager
+    def refusing_unseen_writes(self, weights: list[Tensor]) -> Iterator[None]:
+        """Raise on exit if code inside has written into the 16 bits of a weight, which loses its small updates.
+
+        Code that sees a weight as float32 materializes it first. TorchScript and C++ are handed the stored tensor.
+        """
+        with as_stored():
+            own = [p for p in weights if vars(p).get(STORE) is self and id(p) not in self._materialized]
+            self._untouched = {id(p): (p, version(p)) for p in own if master_of(p) is not None or self.stochastic}
+        try:
+            yield
+            with as_stored():
+                if any([version(p) != before for p, before in self._untouched.values()]):
+                    raise RuntimeError(_UNSEEN_WRITE)
+        finally:
+            self._untouched = {}
+
     def move(self, p: Tensor, device: torch.device) -> None:
         """Move the weight to the device in its packed form.
 
@@ -191,8 +215,8 @@ def materialized_value(p: Tensor) -> Tensor | None:
 
 
 def _is_held(p: Tensor) -> bool:
-    """Return whether the weight is materialized and someone holds a view of its float32 memory."""
-    return (value := materialized_value(p)) is not None and is_aliased(value)
+    """Return whether the weight is materialized, and a view or another process may be using its float32 memory."""
+    return (value := materialized_value(p)) is not None and (is_aliased(value) or (value.is_cpu and value.is_shared()))
 
 
 def is_in_use(p: Tensor) -> bool:

@@ -1,33 +1,41 @@
 """Finds and changes the tensors in nested lists, tuples, mappings and dataclasses."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from precision_plugin._shims.tensors import MakesPlainParameters, as_stored
 
 HALF = (torch.float16, torch.bfloat16)
-_FLOATS = (*HALF, torch.float32, torch.float64)
+FLOATS = (*HALF, torch.float32, torch.float64)
 _PLAIN = (int, float, bool, type(None))
 
 
-def _parts(data: Any) -> dict[Any, Any] | None:
+def parts_of(data: Any) -> dict[Any, Any] | None:
     """Return a container's items by index, key or field name, or None if `data` is not a container."""
     if data is None or isinstance(data, (Tensor, int, float, type)):
         return None
-    if isinstance(data, (list, tuple)):
+    if isinstance(data, (list, tuple, deque)):
         return dict(enumerate(data))
     if isinstance(data, Mapping):
         return dict(data.items())
-    return {field.name: getattr(data, field.name) for field in fields(data)} if is_dataclass(data) else None
+    if isinstance(data, SimpleNamespace):
+        return dict(vars(data))
+    if is_dataclass(data) and not isinstance(data, nn.Module):
+        return {field.name: getattr(data, field.name, None) for field in fields(data)}
+    return None
 
 
 def leaves(*data: Any) -> list[Any]:
     found = []
     for value in data:
-        found += [value] if (parts := _parts(value)) is None else leaves(*parts.values())
+        found += [value] if (parts := parts_of(value)) is None else leaves(*parts.values())
     return found
 
 
@@ -39,38 +47,86 @@ def tensors_in(*data: Any) -> list[Tensor]:
             found.append(value)
         elif (kind := type(value)) is tuple or kind is list:
             found += tensors_in(*value)
-        elif kind not in _PLAIN and (parts := value if kind is dict else _parts(value)):
+        elif kind not in _PLAIN and (parts := value if kind is dict else parts_of(value)):
             found += tensors_in(*parts.values())
     return found
 
 
+def is_immutable(container: Any) -> bool:
+    return isinstance(container, tuple) or (
+        isinstance(container, Mapping) and not isinstance(container, MutableMapping)
+    )
+
+
+def rebuilt(container: Any, parts: dict[Any, Any]) -> Any:
+    """Return an immutable container like this one, with other items."""
+    if isinstance(container, Mapping):
+        return parts
+    kind, items = type(container), list(parts.values())
+    if kind is tuple or hasattr(kind, "n_fields"):  # the latter are results of torch, such as that of `max`
+        return kind(items)
+    new = kind(*items) if hasattr(kind, "_fields") else tuple.__new__(kind, items)
+    if hasattr(container, "__dict__"):
+        vars(new).update(vars(container))
+    return new
+
+
+def set_part(container: Any, key: Any, value: Any) -> None:
+    if isinstance(container, (MutableMapping, MutableSequence)):
+        container[key] = value
+    else:
+        object.__setattr__(container, key, value)  # a dataclass may be frozen
+
+
 def mapped(data: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Return a copy of the data with `change` applied to each tensor. Containers that hold no tensor are not copied."""
-    if (parts := _parts(data)) is None or not tensors_in(data):
-        return change(data) if isinstance(data, Tensor) else data
+    """Return a copy of the data with `change` applied to each tensor. Containers that hold no tensor are not copied.
+
+    This is for the arguments of torch's functions. `_autocast/casts.py` serves the user's own, and copies nothing.
+    """
+    if isinstance(data, Tensor):
+        return change(data)
+    if (kind := type(data)) is tuple or kind is list:
+        return kind([mapped(part, change) for part in data])
+    if (parts := parts_of(data)) is None or not tensors_in(data):
+        return data
     new = {key: mapped(part, change) for key, part in parts.items()}
-    if isinstance(data, (list, tuple)):
-        return type(data)(*new.values()) if hasattr(data, "_fields") else type(data)(list(new.values()))
-    if type(data) is dict or (isinstance(data, Mapping) and not isinstance(data, MutableMapping)):
-        return new
+    if kind is dict or is_immutable(data):
+        return rebuilt(data, new)
     data = copy.copy(data)
     for key, part in new.items():
-        if isinstance(data, MutableMapping):
-            data[key] = part
-        else:
-            object.__setattr__(data, key, part)  # the dataclass may be frozen
+        set_part(data, key, part)
     return data
 
 
-def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = _FLOATS) -> Any:
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast one tensor as autocast would, without calling any override of a subclass of the user's.
+
+    The result has the class and the attributes of such a tensor, since user code may get it in the tensor's place.
+    """
+    if type(tensor) is Tensor or isinstance(tensor, MakesPlainParameters) or torch.compiler.is_dynamo_compiling():
+        return Tensor.to(tensor, dtype)
+    with as_stored():
+        result = Tensor.to(tensor, dtype)
+        if type(result) is Tensor and not isinstance(tensor, nn.Parameter):
+            result = result.as_subclass(type(tensor))
+            vars(result).update(vars(tensor))
+    return result
+
+
+def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = FLOATS) -> Any:
     """Cast each tensor whose dtype is in `sources` to `dtype`. If no tensor needs a cast, return the same object."""
     if not any([tensor.dtype in sources and tensor.dtype != dtype for tensor in tensors_in(data)]):
         return data
-    return mapped(data, lambda tensor: tensor.to(dtype) if tensor.dtype in sources else tensor)
+    return mapped(data, lambda tensor: converted(tensor, dtype) if tensor.dtype in sources else tensor)
 
 
 def widened(data: Any) -> Any:
     """Return the data with each float16 or bfloat16 tensor cast to float32."""
     if isinstance(data, Tensor):
-        return data.to(torch.float32) if data.dtype in HALF else data
+        return converted(data, torch.float32) if data.dtype in HALF else data
     return cast(data, torch.float32, HALF)
+
+
+def identity(tensor: Tensor) -> Any:
+    """Return a key for a dict of tensors. In a compiled graph, `id` would tie the graph to this one object."""
+    return tensor if torch.compiler.is_dynamo_compiling() else id(tensor)

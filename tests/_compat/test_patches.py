@@ -20,12 +20,14 @@ pytestmark = pytest.mark.cpu
 ENTRY = ["torch.autograd._engine_run_backward"]
 ZERO_GRAD = ["Module.zero_grad", "Optimizer.zero_grad"]
 HOOKS = ["Function._register_hook", "Tensor.register_hook", "Tensor.retain_grad"]
+DYNAMO = ["torch._dynamo.variables.torch_function._get_all_args"]
+DYNAMO += ["TorchInGraphFunctionVariable.torch_function_override_enabled"]
 REPLACED = {
     "32-true": [],
     "bf16-mixed": ENTRY,
-    "bf16-true": ENTRY + ZERO_GRAD,
+    "bf16-true": ENTRY + ZERO_GRAD + DYNAMO,
     "16-mixed": ENTRY + ZERO_GRAD + HOOKS,
-    "16-true": ENTRY + ZERO_GRAD + HOOKS,
+    "16-true": ENTRY + ZERO_GRAD + HOOKS + DYNAMO,
 }
 
 
@@ -147,6 +149,12 @@ def test_bfloat16_goes_on_with_a_warning(host, monkeypatch, no_other_run, fault,
     with pytest.warns(RuntimeWarning, match="cannot ensure that .* goes on without"):
         run, _ = host.compare(precision, skipped=[2])
     assert run.plugin.skipped_steps == 1
+
+
+def test_half_weights_warn_of_a_compiler_that_dispatches_in_another_way(host, monkeypatch, no_other_run):
+    monkeypatch.setattr(torch._dynamo.variables.torch_function, "can_dispatch_torch_function", lambda *_: False)
+    with pytest.warns(RuntimeWarning, match="cannot ensure that compiled code keeps all digits"):
+        host.compare("bf16-true")
 
 
 def test_a_global_hook_of_the_users_sees_only_the_users_steps(host, no_other_run):

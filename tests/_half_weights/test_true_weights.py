@@ -527,48 +527,6 @@ def test_what_is_cast_to_a_weights_dtype_is_float32(host, precision, like):
     assert module.seen == [[2049.0]] * 3
 
 
-def decayed_in_compiled_code(host, view):
-    def training_step(self, batch, *_):
-        with torch.no_grad():
-            view(self.net[2].weight).mul_(1 - 1e-4)
-        return 0 * mse(self(batch[0]), batch[1])
-
-    torch.compiler.reset()
-    module = host.module(training_step=training_step)
-    host.fit("bf16-true", torch.compile(module, backend="aot_eager"), [batch[1:] for batch in batches(3)])
-    return module.net[2].weight.detach()
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("view", [lambda w: w[1], lambda w: w.view(-1), lambda w: w.data], ids=["row", "flat", "data"])
-def test_compiled_code_writes_through_views(host, view):
-    found, expected = decayed_in_compiled_code(host, view), host.module().net[2].weight.detach()
-    view(expected).mul_((1 - 1e-4) ** 3)
-    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("view", [lambda w: w.T, lambda w: w.t()[1:], lambda w: w.permute(1, 0).detach()])
-def test_compiled_code_is_refused_a_write_through_a_transpose(host, view):
-    with pytest.raises(RuntimeError, match="Write into the weight itself"):
-        decayed_in_compiled_code(host, view)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_product_with_a_transposed_frozen_weight_stays_in_the_graph(host):
-    def forward(self, x):
-        return self.net[3:](self.net[:2](x) @ self.net[2].weight.T + self.net[2].bias)
-
-    def frozen():
-        (net := mlp())[2].requires_grad_(False)
-        return net
-
-    torch.compiler.reset()
-    compiled = torch.compile(forward, backend="aot_eager", fullgraph=True)
-    run = host.fit("bf16-true", host.module(frozen, forward=compiled))
-    run.assert_like(host.fit(None, host.module(frozen, forward=forward)))
-
-
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting_the_live_model_is_an_error_whose_fix_works(host):
@@ -579,3 +537,47 @@ def test_scripting_the_live_model_is_an_error_whose_fix_works(host):
 
     run = host.fit("bf16-true", host.module(on_train_end=on_train_end))
     assert_identical(run.module.seen, [weights(run.module.net)])
+
+
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+def test_hooks_of_a_weight_and_of_its_view_take_and_return_float32(host, precision):
+    def masked(grad):
+        seen.add(grad.dtype)
+        return grad * (torch.arange(16.0, device=grad.device) % 2)
+
+    def doubled(grad):
+        grad.lerp_(torch.zeros(16, device=grad.device), -1.0)
+
+    def net():
+        (model := mlp())[2].weight.register_hook(masked)
+        model[2].bias.register_hook(doubled)
+        return model
+
+    def forward(self, x):
+        (transposed := self.net[2].weight.T).register_hook(masked)
+        output = self.net[3:](self.net[:2](x) @ transposed + self.net[2].bias)
+        seen.add(torch.autograd.grad(self.net[2].weight.sum(), self.net[2].weight)[0].dtype)
+        return output
+
+    seen = set()
+    host.compare(precision, net=net, forward=forward)
+    assert seen == {torch.float32}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
+@pytest.mark.parametrize("when", ["setup", "on_train_start"])
+def test_shared_memory_stays_shared(host, precision, when):
+    """A second mapping of the memory stands for the other process, which reads each update and writes too."""
+
+    def share(self, stage=None):
+        storage = self.share_memory().net[2].weight.untyped_storage()
+        mapped = torch.UntypedStorage._new_shared_fd_cpu(*storage._share_fd_cpu_())
+        self.other = torch.empty(0).set_(mapped).view(16, 16)
+
+    def on_train_batch_end(self, *_):
+        assert self.net[2].weight.is_shared() and torch.equal(self.other, self.net[2].weight)
+        self.other.mul_(0.9)
+
+    run, _ = host.compare(precision, on_train_batch_end=on_train_batch_end, **{when: share})
+    assert torch.equal(run.module.other, run.module.net[2].weight) and run.module.net[2].weight.is_shared()

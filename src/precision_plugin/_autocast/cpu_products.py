@@ -60,8 +60,8 @@ def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
     def widened(keys: Any, dtype: torch.dtype, args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
         if is_plain_product and _is_large(*args[-2:]):
             return _in_pieces(args[-2], args[-1], args[0] if operands == 3 else None, **kwargs)
-        wide = [one.float() if isinstance(one, Tensor) and one.dtype is dtype else one for one in args]
-        kwargs = {name: one.float() if isinstance(one, Tensor) else one for name, one in kwargs.items()}
+        wide = [Tensor.float(one) if isinstance(one, Tensor) and one.dtype is dtype else one for one in args]
+        kwargs = {name: Tensor.float(one) if isinstance(one, Tensor) else one for name, one in kwargs.items()}
         if out is not None:
             result = operator.overloadpacket.default(*wide, **kwargs)
             return out.resize_(result.shape).copy_(result)

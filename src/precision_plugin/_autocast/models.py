@@ -16,10 +16,10 @@ from precision_plugin._autocast.regions import (
     as_it_is,
     as_thin_layer,
     drop_stale_casts,
-    follow_autocast,
-    follow_weight,
+    in_autocast_dtype,
     in_float32,
     in_scope_of_run,
+    in_weight_dtype,
     with_float32_output,
 )
 from precision_plugin._half_weights import pretrained
@@ -41,6 +41,7 @@ def _widen_statistics(module: nn.Module, saved: dict[str, Any], prefix: str, _: 
 
 
 def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[RemovableHandle]:
+    """Give the module the casts that it needs, and return the hooks that this has registered."""
     if module in exemptions.kept:
         return Region(torch.float32, widens=True).install(module)
     own = own_parameters(module)
@@ -48,13 +49,13 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
         return []
     added = []
     if isinstance(module, UNCAST) or (is_norm(module) and not policy.float32_norms):
-        added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
+        module_hooks.wrap_forward(module, in_weight_dtype)
     elif isinstance(module, nn.RNNBase) and policy.compute_dtype is torch.bfloat16:
         # CUDA's autocast would run the layer in float16, and a bfloat16 run has no loss scale for that.
         added += Region(torch.float32).install(module)
-        added.append(module.register_forward_pre_hook(follow_weight, with_kwargs=True))
+        module_hooks.wrap_forward(module, in_weight_dtype)
     elif isinstance(module, nn.LSTM):
-        added.append(module.register_forward_pre_hook(follow_autocast, with_kwargs=True))
+        module_hooks.wrap_forward(module, in_autocast_dtype)
     if hasattr(module, "running_var") and not policy.float32_norms:
         added.append(module.register_state_dict_post_hook(_widen_statistics))
     if own and policy.cache_casts and not policy.half_weights:

@@ -14,17 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from precision_plugin._autocast.casts import ArgumentCasts, widened_results, with_cast_arguments
 from precision_plugin._compat import scope
 from precision_plugin._core.autocast_state import autocast_disabled, cached_casts, drop_casts
 from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._shims.modules import own_parameters
 from precision_plugin._shims.tensors import version
-from precision_plugin._trees import HALF, cast, tensors_in, widened
+from precision_plugin._trees import FLOATS, HALF, cast, tensors_in
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[torch.dtype, nn.Module, str, bool, torch.dtype, bool]] = []
+        self.open: list[tuple[torch.dtype, nn.Module, str, bool, torch.dtype, bool, ArgumentCasts | None]] = []
 
 
 _thread = _Thread()
@@ -104,40 +105,57 @@ class Region:
         if self.optional and casts_are_disabled():
             return None
         dtype, cached = torch.get_autocast_dtype(device), torch.is_autocast_cache_enabled()
-        _thread.open.append((self.dtype, module, device, enabled, dtype, cached))
+        casts = None if self.inputs is None else ArgumentCasts(self.inputs)
+        casts = ArgumentCasts(torch.float32, HALF) if self.widens else casts
+        _thread.open.append((self.dtype, module, device, enabled, dtype, cached, casts))
         is_half = self.dtype is not torch.float32
         _set_autocast(device, is_half, self.dtype if is_half else dtype, cached and not self.uncached)
         # A float32 region needs no level of nesting, since the autocast around it resets all that the region sets.
         if is_half:
             torch.autocast_increment_nesting()
-        if self.widens:
-            return widened((args, kwargs))
-        return None if self.inputs is None else cast((args, kwargs), self.inputs)
+        return None if casts is None else casts.apply((args, kwargs))
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         own = [place for place, entry in enumerate(_thread.open) if entry[0] is self.dtype and entry[1] is module]
         if not own:
             return None
-        _, _, device, enabled, dtype, cached = _thread.open[own[-1]]
+        _, _, device, enabled, dtype, cached, casts = _thread.open[own[-1]]
         del _thread.open[own[-1] :]  # this includes any inner regions that Ctrl-C kept from being left
         _set_autocast(device, enabled, dtype, cached)
         if self.dtype is not torch.float32 and torch.autocast_decrement_nesting() == 0:
             drop_casts()
+        if casts is not None:
+            casts.undo()
+        if self.outputs is torch.float32:
+            return widened_results(output)
+        # This cast may round, so its results go into copies of the model's containers.
         return None if self.outputs is None else cast(output, self.outputs)
 
 
-def follow_autocast(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A pre-hook for recurrent layers, which pick their kernel by the input's dtype before autocast acts."""
+def _call_in(
+    dtype: torch.dtype, sources: tuple[torch.dtype, ...], module: nn.Module, method: Any, args: Any, kwargs: Any
+) -> Any:
+    """Call a method of the module, on arguments that are cast from the dtypes in `sources`."""
+    if not type(module).__module__.startswith("torch.nn."):
+        return with_cast_arguments(method, args, kwargs, dtype, sources)
+    # torch's own layers write into no argument, and a graph that looks for such writes is not cached on disk.
+    args, kwargs = cast((args, kwargs), dtype, sources)
+    return method(*args, **kwargs)
+
+
+def in_autocast_dtype(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the forward of a recurrent layer, which picks its kernel by the input's dtype before autocast acts."""
     device = device_type_of(module, (args, kwargs))
-    if not torch.is_autocast_enabled(device):
-        return None
-    return cast((args, kwargs), torch.get_autocast_dtype(device), (torch.float32, *HALF))
+    sources = (torch.float32, *HALF) if torch.is_autocast_enabled(device) else ()
+    return _call_in(torch.get_autocast_dtype(device), sources, module, forward, args, kwargs)
 
 
-def follow_weight(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """A pre-hook for layers that need their inputs in their weight's dtype."""
+def in_weight_dtype(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the forward of a layer that needs its inputs in its weight's dtype."""
     weight = getattr(module, "weight_ih_l0" if isinstance(module, nn.RNNBase) else "weight", None)
-    return None if not isinstance(weight, Tensor) else cast((args, kwargs), weight.dtype)
+    if not isinstance(weight, Tensor):
+        return forward(*args, **kwargs)
+    return _call_in(weight.dtype, FLOATS, module, forward, args, kwargs)
 
 
 def in_scope_of_run(
@@ -165,7 +183,7 @@ def as_it_is(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def with_float32_output(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return widened(forward(*args, **kwargs))
+    return widened_results(forward(*args, **kwargs))
 
 
 def as_thin_layer(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -179,9 +197,8 @@ def as_thin_layer(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any)
 
 def in_float32(module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps a method of the module, to run it on float32 inputs with autocast off."""
-    args, kwargs = widened((args, kwargs))
     with torch.autocast(device_type_of(module, (args, kwargs)), enabled=False):
-        return method(*args, **kwargs)
+        return _call_in(torch.float32, HALF, module, method, args, kwargs)
 
 
 def drop_stale_casts(module: nn.Module, args: Any) -> None:

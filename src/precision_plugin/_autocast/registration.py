@@ -16,8 +16,8 @@ from precision_plugin._autocast import operators as table
 from precision_plugin._compat import scope
 from precision_plugin._hardware import cpu_multiplies
 from precision_plugin._shims import autograd
+from precision_plugin._shims.tensors import as_stored
 
-_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU"}
 # The libraries, by dispatch key and namespace. A kernel stays registered only while its library lives.
 _libraries: dict[tuple[str, str], torch.library.Library] = {}
 _lock = threading.Lock()
@@ -30,7 +30,7 @@ def _kernel(operator: Any, key: str, rule: rules.OperatorRule) -> Callable[..., 
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if scope.has_rules():
-            with without_autocast():
+            with without_autocast(), as_stored():
                 result = rule(operator, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -64,7 +64,7 @@ def _register(key: str, kernels: Iterable[tuple[Any, Any]]) -> None:
 def register(device_type: str, dtype: torch.dtype) -> None:
     """Register the kernels that a run needs if it multiplies in this dtype on this type of device."""
     with _lock:
-        if (key := _KEYS.get(device_type)) is not None:
+        if (key := autograd.autocast_key(device_type)) is not None:
             _register(key, _rule_kernels(key))
         if device_type == "cpu" and cpu_multiplies(dtype):
             cpu_products.DTYPES.discard(dtype)

@@ -55,7 +55,7 @@ def _argument(operator: Any, args: Any, kwargs: Any, name: str) -> Any:
 
 def _float32(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.float() if value.dtype in HALF else value
+        return Tensor.to(value, torch.float32) if value.dtype in HALF else value  # a subclass may override `to`
     return widened(value) if isinstance(value, list | tuple) and tensors_in(*value) else value
 
 
@@ -117,7 +117,7 @@ def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, ar
     source = args[0]
     needs_grad = source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
     if needs_grad and most_uses(operator, args, kwargs) > FEW:
-        return operator(source.float(), *args[1:], **kwargs).to(source.dtype)
+        return operator(_float32(source), *args[1:], **kwargs).to(source.dtype)
     return NotImplemented
 
 
@@ -227,7 +227,7 @@ def in_half_if_aligned(operator: Any, args: Any, kwargs: Any) -> Any:
     dtype = torch.get_autocast_dtype(first.device.type)
     strides = [stride for operand in (first, second) for stride in operand.stride() if stride != 1]
     dtype = dtype if all([stride % 8 == 0 for stride in strides]) else torch.float32
-    return operator(first.to(dtype), second.to(dtype), *args[2:], **kwargs)
+    return operator(Tensor.to(first, dtype), Tensor.to(second, dtype), *args[2:], **kwargs)
 
 
 def by_name() -> Iterator[tuple[str, OperatorRule]]:

@@ -17,6 +17,8 @@ from precision_plugin._core.function_context import Attempts
 from precision_plugin._core.graph import Graph
 from precision_plugin._core.undo import Undo
 from precision_plugin._policy import Policy
+from precision_plugin._shims.autograd import is_traced
+from precision_plugin._shims.tensors import as_shown
 from precision_plugin._trees import HALF, tensors_in
 
 Backward = Callable[..., Any]  # the backward of an autograd Function, which takes the gradients
@@ -54,6 +56,9 @@ class BackwardState:
             undo.callback(self._nodes.difference_update, graph.nodes)
             for node in filter(function_nodes.runs_user_code, graph.function_nodes):
                 function_nodes.wrap(undo, node, _run_function)
+            if not is_traced(graph.outputs):
+                # A loss that is a tensor subclass turns `__torch_function__` off for its whole backward.
+                undo.enter_context(as_shown())
             try:
                 with autocast_disabled(), scope.entered(bool(models.device_types), policy.is_scaled), scope.carry(self):
                     yield

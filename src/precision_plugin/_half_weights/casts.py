@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin._half_weights.parameters import HalfWeight, being_moved
+from precision_plugin._half_weights.parameters import HalfWeight
+from precision_plugin._half_weights.purposes import being_moved
 from precision_plugin._half_weights.weights import Weights, is_ordinary
 from precision_plugin._shims.modules import own_buffers, own_parameters
 from precision_plugin._shims.tensors import as_stored

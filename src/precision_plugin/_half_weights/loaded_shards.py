@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from precision_plugin._half_weights.loaded_weights import target_of
-from precision_plugin._half_weights.roles import Role, role_of
+from precision_plugin._half_weights import functions
+from precision_plugin._half_weights.loaded_weights import rounded_into
 from precision_plugin._shims.autograd import never_compile
 from precision_plugin._shims.fsdp import Unit, set_shard
 from precision_plugin._shims.tensors import as_stored, is_view_of, local, unobserved
@@ -74,20 +74,20 @@ def _watch_views(result: Any, source: Tensor) -> None:
 class _Watched:
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        role, kwargs = role_of(function), kwargs or {}
+        name, kwargs = functions.name_of(function), kwargs or {}
         with as_stored():
-            if role in (Role.IDENTITY, Role.GRAD):
+            if functions.is_metadata(name) or name in functions.GRAD:
                 return function(*args, **kwargs)
-            for target in tensors_in(target_of(role, function, args, kwargs)):
+            for target in tensors_in(rounded_into(name, args, kwargs)):
                 if isinstance(target, _Watched) and not (watch := vars(target)[_ORIGIN].watch).has_ended:
                     watch.widen()
             for tensor in (tensors := tensors_in(args, kwargs)):
                 _follow(tensor)
             is_among_weights = all([isinstance(one, _Watched) or one.dtype not in HALF for one in tensors])
-            if role is Role.WRITE or (role is Role.ARITHMETIC and is_among_weights):
-                args, kwargs = _in_float32(role, args, kwargs)
+            if functions.is_in_place(name) or (name in functions.ARITHMETIC and is_among_weights):
+                args, kwargs = _in_float32(name, args, kwargs)
             result = function(*args, **kwargs)
-            if role in (Role.DETACH, Role.VIEW):
+            if name in functions.DETACHING or name in functions.VIEWS:
                 _watch_views(result, tensors[0])
             return result
 
@@ -102,9 +102,9 @@ class _Watched:
 never_compile(_Watched.__torch_function__)
 
 
-def _in_float32(role: Role, args: Any, kwargs: Any) -> Any:
+def _in_float32(name: str, args: Any, kwargs: Any) -> Any:
     """Widen a call's operands. A write keeps its target, and its other operands are widened only if that is float32."""
-    if role is Role.ARITHMETIC:
+    if name in functions.ARITHMETIC:
         return widened((args, kwargs))
     is_float32 = bool(args) and all([target.dtype is torch.float32 for target in tensors_in(args[0])])
     return ((args[0], *widened(args[1:])), widened(kwargs)) if is_float32 else (args, kwargs)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from precision_plugin._half_weights.roles import Role, name_of
+from precision_plugin._half_weights import functions
 from precision_plugin._kernels import layouts
 from precision_plugin._shims.tensors import as_shown, has_storage, is_view_of, other_views, unobserved
 from precision_plugin._store import STORE, Store, set_dtype
@@ -25,8 +25,6 @@ from precision_plugin._trees import HALF, mapped, tensors_in, widened
 
 _MEMORY = "_amp_memory"  # the attribute that holds the `Memory` of a watched tensor
 Call = Callable[[Any, Any], Any]  # a function of torch, which takes its arguments as a tuple and a dict
-# These operations are in place, but compute no values.
-_RESHAPING = set("as_strided_ detach_ resize_ resize_as_ set_ share_memory_ squeeze_ t_ transpose_ unsqueeze_".split())
 
 
 class Loaded:
@@ -190,24 +188,18 @@ def set_data(weight: Tensor, value: Tensor) -> None:
         Memory(vars(weight)[STORE], [weight])
 
 
-def target_of(role: Role, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Return the tensor, or the list of tensors, into which this call writes values.
-
-    Return None if the call writes nothing, or is a copy within one dtype, which cannot round.
-    """
-    if role is not Role.WRITE or name_of(function) in _RESHAPING:
-        return kwargs.get("out")
-    if name_of(function) in ("copy_", "_foreach_copy_") and len({one.dtype for one in tensors_in(args, kwargs)}) == 1:
-        return None
-    return args[0] if args else kwargs.get("tensor")  # torch.nn.init passes its target by this keyword
+def rounded_into(name: str, args: Any, kwargs: Any) -> Any:
+    """Return the call's target, as `functions.target_of` does, but None for a copy within one dtype, which is exact."""
+    is_exact = name in ("copy_", "_foreach_copy_") and len({one.dtype for one in tensors_in(args, kwargs)}) == 1
+    return None if is_exact else functions.target_of(name, args, kwargs)
 
 
-def written(role: Role, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Return the call's target, as `target_of` does, but only if the target is watched.
+def written(name: str, args: Any, kwargs: Any) -> Any:
+    """Return the call's target, as `rounded_into` does, but only if the target is watched.
 
     If autograd records the write, a watched clone counts as an activation, and is not returned.
     """
-    target = target_of(role, function, args, kwargs)
+    target = rounded_into(name, args, kwargs)
     memories = [memory for memory in map(memory_of, tensors_in(target)) if memory is not None]
     is_recorded = torch.is_grad_enabled() and any([one.requires_grad for one in tensors_in(args, kwargs)])
     if is_recorded:

@@ -101,15 +101,15 @@ def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
     return {id(p): _alias(source, p.detach()) for p in weights if p.requires_grad and (source := _source(p)) is not p}
 
 
-def embedding(call: Callable[[Any, Any], Tensor], args: Any, kwargs: Any) -> Tensor:
+def embedding(call: Callable[[Any], Tensor], args: Any, kwargs: Any) -> Tensor:
     """Look up an embedding so that the gradients of a repeated row are summed in float32.
 
     The rows are first looked up in the sorted order of the indices, and widened. Each index then reads the first copy
     of its row from that float32 tensor, so all gradients of the row meet there.
     """
     if len(args) < 2 or args[0].is_floating_point() or not (args[1].requires_grad and torch.is_grad_enabled()):
-        return call(args, kwargs)
+        return call((args, kwargs))
     indices, weight = args[0].contiguous(), args[1]
     ordered = indices.flatten().sort().values
-    rows = call((ordered, *args[1:]), kwargs).float()
+    rows = call(((ordered, *args[1:]), kwargs)).float()
     return torch.nn.functional.embedding(torch.searchsorted(ordered, indices), rows).to(weight.dtype)

@@ -216,6 +216,13 @@ class Weights(store.Store):
                     store.park_master(p)
             self._synchronize()
 
+    def fetch_masters(self, like: Tensor) -> None:
+        """Bring the masters of all packed weights of this shape to the devices of their weights."""
+        with self.lock, unobserved():
+            for p in self._given:
+                if p.shape == like.shape and store.materialized_value(p) is None:
+                    store.fitted_master(p)
+
     def _synchronize(self) -> None:
         for device in {p.device for p in self._given if p.is_cuda}:
             torch.accelerator.synchronize(device)

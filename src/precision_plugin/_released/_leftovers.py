@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_swa_multi_avg_fn
 
 from precision_plugin import _policy
+from precision_plugin._autocast.regions import in_autocast_dtype, in_weight_dtype
 from precision_plugin._half_weights.parameters import give_back
 from precision_plugin._kernels.formats import unrounded
 from precision_plugin._trees import HALF
@@ -53,6 +54,18 @@ def _never_called(*_: object) -> None:
 
 
 _save = _load = saved_to_host = _never_called
+
+
+def _arguments(*args: Any, **kwargs: Any) -> Any:
+    return args, kwargs
+
+
+def follow_autocast(module: Any, args: Any, kwargs: Any) -> Any:
+    return in_autocast_dtype(module, _arguments, *args, **kwargs)
+
+
+def follow_weight(module: Any, args: Any, kwargs: Any) -> Any:
+    return in_weight_dtype(module, _arguments, *args, **kwargs)
 
 
 class _OneByOne:

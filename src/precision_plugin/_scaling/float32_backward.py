@@ -21,16 +21,15 @@ from torch.overrides import TorchFunctionMode
 
 from precision_plugin._core.autocast_state import autocast_disabled
 from precision_plugin._core.function_context import NeedsHalf
-from precision_plugin._half_weights.roles import Role, name_of, role_of
+from precision_plugin._half_weights import functions
 from precision_plugin._shims.autograd import is_foreign_operator, never_compile, never_compile_alone
 from precision_plugin._shims.tensors import base_of, version
 from precision_plugin._store import stored_dtype
 from precision_plugin._trees import HALF, leaves, mapped, tensors_in
 
-_HANDS_OUT_MEMORY = ("data_ptr", "__cuda_array_interface__", "__dlpack__")
-_TO_NUMPY = ("numpy", "__array__")
-_READS_NO_VALUES = (Role.IDENTITY, Role.DTYPE, Role.MEMORY, Role.DIFFERENTIATE, Role.GRAD, Role.SET_GRAD)
-_PASSES_ON = (Role.DETACH, Role.CAST)
+_HANDS_OUT_MEMORY = ("data_ptr", ".__cuda_array_interface__", "__dlpack__")
+_READS_NO_VALUES = functions.DTYPE | functions.MEMORY | functions.GRAD | functions.SET_GRAD | {"grad", "register_hook"}
+_PASSES_ON = functions.DETACHING | functions.CASTS - {"float"} | {"clone"}
 _TRUSTED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "precision_plugin"}
 
 
@@ -61,35 +60,36 @@ class Float32Backward(TorchFunctionMode):
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self._repeats_a_forward():
             return function(*args, **kwargs)
-        role, name, tensors = role_of(function), name_of(function), tensors_in(args, kwargs)
+        name, tensors = functions.name_of(function), tensors_in(args, kwargs)
         is_foreign = name in _HANDS_OUT_MEMORY or is_foreign_operator(function)
         is_changed = any([id(tensor) in self._made or id(tensor) in self._copies for tensor in tensors])
         # On a GPU, dropout draws another mask for another dtype.
         draws_mask = "dropout" in name and kwargs.get("training", True)
         if ((is_foreign and is_changed) or draws_mask) and self._can_end():
             raise NeedsHalf
-        self._works_in_numpy |= name in _TO_NUMPY and id(tensors[0]) in self._of_gradient
+        self._works_in_numpy |= name in functions.NUMPY and id(tensors[0]) in self._of_gradient
         reads_bits = name == "view" and any([isinstance(one, torch.dtype) for one in (*args, *kwargs.values())])
-        if role in _READS_NO_VALUES or reads_bits or (is_foreign and not is_changed):
+        is_passed_by = functions.is_metadata(name) or name in _READS_NO_VALUES or "::" in name
+        if is_passed_by or reads_bits or (is_foreign and not is_changed):
             return function(*args, **kwargs)
-        if (role in _PASSES_ON or name == "clone") and tensors[0].dtype in HALF and id(tensors[0]) not in self._copies:
+        if name in _PASSES_ON and tensors[0].dtype in HALF and id(tensors[0]) not in self._copies:
             result = function(*args, **kwargs)  # the result stays half, as it may feed a recomputed forward
             self._exact.update({id(one): one for one in tensors_in(result) if tensors[0].dtype is torch.float16})
             return result
 
         from_gradient = [tensor for tensor in tensors if id(tensor) in self._of_gradient]
         others = [tensor for tensor in tensors if id(tensor) not in self._of_gradient]
-        is_bilinear = role is Role.PRODUCT and len(from_gradient) == len(others) == 1 and "out" not in kwargs
+        is_bilinear = name in functions.PRODUCTS and len(from_gradient) == len(others) == 1 and "out" not in kwargs
         is_half_product = is_bilinear and from_gradient[0].dtype is torch.float32 and self._is_float16(others[0])
         with autocast_disabled() if from_gradient else nullcontext():
             if is_half_product:
                 result = self._half_product(function, from_gradient[0], args, kwargs)
             else:
                 result = self._in_float32(function, name, args, kwargs)
-        made = {id(one): one for one in tensors_in(result, args[:1] if role is Role.WRITE else ())}
+        made = {id(one): one for one in tensors_in(result, args[:1] if functions.is_in_place(name) else ())}
         dtypes = [one.dtype if isinstance(one, Tensor) else one for one in leaves(args, kwargs)]
         self._made.update(made if is_changed or any([one is half for one in dtypes for half in HALF]) else {})
-        self._of_gradient.update(made if from_gradient and role is not Role.TEMPLATE else {})
+        self._of_gradient.update(made if from_gradient and name not in functions.TEMPLATES else {})
         return result
 
     def _in_float32(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:

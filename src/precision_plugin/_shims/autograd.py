@@ -90,6 +90,12 @@ def is_foreign_operator(function: Any) -> bool:
     return namespace not in ("aten", "prims", "profiler", "precision_plugin") and "c10d" not in namespace
 
 
+def writes_an_argument(operator: Any) -> bool:
+    """Whether an operator, or any overload of it, writes into one of its arguments."""
+    schemas = operator._schemas.values() if hasattr(operator, "_schemas") else [operator._schema]
+    return any([schema.is_mutable for schema in schemas])
+
+
 def _checkpoints_hook() -> Any:
     """Return the innermost pack hook for saved tensors if it belongs to a non-reentrant checkpoint, or else None."""
     packing = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True)
@@ -149,6 +155,12 @@ def overloads(name: str) -> list[Any]:
 @functools.cache
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def autocast_key(device_type: str) -> str | None:
+    """Return the name of the dispatch key under which this type of device has its autocast rules, if it has any."""
+    key = "Autocast" + private("torch._C:_dispatch_key_for_device")(device_type)
+    return key if hasattr(private("torch._C:DispatchKey"), key) else None
 
 
 def has_kernel(operator: Any, key: str) -> bool:

@@ -4,7 +4,7 @@ import sys
 import traceback
 from typing import Any
 
-from precision_plugin._shims import private
+import torch
 
 _COMPILER = ("torch._inductor", "torch._functorch._aot", "torch._subclasses", "torch._dynamo.variables")
 _MODEL = ("torch.nn.modules", "torch.utils.checkpoint", "torch.optim", "torch.autograd.graph")
@@ -40,10 +40,12 @@ def is_compiler() -> bool:
     return False
 
 
-def is_between_graphs() -> bool:
-    """Whether the call comes from code that Dynamo has rewritten, as happens at a graph break."""
-    rewritten = private("torch._dynamo.utils:orig_code_map")
-    return any(frame.f_code in rewritten for frame, _ in traceback.walk_stack(_caller()))
+def is_export() -> bool:
+    """Whether torch.export is running. It makes fake twins of the weights before it says so."""
+    frame = _caller()
+    while _module_of(frame).startswith("torch._subclasses"):
+        frame = frame.f_back
+    return torch.compiler.is_exporting() or _module_of(frame).startswith(("torch.export.", "torch._export."))
 
 
 def place_in_user_code() -> str:
@@ -67,6 +69,11 @@ def is_repeated_forward() -> bool:
 def is_checkpoint() -> bool:
     """Whether the caller is an activation checkpoint, which compares the saved tensors with the recomputed ones."""
     return _module_of(_caller()) == "torch.utils.checkpoint"
+
+
+def makes_fake_tensor() -> bool:
+    """Whether a compiler is making a fake twin of a tensor."""
+    return _module_of(_caller()) == "torch._subclasses.meta_utils"
 
 
 def is_moving_state() -> bool:

@@ -4,7 +4,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ _R = TypeVar("_R")
 # Two contexts: `as_stored` disables the `__torch_function__` of tensor subclasses, and `as_shown` enables it again.
 as_stored, as_shown = private("torch._C:DisableTorchFunctionSubclass"), private("torch._C:_EnableTorchFunction")
 without_torch_function = private("torch._C:DisableTorchFunction")  # disables it for both subclasses and modes
+_active_mode, _PROXY_MODE = private("torch._C:_get_dispatch_mode"), private("torch._C:_TorchDispatchModeKey.PROXY")
 GRAD_ATTRIBUTES = (Tensor.grad, Tensor._grad)  # `__torch_function__` is given the accessors of these descriptors
 
 
@@ -37,8 +38,35 @@ def unobserved() -> Iterator[None]:
     """Hide our own bookkeeping from autograd, transforms, modes and subclasses, which would take it for a forward's."""
     no_modes = private("torch.utils._python_dispatch:_disable_current_modes")
     no_transform = private("torch._C:_DisableFuncTorch")
-    with without_torch_function(), no_transform(), no_modes(), torch.inference_mode(False), torch.no_grad():
+    with (
+        without_torch_function(),
+        no_transform(),
+        no_modes(),
+        not_recorded(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
+
+
+def is_recorded() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` is recording this thread's operations on real tensors."""
+    return torch.jit.is_tracing() or _active_mode(_PROXY_MODE) is not None
+
+
+def not_recorded() -> AbstractContextManager[None]:
+    return _without_recorders() if is_recorded() else nullcontext()
+
+
+@contextmanager
+def _without_recorders() -> Iterator[None]:
+    state = private("torch._C:_get_tracing_state")()
+    private("torch._C:_set_tracing_state")(None)
+    try:
+        with private("torch.utils._python_dispatch:_disable_current_modes")():
+            yield
+    finally:
+        private("torch._C:_set_tracing_state")(state)
 
 
 def _storage_users(tensor: Tensor) -> int:
@@ -100,7 +128,7 @@ def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
 def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
     """Return an alias of `value` such that autograd takes writes to the alias for writes to `tensor`."""
     no_transform = private("torch._C:_DisableFuncTorch")
-    with without_torch_function(), no_transform(), torch.inference_mode(False):
+    with without_torch_function(), no_transform(), not_recorded(), torch.inference_mode(False):
         view = tensor.detach()
         view.data = value
     return view

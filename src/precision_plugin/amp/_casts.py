@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from precision_plugin._autocast import regions
-from precision_plugin._trees import cast, tensors_in
+from precision_plugin._autocast.casts import with_cast_arguments
+from precision_plugin._trees import tensors_in
 from precision_plugin.amp._state import State
 
 
@@ -32,9 +33,8 @@ def _with_casts(function: Callable[..., Any], choose: Callable[[torch.dtype, Any
         if (half := _casting()) is None:
             return function(*args, **kwargs)
         dtype = choose(half, (args, kwargs))
-        args, kwargs = cast((args, kwargs), dtype)
         with regions.casts_disabled() if dtype is not half else nullcontext():
-            return function(*args, **kwargs)
+            return with_cast_arguments(function, args, kwargs, dtype)
 
     return wrapper
 

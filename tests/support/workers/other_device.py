@@ -32,6 +32,18 @@ def test_it_trains(precision, optimizer, manual):
     assert products == {torch.float32, torch.bfloat16 if "bf" in precision else torch.float16}  # edges and middle
 
 
+def test_the_operator_rules_hold():
+    def forward(self, x):
+        self.seen.append((hidden := self.net[:3](x)).dtype)
+        self.seen.append(hidden.mean().dtype)
+        return self.net[3:](hidden)
+
+    assert host.fit("bf16-mixed", host.module(forward=forward), 1, **place()).module.seen == [
+        torch.bfloat16,
+        torch.float32,
+    ]
+
+
 def tick(*_):
     clock.batch += 1
 

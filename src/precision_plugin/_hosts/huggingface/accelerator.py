@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin._autocast import module_hooks, regions
+from precision_plugin._autocast.casts import widened_results
 from precision_plugin._autocast.models import add_hooks
 from precision_plugin._core import checkpoint
 from precision_plugin._core.autocast_state import autocast_disabled
@@ -27,7 +28,6 @@ from precision_plugin._hosts.scaler import Scaler
 from precision_plugin._policy import make_policy
 from precision_plugin._scaling.schedules import MovingScales
 from precision_plugin._shims import methods
-from precision_plugin._trees import widened
 
 Method = Callable[..., Any]
 
@@ -106,7 +106,7 @@ class Link:
 
     def _in_autocast(self, _: nn.Module, method: Method, *args: Any, **kwargs: Any) -> Any:
         with self.engine.autocast(self.device):
-            return widened(method(*args, **kwargs))
+            return widened_results(method(*args, **kwargs))
 
     def close(self) -> None:
         engine, self.engine = self.engine, self.engine.successor(self.engine.policy)

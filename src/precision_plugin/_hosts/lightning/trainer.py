@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from precision_plugin._autocast.casts import widened_results
 from precision_plugin._core import checkpoint, compact
 from precision_plugin._core.scales import LossId
 from precision_plugin._core.stats import Clip, GradStats
@@ -28,11 +29,10 @@ from precision_plugin._hosts.lightning.observers import (
 from precision_plugin._shims import lightning as shim
 from precision_plugin._shims import methods
 from precision_plugin._shims.tensors import is_sharded
-from precision_plugin._trees import widened
 
 
 def _with_float32_outputs(strategy: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return widened(step(*args, **kwargs))
+    return widened_results(step(*args, **kwargs))
 
 
 class _Run:
