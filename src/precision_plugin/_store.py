@@ -29,7 +29,7 @@ from precision_plugin._trees import HALF
 
 STORE, VALUE = "_amp_store", "_amp_value"  # the names of two attributes that we set on a weight
 _UNSEEN_WRITE = (
-    "The optimizer has written into the 16 bits of a half weight, as a TorchScript function or a C++ extension does "
+    "The optimizer has written into the stored 16 bits of a weight, as a TorchScript function or a C++ extension does "
     "when it is passed the parameter itself. That rounds small updates away. Pass it parameter.data, which is float32, "
     'or keep the weights in float32 with "bf16-mixed" or "16-mixed".'
 )
@@ -58,7 +58,7 @@ class Store:
         self._materialized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         # For each thread that is inside `one_at_a_time`, the weights of its latest operation.
         self._latest: dict[int, list[Tensor]] = {}
-        self._untouched: dict[int, tuple[Tensor, int]] = {}  # see `refusing_unseen_writes`
+        self._untouched: dict[int, tuple[Tensor, tuple[int, int]]] = {}  # see `refusing_unseen_writes`
 
     def materialize(self, p: Tensor, beside: list[Tensor]) -> Tensor:
         """Materialize the weight and return a view of its float32 memory. It stays materialized while the view lives.
@@ -152,15 +152,17 @@ class Store:
     def refusing_unseen_writes(self, weights: list[Tensor]) -> Iterator[None]:
         """Raise on exit if code inside has written into the 16 bits of a weight, which loses its small updates.
 
-        Code that sees a weight as float32 materializes it first. TorchScript and C++ are handed the stored tensor.
+        Code that sees a weight as float32 materializes it first, or, if it is compiled, writes the master too.
+        TorchScript and C++ are handed the stored tensor, and do neither.
         """
         with as_stored():
             own = [p for p in weights if vars(p).get(STORE) is self and id(p) not in self._materialized]
-            self._untouched = {id(p): (p, version(p)) for p in own if master_of(p) is not None or self.stochastic}
+            self._untouched = {id(p): (p, _versions(p)) for p in own if master_of(p) is not None or self.stochastic}
         try:
             yield
             with as_stored():
-                if any([version(p) != before for p, before in self._untouched.values()]):
+                now = [(_versions(p), before) for p, before in self._untouched.values()]
+                if any([after[0] != before[0] and after[1] == before[1] for after, before in now]):
                     raise RuntimeError(_UNSEEN_WRITE)
         finally:
             self._untouched = {}
@@ -175,6 +177,10 @@ class Store:
             self.let_go(p)
             park_master(p)
             p.data = p.data.to(device)
+
+
+def _versions(p: Tensor) -> tuple[int, int]:
+    return version(p), 0 if (master := master_of(p)) is None else version(master)
 
 
 def stores_of(params: list[Tensor]) -> list[Store]:

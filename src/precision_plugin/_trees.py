@@ -39,17 +39,25 @@ def leaves(*data: Any) -> list[Any]:
     return found
 
 
-def tensors_in(*data: Any) -> list[Tensor]:
-    """Return all tensors in the data. Many operations of a forward call this, so common types are tested first."""
+def tensors_in(*data: Any, within: tuple[Any, ...] = ()) -> list[Tensor]:
+    """Return all tensors in the data. Many operations of a forward call this, so common types are tested first.
+
+    `within` lists the objects that are being searched already, to which a node of a tree may point back.
+    """
     found = []
     for value in data:
         if isinstance(value, Tensor):
             found.append(value)
-        elif (kind := type(value)) is tuple or kind is list:
-            found += tensors_in(*value)
-        elif kind not in _PLAIN and (parts := value if kind is dict else parts_of(value)):
-            found += tensors_in(*parts.values())
+        elif (kind := type(value)) is tuple or kind is list or kind is dict:
+            found += tensors_in(*(value.values() if kind is dict else value), within=within)
+        elif kind not in _PLAIN and (parts := parts_of(value)) and not is_among(value, within):
+            found += tensors_in(*parts.values(), within=(*within, value))
     return found
+
+
+def is_among(value: Any, others: tuple[Any, ...]) -> bool:
+    """Dynamo cannot compare all containers by identity, so compiled code takes the data to be free of cycles."""
+    return not torch.compiler.is_dynamo_compiling() and any([value is other for other in others])
 
 
 def is_immutable(container: Any) -> bool:

@@ -99,6 +99,7 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
         self._engine.add_optimizer(optimizer := self._manage(set_up(optimizer)))
         return optimizer
 
+    @torch.compiler.disable
     def _unless_overflowed(self, _: Any, clip: Any, module: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Clip only finite gradients. Fabric's clip would raise after an overflow, where the step should be skipped."""
         if self._engine.found_inf(self._manage(optimizer)):
@@ -122,10 +123,12 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
     def _is_training(self) -> bool:
         return any(root.training for root in self._engine.models)
 
+    @torch.compiler.disable
     def backward(self, tensor: Tensor, model: nn.Module | None, *args: Any, loss_id: LossId = 0, **kwargs: Any) -> None:
         with self._engine.backward(tensor, loss_id, inputs=kwargs.get("inputs")) as scaled:
             scaled.backward(*args, **kwargs)
 
+    @torch.compiler.disable
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         return self._engine.step(self._manage(optimizer), closure, StepOptions(kwargs))
 

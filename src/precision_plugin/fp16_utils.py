@@ -90,6 +90,7 @@ class FP16_Optimizer(OptimizerWrapper):
         """Whether the next step will be skipped or, from a step until the next backward, whether that step was."""
         return self._engine.found_inf(self.optimizer) or self._engine.was_skipped(self.optimizer, since_backward=True)
 
+    @torch.compiler.disable
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
         """Run a scaled backward. When this returns, the gradients are unscaled, and accumulated in float32."""
         with self._engine.backward(loss) as scaled:
@@ -98,12 +99,14 @@ class FP16_Optimizer(OptimizerWrapper):
     def update_master_grads(self) -> None:
         """Kept for apex programs. `backward` leaves nothing to be done here."""
 
+    @torch.compiler.disable
     def clip_master_grads(self, max_norm: float, norm_type: float = 2) -> float:
         """Clip the gradients, and return their norm from before the clip. Return -1 after an overflow."""
         if self._engine.found_inf(self.optimizer):
             return -1
         return float(nn.utils.clip_grad_norm_(parameters(self.optimizer), max_norm, norm_type))
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._engine.step(self.optimizer, closure, StepOptions())
 

@@ -162,3 +162,16 @@ def test_the_arguments_of_a_decorated_function():
     total, terms = torch.ones(2, dtype=torch.float16), [torch.ones(2, dtype=torch.float16)]
     accumulate(total, terms)
     assert total.tolist() == [2, 2] and terms == []
+
+
+def test_a_container_may_point_back_to_its_parent(host):
+    def forward(self, node):
+        node.h = nn.Linear.forward(self, node.h)
+
+    def loss(self, batch):
+        root = types.SimpleNamespace(h=self.net[:3](batch[1]))
+        root.children = [types.SimpleNamespace(parent=root)]
+        self.net[5](root)
+        return mse(self.net[3:5](root.h), batch[2])
+
+    host.compare(KEPT, 2, net=with_module(nn.Linear, forward, 16, 16), loss=loss)

@@ -119,3 +119,23 @@ def test_a_weight_of_a_subclass_beside_a_half_one(host, precision, make):
 
     run, oracle = host.compare(precision, net=net)
     assert type(run.module.net[2].bias) is type(oracle.module.net[2].bias) is not nn.Parameter
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.nested.nested_tensor([x[:5], x[5:]], layout=torch.jagged, requires_grad=True),
+        lambda x: x.to_sparse_csr().requires_grad_(),
+    ],
+    ids=["jagged", "csr"],
+)
+def test_an_input_of_another_layout_gets_an_unscaled_gradient(host, make):
+    def forward(self, x):
+        self.seen.append(leaf := make(x))
+        return self.net(leaf.values() if leaf.is_nested else leaf.to_dense())
+
+    run, oracle = host.compare("16-mixed", 1, forward=forward)
+    found, expected = (one.module.seen[0].grad.values() for one in (run, oracle))
+    assert (found - expected).norm() < 0.01 * expected.norm()

@@ -226,3 +226,11 @@ def test_a_compiled_mixture_of_experts_runs_grouped_products_in_16_bits(host):
     run = host.fit("bf16-true", host.module(net, forward=compiled), 3)
     run.assert_like(host.fit(None, host.module(net, forward=forward), 3))
     assert results == [torch.bfloat16]
+
+
+@each_precision
+def test_a_weight_is_read_under_vmap(host, precision):
+    def forward(self, x):
+        return torch.vmap(lambda row: self.net(row) * self.net[2].weight[2, :4] * 8)(x)
+
+    host.compare(precision, 2, forward=torch.compile(forward, backend="aot_eager", fullgraph=True))

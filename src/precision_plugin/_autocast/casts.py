@@ -10,7 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin._shims.tensors import version
-from precision_plugin._trees import FLOATS, HALF, converted, identity, is_immutable, parts_of, rebuilt, set_part
+from precision_plugin._trees import (
+    FLOATS,
+    HALF,
+    converted,
+    identity,
+    is_among,
+    is_immutable,
+    parts_of,
+    rebuilt,
+    set_part,
+)
 
 
 class _Casts:
@@ -22,14 +32,14 @@ class _Casts:
         self._copies: dict[Any, tuple[Tensor, Tensor]] = {}  # each tensor and its copy
         self._replaced: list[tuple[Any, Any, Any, Any]] = []  # a container, a key, and the old and the new item
 
-    def apply(self, data: Any) -> Any:
+    def apply(self, data: Any, within: tuple[Any, ...] = ()) -> Any:
         """Cast each tensor in the data whose dtype is one of the sources, and return the data."""
         if isinstance(data, Tensor):
             return self._copy_of(data) if data.dtype in self._sources and data.dtype != self._dtype else data
-        old, changed = self._parts_of(data), {}
+        old, changed = {} if is_among(data, within) else self._parts_of(data), {}
         for key, part in old.items():
             before = self._count  # Dynamo cannot compare containers by identity
-            new = self.apply(part)
+            new = self.apply(part, (*within, data))
             if self._count != before and (isinstance(part, Tensor) or is_immutable(part)):
                 changed[key] = new
         if changed and is_immutable(data):

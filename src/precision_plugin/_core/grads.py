@@ -34,6 +34,7 @@ def values(p: Any) -> Tensor:
     grad: Tensor = p.grad
     if grad.is_sparse:
         p.grad = grad = grad.coalesce()
+    if grad.layout is not torch.strided:  # it is sparse, or a nested tensor
         return grad.values()
     if hasattr(grad, "placements") and p.grad.placements != p.placements:
         p.grad = grad = p.grad.redistribute(placements=p.placements)

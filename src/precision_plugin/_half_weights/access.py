@@ -123,12 +123,17 @@ def _standing_for(weight: Any, whole: Tensor) -> Any:
     if isinstance(weight, HalfView):
         value = whole.as_strided(weight.shape, weight.stride(), _offset(whole) + weight._amp_offset)
     if is_dynamo_compiling():
-        return sums.Alias.apply(weight, value) if weight.requires_grad and torch.is_grad_enabled() else value
+        return _alias(weight, value) if weight.requires_grad and torch.is_grad_enabled() else value
     if not torch.jit.is_tracing():
         return sums.in_place_of(weight, with_version_of(weight, value))
     # A trace takes the float32 memory as a constant. It cannot hold a Function, so a zero term carries the gradient.
     is_trained = weight.requires_grad and not torch.onnx.is_in_onnx_export()
     return value + (weight.float() - weight.float().detach()).nan_to_num() if is_trained else value
+
+
+@torch.compiler.allow_in_graph  # if Dynamo traced the Function itself, `vmap` would refuse it
+def _alias(weight: Tensor, value: Tensor) -> Any:
+    return sums.Alias.apply(weight, value)
 
 
 def views(call: Call) -> Any:

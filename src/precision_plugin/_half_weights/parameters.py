@@ -21,7 +21,14 @@ from precision_plugin._half_weights.loaded_weights import Loaded
 from precision_plugin._shims import callers
 from precision_plugin._shims.autograd import never_compile
 from precision_plugin._shims.optimizers import allow_foreach
-from precision_plugin._shims.tensors import MakesPlainParameters, as_shown, as_stored, is_recorded, owns_its_memory
+from precision_plugin._shims.tensors import (
+    MakesPlainParameters,
+    NeverPartOfAGraph,
+    as_shown,
+    as_stored,
+    is_recorded,
+    owns_its_memory,
+)
 from precision_plugin._store import (
     STORE,
     Store,
@@ -74,7 +81,7 @@ def _name_unless_metadata(function: Function) -> str | None:
     return None if functions.is_metadata(name := functions.name_of(function)) else name
 
 
-class _Weight(Intercepted, StoredParameter):
+class _Weight(Intercepted, NeverPartOfAGraph, StoredParameter):
     """The base class of our parameters. Their deep copies and pickles are plain parameters."""
 
     def __getstate__(self) -> dict[str, Any]:

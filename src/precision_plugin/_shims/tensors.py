@@ -167,6 +167,21 @@ class MakesPlainParameters:
         vars(self).clear()
 
 
+class NeverPartOfAGraph:
+    """A mixin that keeps Dynamo from making a parameter an attribute of its graph, where it would lose its class.
+
+    Dynamo does that with a tensor whose address is marked as "guarded", as are the parameters of a compiled optimizer.
+    """
+
+    @property
+    def _dynamo_static_input_type(self) -> str | None:
+        return vars(self).get("_dynamo_static_input_type") and "unguarded"
+
+    @_dynamo_static_input_type.setter
+    def _dynamo_static_input_type(self, kind: str) -> None:
+        vars(self)["_dynamo_static_input_type"] = kind
+
+
 def is_sharded(tensor: object) -> bool:
     """Whether the tensor is a DTensor. This avoids `isinstance`, because DTensor's module is slow to import."""
     return hasattr(tensor, "_local_tensor")

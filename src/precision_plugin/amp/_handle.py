@@ -23,7 +23,7 @@ class _NumberedLosses(OptimizerWrapper):
         super().__init__(optimizer)
         self.first_id, self.count, self.done = first_id, count, 0
 
-    def scale_loss(self, loss: Tensor) -> AbstractContextManager[Tensor]:
+    def scale_loss(self, loss: Tensor) -> Any:
         self.done += 1
         return scale_loss(loss, self.optimizer, self.first_id + (self.done - 1) % self.count)
 
@@ -42,7 +42,7 @@ class _Handle:
     def is_active(self) -> bool:
         return not self._engine.policy.passthrough
 
-    def scale_loss(self, loss: Tensor, optimizer: Optimizer) -> AbstractContextManager[Tensor]:
+    def scale_loss(self, loss: Tensor, optimizer: Optimizer) -> Any:
         State.by_owner[optimizer] = self._engine
         return scale_loss(loss, optimizer)
 

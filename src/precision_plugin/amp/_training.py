@@ -1,21 +1,25 @@
 """What a training loop calls after `initialize`."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin._core import checkpoint
 from precision_plugin._core.scales import LossId, ScaleState
 from precision_plugin._half_weights.weights import exposed_master
+from precision_plugin._shims.autograd import never_compile
 from precision_plugin._trees import HALF
 from precision_plugin.amp._state import State, engine_of, latest_engine, listed
 from precision_plugin.optim._stepping import parameters
 
 
+@torch.compiler.disable
 @contextmanager
 def scale_loss(
     loss: Tensor,
@@ -39,6 +43,9 @@ def scale_loss(
         yield scaled
     if not delay_unscale and not delay_overflow_check:
         engine.end_batch()
+
+
+never_compile(inspect.unwrap(scale_loss))  # its generator runs after the call itself has returned
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -96,6 +96,7 @@ class FusedOptimizer(Optimizer):
             self._update(control)
         return loss
 
+    @torch.compiler.disable
     @uninterrupted
     def _update(self, control: Control) -> None:
         with packed(parameters(self)):

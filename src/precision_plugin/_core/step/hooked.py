@@ -104,6 +104,7 @@ class HookedSteps:
             self._unwind(progress)
             self.progress = outer
 
+    @torch.compiler.disable  # the user may have compiled `optimizer.step`
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self.progress is None:
             self.progress = _Progress(StepCall(optimizer, StepOptions(), self._records[optimizer]), can_abort=False)
@@ -119,6 +120,7 @@ class HookedSteps:
             return None
         return ((optimizer, closure, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": closure})
 
+    @torch.compiler.disable
     @uninterrupted
     def _after(self, optimizer: Optimizer, *_: Any) -> None:
         progress = self.progress

@@ -41,6 +41,7 @@ class _Scaler(Scaler):
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
     link: "Link"
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.gradient_state.sync_gradients:
             return None
@@ -175,6 +176,7 @@ class Link:
         with self.engine.autocast(self.device) if is_on else autocast_disabled():
             yield
 
+    @torch.compiler.disable
     def backward(self, accelerator: Accelerator, _: Method, loss: Tensor, loss_id: LossId = 0, **kwargs: Any) -> None:
         engine, loss = self.engine, loss / accelerator.gradient_accumulation_steps
         stays_scaled = engine.one_step_takes_all()
@@ -185,6 +187,7 @@ class Link:
             if stays_scaled:
                 engine.leave_gradients()
 
+    @torch.compiler.disable
     def clip_grad_norm_(self, _: Accelerator, clip: Method, parameters: Any, max_norm: Any, norm_type: Any = 2) -> Any:
         params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if self.engine.policy.passthrough or float(norm_type) != 2 or not max_norm > 0:
