@@ -80,7 +80,7 @@ def _batch(task, model):
         mask[0, :2] = 0
         return dict(input_ids=tokens, attention_mask=mask, labels=labels)
     if task == "IMAGE_CLASSIFICATION":
-        shape = getattr(model.config, "num_channels", 3), IMAGE * 2, IMAGE * 2
+        shape = getattr(model.config, "num_channels", 3), IMAGE, IMAGE
         size = getattr(getattr(model.config, "vision_config", model.config), "image_size", None)
         shape = (shape[0], size, size) if isinstance(size, int) else shape
     else:

@@ -2,7 +2,7 @@
 
 import re
 
-VOCABULARY, WIDTH, HEADS, LAYERS, EXPERTS, IMAGE = 96, 32, 2, 2, 4, 32
+VOCABULARY, WIDTH, HEADS, LAYERS, EXPERTS, IMAGE = 96, 32, 2, 2, 4, 64
 _DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_)?layers?"
 
 # The first pattern that matches a field's whole name gives its new value, if the field holds an integer above 1.
@@ -21,9 +21,12 @@ _INTEGERS = {
     # Each token goes to all experts. Otherwise rounding would send some tokens to other ones.
     r"(moe_)?(num|n)_(local_|routed_)?experts|num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": EXPERTS,
     r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers|n_shared_experts": 1,
+    r"attn_layer_period": LAYERS,
+    r"attn_layer_offset": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"max_(position_embeddings|seq_len|target_positions)|n_positions|n_ctx": 64,
     r"image_size": IMAGE,
+    r"window_size": 2,
     r"intra_bottleneck_size": WIDTH,
     r"num_conv_pos_embeddings": 16,
     r"num_conv_pos_embedding_groups": 2,
