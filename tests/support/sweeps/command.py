@@ -35,7 +35,7 @@ def _parser():
     add("--draw", type=int, metavar="N", help="take only this many of the names")
     add("--seed", type=int, default=0, help="chooses the names, samples and compiled architectures that are drawn")
     add("--samples", type=int, default=8, metavar="N", help="of each module; by default at most %(default)s")
-    add("--compiled-samples", type=int, default=1, metavar="N", help="how many of them are compiled; by default 1")
+    add("--compiled-samples", type=int, default=2, metavar="N", help="how many of them are compiled; by default 2")
     add("--sample", type=int, metavar="INDEX", help="take only this sample of each module")
     add("--compile-all", action="store_true", help="compile each architecture; by default a third, or those named")
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for one run; by default %(default)s")

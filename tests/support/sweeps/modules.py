@@ -19,6 +19,10 @@ from precision_plugin._half_weights import exemptions
 VARIANTS = ["eager", "no_grad", "compiled", "compiled-no_grad"]
 PRECISIONS = HALF_PRECISIONS
 _INFOS = {info.name.removeprefix("nn."): info for info in module_db}
+# torch draws these inputs with either sign, and accepts the NaN that follows.
+_POSITIVE = ("KLDivLoss", "LPPool1d", "LPPool2d", "LPPool3d")
+# Unless they are told, these look into a mask to see whether it is causal, which no whole graph can do.
+_HINTS = dict(Transformer=dict(src_is_causal=False, tgt_is_causal=False), TransformerEncoder=dict(is_causal=False))
 
 
 def names():
@@ -71,7 +75,7 @@ class _EarlierLayer(nn.Module):
 def _build(name, sample):
     torch.manual_seed(0)
     arguments = copy.deepcopy(sample.constructor_input)
-    module = _INFOS[name].module_cls(*arguments.args, **arguments.kwargs)
+    module = _INFOS[name].module_cls(*arguments.args, **arguments.kwargs).float()
     for part in module.modules():  # Each dtype would draw its own mask.
         if isinstance(part, nn.Dropout):
             part.p = 0.0
@@ -114,8 +118,10 @@ def program(case, options):
     else:
         round_weights(module)
 
-    leaves, layout = tree_flatten((sample.forward_input.args, sample.forward_input.kwargs))
+    leaves, layout = tree_flatten((sample.forward_input.args, _HINTS.get(case.name, {}) | sample.forward_input.kwargs))
     tensors = {str(place): one for place, one in enumerate(leaves) if torch.is_tensor(one)}
+    if case.name in _POSITIVE:
+        tensors = {place: one.nan_to_num(0.5).abs() for place, one in tensors.items()}
     floats = [place for place, one in tensors.items() if one.is_floating_point()]
     # The first float is an activation even if the sample asks for no gradient. Targets and masks come as the batch.
     fed = [place for place in floats if tensors[place].requires_grad] or floats[:1]

@@ -80,6 +80,8 @@ def _changes(config):
 def toy_config(kind):
     """Return the default configuration of this class, made small and free of randomness."""
     config = kind(**_changes(kind()))
+    if config.model_type.startswith("llama4"):  # It sends a token to one expert, but unlike others it can take more.
+        config.get_text_config().num_experts_per_tok = EXPERTS
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0
     return config
