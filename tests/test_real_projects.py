@@ -1,5 +1,7 @@
 """Programs of public projects whose tensors are subclasses, against float32."""
 
+import warnings
+
 from support.harness import HALF_PRECISIONS, QUIET, Host, stored_dtypes, tolerance, weights
 
 import pytest
@@ -77,7 +79,8 @@ def test_monais_swin_unetr_on_meta_tensors(host, precision, use_checkpoint):
 
 
 def fit_poisson_solver(plugin):
-    pina = pytest.importorskip("pina")
+    with warnings.catch_warnings():  # Its import would turn the suite's errors back into warnings.
+        pina = pytest.importorskip("pina")
     from pina.domain import CartesianDomain
     from pina.equation import Equation
     from pina.model import FeedForward
