@@ -120,6 +120,8 @@ class Store:
         """
         with self.lock:
             self.pack(weights)
+            for p in weights if self._untouched else ():
+                self._untouched.pop(id(p), None)
             yield
             for p in weights if self._materialized else ():
                 if id(p) in self._materialized:

@@ -20,6 +20,7 @@ from precision_plugin._trees import (
     parts_of,
     rebuilt,
     set_part,
+    widened,
 )
 
 
@@ -110,4 +111,4 @@ def with_cast_arguments(
 
 
 def widened_results(data: Any) -> Any:
-    return _Casts(torch.float32, HALF).apply(data)
+    return widened(data) if isinstance(data, Tensor) else _Casts(torch.float32, HALF).apply(data)

@@ -17,7 +17,6 @@ from precision_plugin._core.function_context import Attempts
 from precision_plugin._core.graph import Graph
 from precision_plugin._core.undo import Undo
 from precision_plugin._policy import Policy
-from precision_plugin._shims.autograd import is_traced
 from precision_plugin._shims.tensors import as_shown
 from precision_plugin._trees import HALF, tensors_in
 
@@ -43,6 +42,7 @@ class BackwardState:
     scale: float | None = None
     # By the id of a parameter: the sum of its earlier gradients, which is added back after this backward.
     set_aside: dict[int, Tensor] = field(default_factory=dict)
+    is_traced: bool = False  # true if torch.compile is tracing this backward
     nested: int = 0  # how many backwards have started inside this one
     _nodes: set[Any] = field(default_factory=set)  # the nodes of the graphs that are running
 
@@ -56,7 +56,7 @@ class BackwardState:
             undo.callback(self._nodes.difference_update, graph.nodes)
             for node in filter(function_nodes.runs_user_code, graph.function_nodes):
                 function_nodes.wrap(undo, node, _run_function)
-            if not is_traced(graph.outputs):
+            if not self.is_traced:
                 # A loss that is a tensor subclass turns `__torch_function__` off for its whole backward.
                 undo.enter_context(as_shown())
             try:

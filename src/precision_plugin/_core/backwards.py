@@ -122,5 +122,5 @@ class Backwards:
 
     def of_compiler(self, call: Call, graph: Graph) -> Any:
         """Run a backward that torch.compile is tracing, which would otherwise keep the autocast of its forward."""
-        with self._state(self._shared).running(graph):
+        with self._state(self._shared, is_traced=True).running(graph):
             return call.run()

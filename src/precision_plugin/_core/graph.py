@@ -30,7 +30,6 @@ class Graph:
     """The autograd graph that leads to some outputs, which may be tensors or gradient edges."""
 
     def __init__(self, outputs: Iterable[Any], known: Collection[Any] = ()) -> None:
-        self.outputs = outputs = list(outputs)
         self._roots = roots = [(one, one.grad_fn if isinstance(one, Tensor) else one.node) for one in outputs]
         self.nodes = graph_nodes([node for _, node in roots], known)
         self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node) is ACCUMULATOR]

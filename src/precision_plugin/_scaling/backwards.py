@@ -117,7 +117,7 @@ class ScaledBackwards(Backwards):
             "precision-plugin runs torch.func outside the graph, so that its gradients do not underflow in float16.",
             'Drop fullgraph=True, or use "bf16-mixed", which has no loss scale.',
         )
-        with TracedBackward(self._shared, (), 1.0).running(graph):
+        with TracedBackward(self._shared, (), 1.0, is_traced=True).running(graph):
             return call.run()
 
     # The search for a scale.

@@ -16,17 +16,14 @@ from typing import Any
 Around = Callable[..., Any]
 
 
-def _replaced(owner: object, name: str, key: str) -> Any:
-    inherited = getattr(type(owner), name, None)
-    return (key and vars(owner).get(key)) or (inherited and functools.partial(inherited, owner))
-
-
 def _call(owner: object, name: str, around: Around, key: str, /, *args: Any, **kwargs: Any) -> Any:
     """Call `around(owner, method, *args, **kwargs)`.
 
     `method` is the object's attribute `key`, or else its class's method, or None if the class has none of that name.
     """
-    return around(owner, _replaced(owner, name, key), *args, **kwargs)
+    inherited = getattr(type(owner), name, None)
+    method = (key and vars(owner).get(key)) or (inherited and functools.partial(inherited, owner))
+    return around(owner, method, *args, **kwargs)
 
 
 class Wrapped(functools.partial[Any]):
@@ -51,7 +48,8 @@ class Wrapped(functools.partial[Any]):
     @property
     def __wrapped__(self) -> Any:
         """The method that was replaced, which `inspect.signature` looks for."""
-        return _replaced(self._owner(), *self._rest[::2])
+        name, _, key = self._rest
+        return _call(self._owner(), name, lambda _, method: method, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, self.args[:2]  # a copy or pickle of the object gets the unwrapped method
