@@ -130,8 +130,8 @@ def cast(data: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = FLOAT
 
 def widened(data: Any) -> Any:
     """Return the data with each float16 or bfloat16 tensor cast to float32."""
-    if isinstance(data, Tensor):
-        return converted(data, torch.float32) if data.dtype in HALF else data
+    if type(data) is Tensor:
+        return data.float() if data.dtype in HALF else data
     return cast(data, torch.float32, HALF)
 
 

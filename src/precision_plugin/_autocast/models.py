@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._autocast import module_hooks, registration
 from precision_plugin._autocast.dtype_errors import explain
+from precision_plugin._autocast.edges import at_edge, may_be_a_model
 from precision_plugin._autocast.regions import (
     Region,
     as_it_is,
@@ -29,7 +30,7 @@ from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._half_weights.weights import Weights
 from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import APPLY, contents, own_parameters
-from precision_plugin._shims.tensors import on_stored
+from precision_plugin._shims.tensors import as_stored
 from precision_plugin._store import stores_of
 from precision_plugin._trees import HALF
 
@@ -63,10 +64,10 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
     return added
 
 
-@on_stored
 def _shape(modules: list[nn.Module], params: list[Tensor]) -> int:
     """Return a hash that changes when a module or a parameter is added, replaced or converted."""
-    return hash((*map(id, modules), *map(id, params), *map(type, params), *[p.dtype for p in params]))
+    with as_stored():
+        return hash((*map(id, modules), *map(id, params), *map(type, params), *[p.dtype for p in params]))
 
 
 def add_hooks(root: nn.Module, handles: list[RemovableHandle]) -> None:
@@ -135,6 +136,9 @@ class Models:
         for layer in exemptions.thin | exemptions.image_heads:
             module_hooks.wrap_forward(layer, as_thin_layer if layer in exemptions.thin else with_float32_output)
             self._hooked.add(layer)
+        for module in filter(may_be_a_model, set(modules) - exemptions.scripted - exemptions.metrics):
+            module_hooks.wrap_forward(module, at_edge)
+            self._hooked.add(module)
         for metric in exemptions.metrics:
             module_hooks.wrap(metric, "update", in_float32)
             self._hooked.add(metric)

@@ -8,7 +8,8 @@ properties. So the sign is stored as autocast's dtype for a device type that is 
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +35,20 @@ _SIGNS = {
 _KEY = "precision_plugin"
 _torchs_stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
 _stashed = private("torch._C:_get_obj_in_tls")
+
+
+# The kinds of code that a thread may be running. A module's forward and a backward are both INNER.
+OUTSIDE, STEP, INNER = "outside", "step", "inner"
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.place = OUTSIDE
+        # If this is set, the step's calls of a module go through it. It gets the module, `forward`, and the arguments.
+        self.call_model: Callable[[Any, Callable[..., Any], Any, Any], Any] | None = None
+
+
+thread = _Thread()
 
 
 def is_inside() -> bool:
@@ -68,12 +83,14 @@ def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[
 
 
 @contextmanager
-def entered(has_rules: bool, is_scaled: bool) -> Iterator[None]:
-    """Surround a forward or a backward of a run."""
-    before = _swap(True, _SIGNS[has_rules, is_scaled])
+def entered(has_rules: bool, is_scaled: bool, place: str = INNER, call_model: Any = None) -> Iterator[None]:
+    """Surround a forward or a backward of a run. The last two arguments are the values for `thread`."""
+    before, outer = _swap(True, _SIGNS[has_rules, is_scaled]), (thread.place, thread.call_model)
+    thread.place, thread.call_model = place, call_model
     try:
         yield
     finally:
+        thread.place, thread.call_model = outer
         _swap(*before)
 
 

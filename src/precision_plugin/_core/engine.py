@@ -58,6 +58,8 @@ class CoreEngine:
         self.backwards = backwards(policy, gradients, models, diagnosis, self._parameters)
         # A host that refuses the user's own backwards, as Fabric does, sets this to a context that allows them.
         self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
+        # An add-on may set this to surround each eager call of a model by the user's step (see `scope.thread`).
+        self.call_model: Callable[..., Any] | None = None
         self._undo_batch, self._buffers = Undo(), Buffers()  # these restore the buffers after a skipped batch
         # While this is false, the state is new or has just been loaded, and belongs to whichever model trains next.
         self._has_trained = False
@@ -78,10 +80,11 @@ class CoreEngine:
             casts = torch.autocast(device.type, policy.compute_dtype, cache_enabled=policy.cache_casts)  # type: ignore
         if self._weights.may_be_packed:
             self._weights.pack()
+        place = scope.INNER if scope.thread.place == scope.INNER else scope.STEP  # a model may enter this again
         try:
             with (
                 casts,
-                scope.entered(bool(self._models.device_types), policy.is_scaled),
+                scope.entered(bool(self._models.device_types), policy.is_scaled, place, self.call_model),
                 runs.handled_by(self.own_backward),
             ):
                 yield
@@ -114,7 +117,7 @@ class CoreEngine:
         self._weights.pack()
         self.use_device(device_type)
         with (
-            scope.entered(bool(self._models.device_types), self.policy.is_scaled),
+            scope.entered(bool(self._models.device_types), self.policy.is_scaled, scope.STEP, self.call_model),
             self._diagnosis.forward(model, inputs) as diagnose,
         ):
             yield on_output

@@ -123,9 +123,10 @@ def repeatable_region() -> Hashable:
     Unlike `no_grad`, a Function's forward also turns off forward-mode gradients, which is how it is detected.
     Autograd's sequence number then identifies the Function, since no other node gets a number during its forward.
     """
+    hook = private("torch._C._autograd:_top_saved_tensors_default_hooks")(True) and _checkpoints_hook()
     if not (private("torch._C:_is_fwd_grad_enabled")() or torch.is_inference_mode_enabled()):
-        return _checkpoints_hook(), private("torch._C._autograd:_get_sequence_nr")()
-    return _checkpoints_hook()  # type: ignore[no-any-return]
+        return hook, private("torch._C._autograd:_get_sequence_nr")()
+    return hook  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -180,6 +181,15 @@ def excluding(key: str) -> Callable[[], AbstractContextManager[Any]]:
     """
     keys = private("torch._C:DispatchKeySet")(getattr(private("torch._C:DispatchKey"), key))
     return functools.partial(private("torch._C:_ExcludeDispatchKeyGuard"), keys)
+
+
+def traced_calls_of(function: Any) -> int:
+    """Return how many calls of the function Dynamo is in the middle of tracing."""
+    frame = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")().output.current_tx
+    count = 0
+    while frame is not None:
+        count, frame = count + (frame.f_code is function.__code__), getattr(frame, "parent", None)
+    return count
 
 
 def never_compile(function: Any) -> None:

@@ -78,7 +78,7 @@ def _lift_refusal(namespace: str) -> None:
 # it does not show a plugin what a step returns.
 COLLECT_WEIGHTS = ("lightning_module_state_dict", "get_module_state_dict")  # the Trainer's, and Fabric's
 COLLECT_OPTIMIZER = ("optimizer_state", "get_optimizer_state")
-STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 
 
 def wrap_strategy(strategy: Any, names: Iterable[str], around: Callable[..., Any]) -> None:

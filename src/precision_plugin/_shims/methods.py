@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from precision_plugin._shims.autograd import never_compile_alone
+
 Around = Callable[..., Any]
 
 
@@ -66,15 +68,22 @@ class KeptInCopies(Wrapped):
         return KeptInCopies(copy.deepcopy(self._owner(), memo), *self._rest[:2])
 
 
+never_compile_alone(_call)
+never_compile_alone(Wrapped.__call__)
+_codes: "weakref.WeakKeyDictionary[type, types.CodeType]" = weakref.WeakKeyDictionary()
+
+
 def _as_function(wrapped: Wrapped) -> Any:
     """Turn the wrapper into a plain function.
 
-    torch.compile reuses its graphs for any `forward` with the same code, but only if `forward` is a plain function.
+    torch.compile reuses its graphs for any `forward` with the same code, but only if `forward` is a plain function. It
+    keeps only a few graphs for one code. So each class gets a copy of the code, and `_call` gets no graph of its own.
     """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return wrapped(*args, **kwargs)
+        return _call(wrapped._owner(), *wrapped._rest, *args, **kwargs)
 
+    forward.__code__ = _codes.setdefault(type(wrapped.args[0]), forward.__code__.replace())
     vars(forward)["__wrapped__"] = wrapped
     return forward
 

@@ -129,7 +129,7 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
             wanted.compute_dtype is not torch.float32 or outputs is not None
         ):
             inputs = wanted.compute_dtype if wanted.half_weights else None
-            dtypes = wanted.compute_dtype, inputs, outputs or torch.float32
+            dtypes = wanted.compute_dtype, inputs, outputs
             region = regions.Region(*dtypes, optional=inputs is None, uncached=not wanted.cache_casts)
             add_hooks(root, region.install(root))
         State.by_owner[root] = engine

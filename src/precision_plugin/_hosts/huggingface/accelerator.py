@@ -100,7 +100,7 @@ class Link:
         self._after_run.enter_context(left_runnable(model))
         loops.adopt(self.engine, model, self.device.type, self.trains)
         if (dtype := self.engine.policy.compute_dtype) is not torch.float32:
-            region = regions.Region(dtype, outputs=torch.float32, uncached=not self.engine.policy.cache_casts)
+            region = regions.Region(dtype, uncached=not self.engine.policy.cache_casts)
             add_hooks(model, region.install(model))
             if hasattr(type(model), "generate"):  # `generate` calls parts of the model directly, such as the encoder
                 module_hooks.wrap(model, "generate", self._in_autocast)

@@ -91,7 +91,7 @@ class TrainerPlugin(PluginBase):
         if self._engine.policy.half_weights:
             methods.wrap(trainer, "save_checkpoint", self._save)
         if self._engine.policy.compute_dtype is not torch.float32:
-            shim.wrap_strategy(trainer.strategy, shim.STEPS, _with_float32_outputs)
+            shim.wrap_strategy(trainer.strategy, shim.EVALUATION_STEPS, _with_float32_outputs)
         self._run = _Run(module, sharded)
         return module  # type: ignore[no-any-return]
 
