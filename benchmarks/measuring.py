@@ -59,7 +59,7 @@ def torch_back_end() -> Iterator[None]:
 def fast_half_products() -> Iterator[None]:
     """Lend a peer our half products for a CPU that has none, where its time is not what is measured."""
     registration.register("cpu", torch.bfloat16)
-    with scope.entered(has_rules=False, is_scaled=False):
+    with scope.entered(scope.Settings(has_rules=False, is_scaled=False)):
         yield
 
 

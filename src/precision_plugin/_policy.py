@@ -65,6 +65,7 @@ class Policy:
     step_in_backward: bool = False
     is_auto: bool = False  # the user asked for "auto", so the precision was chosen to suit the hardware
     widens: bool = False  # under "32-true", weights that were loaded in 16 bits become float32 for the run
+    half_operators: tuple[str, ...] = ()  # sorted, and without duplicates
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -120,6 +121,13 @@ def _loss_scale(value: object, low: float, high: float) -> str | float:
     return scale
 
 
+def _names(argument: str, value: object, wanted: str) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value or ()
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{argument}={value!r} is invalid. Pass a list of {wanted}.")
+    return tuple(names)
+
+
 def make_policy(
     precision: object = None,
     *,
@@ -145,6 +153,7 @@ def make_policy(
     skip_spikes: object = None,
     compact_checkpoints: object = False,
     step_in_backward: object = False,
+    half_operators: Sequence[str] | str | None = None,
     float32_norms: bool = True,
     shows_half: bool = False,
     widens: bool = False,
@@ -164,12 +173,9 @@ def make_policy(
         raise ValueError(f"min_scale={low:g} is above max_scale={high:g}. Lower min_scale or raise max_scale.")
     if loss_scale is None and name.startswith("16") and level != "O3":
         loss_scale = "dynamic"
-    kept = [keep_float32] if isinstance(keep_float32, str) else keep_float32 or ()
-    if not isinstance(kept, Sequence) or not all(isinstance(pattern, str) for pattern in kept):
-        raise ValueError(
-            f"keep_float32={keep_float32!r} is invalid. Pass a list of module names or class names, "
-            'such as ["head", "blocks.*.attention", "Embedding"].'
-        )
+    modules = 'module names or class names, such as ["head", "blocks.*.attention", "Embedding"]'
+    kept = _names("keep_float32", keep_float32, modules)
+    operators = _names("half_operators", half_operators, 'operator names, such as ["sigmoid", "mean"]')
     limit = max_consecutive_skips
     bits, stochastic = parse_state_bits(state_bits), parse_flag("stochastic_rounding", stochastic_rounding)
     in_backward = parse_flag("step_in_backward", step_in_backward)
@@ -188,7 +194,8 @@ def make_policy(
         max_consecutive_skips=None if limit is None else parse_count("max_consecutive_skips", limit),
         skip_together=parse_flag("skip_together", skip_together),
         fuse_optimizers=parse_flag("fuse_optimizers", fuses),
-        keep_float32=tuple(kept),
+        keep_float32=kept,
+        half_operators=tuple(sorted(set(operators))),
         cache_casts=parse_flag("cache_casts", cache_casts),
         diagnose=parse_flag("diagnose", diagnose),
         float32_norms=float32_norms,

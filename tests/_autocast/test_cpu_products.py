@@ -18,7 +18,7 @@ def widened(monkeypatch):
     monkeypatch.setattr(cpu_products, "_LEAST", 0)
     for dtype in (torch.float16, torch.bfloat16):
         registration.register("cpu", dtype)
-    with scope.entered(has_rules=False, is_scaled=False):
+    with scope.entered(scope.Settings(has_rules=False, is_scaled=False)):
         yield
 
 

@@ -4,7 +4,7 @@ import math
 
 from support import loops
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, assert_same_update, batches, mse, stored_dtypes, weights
+from support.harness import HALF_PRECISIONS, assert_same_update, batches, in_model, mse, stored_dtypes, weights
 
 import pytest
 import torch
@@ -316,7 +316,7 @@ def test_each_result_has_the_same_dtype_on_every_device(host, precision):
         assert {one.dtype for one in wide} == {torch.float32}
         return h.mean()
 
-    module = host.module(net, training_step=look, validation_step=look)
+    module = host.module(net, training_step=in_model(look), validation_step=in_model(look))
     data = torch.utils.data.DataLoader(batches(1), batch_size=None)
     host.trainer(precision, num_sanity_val_steps=0).fit(module, data, data)
     assert module.seen == [dict.fromkeys(HALF_RESULTS, torch.bfloat16 if "bf" in precision else torch.float16)] * 2

@@ -118,7 +118,7 @@ class Toy:
         self.seen = []
 
     def forward(self, x):
-        return self.net(x)
+        return x() if callable(x) else self.net(x)
 
     def loss(self, batch):
         number, x, y = batch
@@ -129,6 +129,11 @@ class Toy:
 
     def configure_optimizers(self):
         return self.make_optimizer(self.parameters())
+
+
+def in_model(method):
+    """Makes a method of a Toy run inside its `forward`. There the results of modules are half, as a step's are not."""
+    return lambda self, *args: self.forward(lambda: method(self, *args))
 
 
 @dataclass
@@ -161,6 +166,9 @@ class Host:
         self.ours = ours
 
     def module(self, net=mlp, optimizer=sgd, overflows=(), manual=False, **methods):
+        """A test's own `loss` runs as a part of the model, unless the test brings its own `forward` too."""
+        if "loss" in methods and "forward" not in methods:
+            methods["loss"] = in_model(methods["loss"])
         module = type("Toy", (Toy, self.pl.LightningModule), methods)(net, optimizer, overflows)
         module.automatic_optimization = not manual
         return module

@@ -48,7 +48,10 @@ def at_edge(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
         thread.place = scope.STEP
 
 
+# Where a module breaks the graph, Dynamo would otherwise compile this bookkeeping in the place of the module.
 autograd.never_compile_alone(at_edge)
+for function in (widened_results, autograd.repeatable_region, autograd.in_backward):
+    autograd.never_compile(function)
 
 
 @torch.compiler.assume_constant_result

@@ -23,6 +23,7 @@ from precision_plugin._autocast.regions import (
     in_weight_dtype,
     with_float32_output,
 )
+from precision_plugin._compat.scope import Settings
 from precision_plugin._half_weights import pretrained
 from precision_plugin._half_weights.casts import CastGuard
 from precision_plugin._half_weights.exemptions import UNCAST, Exemptions, check_names, is_norm
@@ -86,6 +87,7 @@ class Models:
         self._shapes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.device_types: set[str] = set()  # the device types on which the run's forwards have run
+        self.settings = Settings(False, policy.is_scaled, registration.known_names(policy.half_operators))
 
     def __iter__(self) -> Iterator[nn.Module]:
         return iter(list(self._shapes))
@@ -97,6 +99,7 @@ class Models:
         if device_type not in self.device_types:
             registration.register(device_type, self._policy.compute_dtype)
             self.device_types.add(device_type)
+            self.settings = self.settings._replace(has_rules=True)
 
     def explain(self, error: BaseException) -> None:
         if self._policy.compute_dtype is not torch.float32:
@@ -151,7 +154,8 @@ class Models:
     def follow_into_threads(self, module: nn.Module) -> None:
         """Make the run's autocast and operator rules hold for this module in the threads of its DataParallel."""
         if (dtype := self._policy.compute_dtype) in HALF and not isinstance(module, torch.jit.ScriptModule):
-            module_hooks.wrap_forward(module, functools.partial(in_scope_of_run, dtype, self._policy.is_scaled))
+            settings = self.settings._replace(has_rules=True)
+            module_hooks.wrap_forward(module, functools.partial(in_scope_of_run, dtype, settings))
             module_hooks.conceal(module)
             self._hooked.add(module)
 

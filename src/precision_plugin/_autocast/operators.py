@@ -8,7 +8,7 @@ composite, by the rules of its parts. A name stands for all overloads of the ope
 FLOAT32 = {
     "sums and scans": """
         sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean std_mean trace cov corrcoef
-        trapezoid trapz cumulative_trapezoid gradient bincount segment_reduce col2im embedding_bag
+        trapezoid trapz cumulative_trapezoid gradient bincount col2im embedding_bag
     """,
     "exponentials, logarithms and powers": """
         softmax log_softmax exp exp2 expm1 log log2 log10 log1p logaddexp logaddexp2 xlogy pow sqrt rsqrt reciprocal
@@ -67,8 +67,9 @@ COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm
 
 # These operators add many terms into one place, and do so in float32. Their in-place forms round the sum once, into the
 # tensor that is written.
-SCATTER_SUMS = "scatter_add scatter_reduce index_add index_reduce".split()
-SCATTER_SUMS_IF_ASKED = "index_put _index_put_impl put scatter".split()  # if `accumulate` or `reduce` is set
+SCATTER_SUMS = "scatter_add index_add".split()
+# These do so if `accumulate` is set, or if `reduce` asks for more than a maximum or a minimum.
+SCATTER_SUMS_IF_ASKED = "index_put _index_put_impl put scatter scatter_reduce index_reduce segment_reduce".split()
 ROUNDED_ONCE = "cumsum_ cumprod_ pow_ rrelu_".split()
 
 # These operators run in the dtype of their input. Their backward is a scatter-sum, which is done in float32 if it may
@@ -81,21 +82,23 @@ WINDOWS = {  # each with the names of its arguments for the window's size and st
     "unfold": ("size", "step"),
 }
 
-# These operators run in 16 bits, unless an operand is sparse, or the operands are float32 and one of them is a constant
-# or is thin. `rules.py` has the exact conditions.
-PRODUCTS = "matmul mm bmm einsum tensordot".split()
+# These operators run in 16 bits, unless an operand is sparse or a vector, or the operands are float32 and one of them
+# is a constant or is thin. `rules.py` has the exact conditions.
+PRODUCTS = "matmul linalg_matmul mm bmm einsum tensordot".split()
 CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split()
 MASKED_PRODUCTS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}  # each with its mask argument
 GROUPED = ["_grouped_mm"]  # torch's autocast has no rule for this product
 
-# These operators run in the dtype of their inputs. But they refuse mixed dtypes, or a constant that a half dtype cannot
-# hold, and such a call runs in float32. In place, the operands take the dtype of the tensor that is written.
+# These operators run in the dtype of their inputs. But they refuse mixed dtypes, or may get a constant that is too
+# large or too small for a half dtype. Such a call runs in float32. In place, the operands take the dtype of the tensor
+# that is written.
 PARTICULAR = """
     addcdiv addcmul allclose atan2 bilinear cartesian_prod clamp clamp_max clamp_min clip constant_pad_nd fill full_like
     hardshrink hardtanh heaviside index_copy index_fill inner isclose lerp linalg_multi_dot masked_fill masked_scatter
     meshgrid new_full threshold
 """.split()
 IN_PLACE = "addbmm addmm baddbmm addmv addr logit".split()  # only their in-place forms are treated in that way
+WRITE_A_CONSTANT = "clamp clamp_max clamp_min clip fill hardtanh index_fill masked_fill scatter threshold".split()
 
 # These operators promote mixed dtypes by themselves, but the CPU's autocast rule refuses the half dtype that is not its
 # own. So they bypass that rule.

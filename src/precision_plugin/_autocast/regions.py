@@ -159,7 +159,7 @@ def in_weight_dtype(module: nn.Module, forward: Any, /, *args: Any, **kwargs: An
 
 
 def in_scope_of_run(
-    dtype: torch.dtype, is_scaled: bool, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+    dtype: torch.dtype, settings: scope.Settings, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Wraps a forward that DataParallel runs, and gives it the run's dtype and scope.
 
@@ -170,7 +170,7 @@ def in_scope_of_run(
         return forward(*args, **kwargs)
     if torch.get_autocast_dtype(device) is dtype and (torch.compiler.is_compiling() or scope.is_inside()):
         return forward(*args, **kwargs)
-    with torch.autocast(device, dtype, cache_enabled=False), scope.entered(has_rules=True, is_scaled=is_scaled):
+    with torch.autocast(device, dtype, cache_enabled=False), scope.entered(settings):
         return forward(*args, **kwargs)
 
 

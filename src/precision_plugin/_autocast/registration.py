@@ -4,6 +4,8 @@ A device type gets these kernels when a run first uses it, and keeps them, since
 threads. Outside a run's own forwards and backwards, each kernel passes its call on to torch unchanged.
 """
 
+import difflib
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -11,9 +13,10 @@ from typing import Any
 
 import torch
 
-from precision_plugin._autocast import cpu_products, rules
+from precision_plugin._autocast import cpu_products, ranges, rules
 from precision_plugin._autocast import operators as table
 from precision_plugin._compat import scope
+from precision_plugin._half_weights.exemptions import THIN_LAYERS
 from precision_plugin._hardware import cpu_multiplies
 from precision_plugin._shims import autograd
 from precision_plugin._shims.tensors import as_stored
@@ -23,18 +26,23 @@ _libraries: dict[tuple[str, str], torch.library.Library] = {}
 _lock = threading.Lock()
 
 
-def _kernel(operator: Any, key: str, rule: rules.OperatorRule) -> Callable[..., Any]:
+def _plain(name: str) -> str:
+    """Return an operator's name without its namespace. An in-place form has the name of the ordinary one."""
+    return re.split(r"[.:]", name.strip())[-1].rstrip("_")
+
+
+def _kernel(operator: Any, name: str, key: str, rule: rules.OperatorRule) -> Callable[..., Any]:
     """Return the autocast kernel that applies `rule`. A call that it declines goes to torch's own rule, if any."""
     torch_kernel = torch.library.get_kernel(operator, key) if autograd.has_kernel(operator, key) else None
     without_autocast, go_on = autograd.excluding(key), autograd.redispatching(operator, key)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if scope.has_rules():
+        if scope.has_rule(name):
             with without_autocast(), as_stored():
                 result = rule(operator, args, kwargs)
             if result is not NotImplemented:
                 return result
-        else:
+        elif not scope.is_inside():
             scope.keep_checkpoint_outside()
         return go_on(keys, args, kwargs) if torch_kernel is None else torch_kernel.call_boxed(keys, *args, **kwargs)
 
@@ -47,7 +55,7 @@ def _rule_kernels(key: str) -> Iterator[tuple[Any, Any]]:
         for operator in autograd.overloads(name):
             has_rule = autograd.has_kernel(operator, key)
             if not (name in table.COMMON and has_rule) and not (name in table.LEFT_ALONE and not has_rule):
-                yield operator, _kernel(operator, key, rule)
+                yield operator, _kernel(operator, _plain(name), key, rule)
 
 
 def _register(key: str, kernels: Iterable[tuple[Any, Any]]) -> None:
@@ -66,8 +74,23 @@ def register(device_type: str, dtype: torch.dtype) -> None:
     with _lock:
         if (key := autograd.autocast_key(device_type)) is not None:
             _register(key, _rule_kernels(key))
+            for other in ranges.KEYS:
+                _register(other, ranges.kernels(other))
         if device_type == "cpu" and cpu_multiplies(dtype):
             cpu_products.DTYPES.discard(dtype)
         elif device_type == "cpu":
             cpu_products.DTYPES.add(dtype)
             _register("CPU", cpu_products.kernels())
+
+
+def known_names(half_operators: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the table's names for the operators that the user has named, or raise if one has no rule."""
+    if not half_operators:
+        return ()
+    known = {_plain(name) for name, _ in rules.by_name()} | {*ranges.NAMES, THIN_LAYERS}
+    names = {given: _plain(given) for given in half_operators}
+    for given, name in names.items():
+        if name not in known:
+            similar = " or ".join(map(repr, difflib.get_close_matches(name, known))) or "a name from the table"
+            raise ValueError(f"half_operators names {given!r}, which has no rule. Try {similar}, or drop it.")
+    return tuple(sorted(set(names.values())))

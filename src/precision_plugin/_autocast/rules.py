@@ -19,33 +19,38 @@ from precision_plugin._shims.tensors import base_of
 from precision_plugin._trees import HALF, cast, leaves, tensors_in, widened
 
 OperatorRule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-_LARGEST = {dtype: torch.finfo(dtype).max for dtype in HALF}
+_RANGES = {dtype: (torch.finfo(dtype).tiny, torch.finfo(dtype).max) for dtype in HALF}
+_EXTREMA = ("amax", "amin", "max", "min")
 
 
 def _is_thin(*sizes: int) -> bool:
     return min(sizes) <= 8
 
 
-def _too_large(value: object, dtype: Any) -> bool:
-    return isinstance(value, int | float) and _LARGEST.get(dtype, math.inf) < abs(value) < math.inf
+def _is_beyond(value: object, dtype: Any) -> bool:
+    """Return whether this is a constant that is too large or too small for the dtype, if that is a half one."""
+    if not isinstance(value, int | float) or dtype not in _RANGES:
+        return False
+    smallest, largest = _RANGES[dtype]
+    return 0 < abs(value) < smallest or largest < abs(value) < math.inf
 
 
 def _would_fail(args: Any, kwargs: Any, also_in: torch.dtype | None = None) -> bool:
-    """Return whether the call mixes a half dtype with another floating-point dtype, or has too large a constant.
+    """Return whether the call mixes a half dtype with another floating-point dtype, or has a constant out of range.
 
-    A constant is too large if the half dtype of an operand, or the dtype `also_in`, cannot hold it.
+    The range is that of the half dtype of an operand, or that of the dtype `also_in`.
     """
-    dtypes, largest = set(), 0.0
+    dtypes, extremes = set(), []
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor):
             dtypes.add(value.dtype)
-        elif isinstance(value, int | float):
-            largest = abs(value) if largest < abs(value) < math.inf else largest
         elif isinstance(value, list | tuple):
             dtypes.update([tensor.dtype for tensor in tensors_in(value)])
+        elif _is_beyond(value, torch.float16):
+            extremes.append(value)
     if len(dtypes) > 1 and sum([dtype.is_floating_point for dtype in dtypes]) > 1 and not dtypes.isdisjoint(HALF):
         return True
-    return largest > _LARGEST[torch.float16] and any([_too_large(largest, dtype) for dtype in (*dtypes, also_in)])
+    return any([_is_beyond(value, dtype) for value in extremes for dtype in (*dtypes, also_in)])
 
 
 def _argument(operator: Any, args: Any, kwargs: Any, name: str) -> Any:
@@ -92,7 +97,11 @@ def in_written_dtype(operator: Any, args: Any, kwargs: Any) -> Any:
     dtype = args[0].dtype
 
     def fitted(value: Any) -> Any:
-        return math.copysign(_LARGEST[dtype], value) if _too_large(value, dtype) else cast(value, dtype)
+        if not _is_beyond(value, dtype):
+            return cast(value, dtype)
+        # A small factor is applied in float32. Only a small value that is written must not round to zero.
+        limits, is_written = torch.finfo(dtype), operator.overloadpacket.__name__[:-1] in table.WRITE_A_CONSTANT
+        return math.copysign(min(max(abs(value), limits.tiny * limits.eps if is_written else 0), limits.max), value)
 
     return operator(*map(fitted, args), **{name: fitted(value) for name, value in kwargs.items()})
 
@@ -105,8 +114,9 @@ def rounded_once(operator: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _if_it_sums(sums: OperatorRule, otherwise: OperatorRule, operator: Any, args: Any, kwargs: Any) -> Any:
-    is_sum = _argument(operator, args, kwargs, "accumulate") or _argument(operator, args, kwargs, "reduce")
-    return (sums if is_sum else otherwise)(operator, args, kwargs)
+    """Choose a rule by the call's arguments. A maximum or a minimum sums nothing, and so loses nothing in 16 bits."""
+    how = _argument(operator, args, kwargs, "accumulate") or _argument(operator, args, kwargs, "reduce")
+    return (sums if how and how not in _EXTREMA else otherwise)(operator, args, kwargs)
 
 
 def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, args: Any, kwargs: Any) -> Any:
@@ -153,16 +163,34 @@ def _is_one_matrix(tensor: Tensor) -> bool:
     return all([size == 1 or stride == 0 for size, stride in batch])
 
 
-def product(operator: Any, args: Any, kwargs: Any) -> Any:
-    """Run a matrix product in 16 bits, unless it is sparse, or is a float32 product with a constant or thin operand.
+def _has_vector(operator: Any, args: Any, operands: list[Tensor]) -> bool:
+    """Return whether one of two operands is a vector, or a batch of vectors, that the product sums over."""
+    if len(operands) != 2:
+        return False
+    first, second = operands
+    if operator.overloadpacket is torch.ops.aten.tensordot:
+        return 0 < len(args[2]) == min(first.ndim, second.ndim)
+    if operator.overloadpacket is torch.ops.aten.einsum:
+        inputs, arrow, output = args[0].replace(" ", "").partition("->")
+        left, right = map(set, inputs.split(","))
+        kept = set(output) if arrow else (left ^ right) | {"."}
+        return bool((left & right) - kept) and not ((left - right) & kept and (right - left) & kept)
+    if first.ndim < 2 or second.ndim < 2:
+        return True
+    # One row before a weight is a batch of one sample. An outer product sums nothing.
+    return first.shape[-1] != 1 and (second.shape[-1] == 1 or (first.shape[-2] == 1 and not _is_weight(second)))
 
-    A constant, such as a filter bank, is recognised as a single matrix that is no weight and needs no gradient.
-    Activations come in batches.
+
+def product(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run a matrix product in 16 bits, unless it is sparse or has a vector.
+
+    A product of float32 tensors also stays float32 if one of them is thin or a constant. A constant, such as a filter
+    bank, is recognised as a single matrix that is no weight and needs no gradient. Activations come in batches.
     """
     operands = tensors_in(*args[:2])
     if any([operand.is_nested for operand in operands]):
         return NotImplemented
-    if any([operand.layout is not torch.strided for operand in operands]):
+    if any([operand.layout is not torch.strided for operand in operands]) or _has_vector(operator, args, operands):
         return in_float32(operator, args, kwargs)
     if any([operand.dtype is not torch.float32 or _is_weight(operand) for operand in operands]):
         return _in_half(operator, operands, args, kwargs)

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.compiler.config
@@ -25,13 +25,21 @@ GUARANTEE = "its casts and its loss scale apply to the run's own code alone, com
 
 _DEVICE = "ipu"
 _OUTSIDE = False, torch.get_autocast_dtype(_DEVICE)
-# The key says whether our operator rules apply, and whether there is a loss scale. The dtypes are mere labels.
-_SIGNS = {
-    (False, False): torch.complex32,
-    (False, True): torch.complex64,
-    (True, False): torch.float32,
-    (True, True): torch.float64,
-}
+
+
+class Settings(NamedTuple):
+    """What a sign stands for. Runs with equal settings share their compiled graphs."""
+
+    has_rules: bool  # our operator rules apply
+    is_scaled: bool  # there is a loss scale
+    half_operators: tuple[str, ...] = ()  # the operators whose rules are turned off
+
+
+# Each of the settings that a run has used has a dtype as its sign, which is a mere label.
+_LABELS = sorted({one for one in vars(torch).values() if isinstance(one, torch.dtype)} - {_OUTSIDE[1]}, key=str)
+_signs: dict[Settings, torch.dtype] = {}
+_settings: dict[torch.dtype, Settings] = {}
+_lock = threading.Lock()
 _KEY = "precision_plugin"
 _torchs_stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
 _stashed = private("torch._C:_get_obj_in_tls")
@@ -53,16 +61,28 @@ thread = _Thread()
 
 def is_inside() -> bool:
     """Whether this thread is in a forward or a backward of a run."""
-    return torch.get_autocast_dtype(_DEVICE) in _SIGNS.values()
+    return torch.get_autocast_dtype(_DEVICE) in _settings
 
 
-def has_rules() -> bool:
-    return torch.get_autocast_dtype(_DEVICE) in (torch.float32, torch.float64)
+def has_rule(name: str) -> bool:
+    """Whether our rule for the operator of this name applies in this thread."""
+    settings = _settings.get(torch.get_autocast_dtype(_DEVICE))
+    return settings is not None and settings.has_rules and name not in settings.half_operators
 
 
 def is_scaled() -> bool:
     """Whether what this thread computes will be differentiated under a loss scale."""
-    return torch.get_autocast_dtype(_DEVICE) in (torch.complex64, torch.float64)
+    return (settings := _settings.get(torch.get_autocast_dtype(_DEVICE))) is not None and settings.is_scaled
+
+
+@torch.compiler.disable
+def _new_sign(settings: Settings) -> torch.dtype:
+    with _lock:
+        if len(_signs) == len(_LABELS):
+            raise RuntimeError("This process has used too many different lists of half_operators. Start a new one.")
+        sign = _signs.setdefault(settings, _LABELS[len(_signs)])
+        _settings[sign] = settings
+    return sign
 
 
 @torch.compiler.disable
@@ -74,7 +94,7 @@ def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[
     config = torch.compiler.config
     before = torch.is_autocast_enabled(_DEVICE), torch.get_autocast_dtype(_DEVICE), config.cache_key_tag
     if tag is None:
-        tag = before[2].partition(_KEY)[0] + (f"{_KEY} {__version__} {sign}" if is_enabled else "")
+        tag = before[2].partition(_KEY)[0] + (f"{_KEY} {__version__} {_settings[sign]}" if is_enabled else "")
     torch.set_autocast_enabled(_DEVICE, is_enabled)
     torch.set_autocast_dtype(_DEVICE, sign)
     if tag != before[2]:
@@ -83,9 +103,9 @@ def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[
 
 
 @contextmanager
-def entered(has_rules: bool, is_scaled: bool, place: str = INNER, call_model: Any = None) -> Iterator[None]:
+def entered(settings: Settings, place: str = INNER, call_model: Any = None) -> Iterator[None]:
     """Surround a forward or a backward of a run. The last two arguments are the values for `thread`."""
-    before, outer = _swap(True, _SIGNS[has_rules, is_scaled]), (thread.place, thread.call_model)
+    before, outer = _swap(True, _signs.get(settings) or _new_sign(settings)), (thread.place, thread.call_model)
     thread.place, thread.call_model = place, call_model
     try:
         yield
@@ -153,9 +173,9 @@ def check() -> bool:
     """Check that Dynamo's guard tells the signs apart, and that a backward hook sees the sign and the carried value."""
     new_guard, seen = private("torch._C._dynamo.guards").GlobalStateGuard, list[Any]()
     guards, is_outside = [new_guard()], not is_inside()
-    with entered(True, False):
+    with entered(Settings(True, False)):
         guards.append(new_guard())
-    with entered(True, True), carry(seen):
+    with entered(Settings(True, True)), carry(seen):
         (number := one_number()).register_hook(lambda _: seen.append(is_scaled() and carried() is seen))
         private("torch.autograd.graph:_engine_run_backward")(
             (number,), (number.detach(),), False, False, (), True, True

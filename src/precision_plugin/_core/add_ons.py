@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_plugin._compat.scope import Settings
 from precision_plugin._core.scales import LossId
 from precision_plugin._core.stats import GradStats
 
@@ -17,6 +18,7 @@ class Models(Protocol):
     # The device types on which a forward of the run has used our operator rules. A backward that recomputes such a
     # forward needs the rules too.
     device_types: set[str]
+    settings: Settings  # those of the run's scope
 
     def __iter__(self) -> Iterator[nn.Module]: ...
 

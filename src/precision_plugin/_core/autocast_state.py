@@ -29,6 +29,10 @@ def _device_types() -> tuple[str, ...]:
     return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
 
 
+def is_autocast_on() -> bool:
+    return any(map(torch.is_autocast_enabled, _device_types()))
+
+
 @contextmanager
 def autocast_disabled() -> Iterator[None]:
     """Turn off autocast in this thread."""

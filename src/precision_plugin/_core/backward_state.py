@@ -49,7 +49,7 @@ class BackwardState:
     @contextmanager
     def running(self, graph: Graph) -> Iterator[None]:
         """Surround autograd's work on this graph. The scope is entered for the forwards that checkpoints recompute."""
-        policy, models, _ = self.shared
+        models = self.shared.models
         drop_casts()
         with ExitStack() as undo:
             self._nodes.update(graph.nodes)
@@ -60,7 +60,7 @@ class BackwardState:
                 # A loss that is a tensor subclass turns `__torch_function__` off for its whole backward.
                 undo.enter_context(as_shown())
             try:
-                with autocast_disabled(), scope.entered(bool(models.device_types), policy.is_scaled), scope.carry(self):
+                with autocast_disabled(), scope.entered(models.settings), scope.carry(self):
                     yield
             except Exception as error:
                 models.explain(error)

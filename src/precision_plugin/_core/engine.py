@@ -84,7 +84,7 @@ class CoreEngine:
         try:
             with (
                 casts,
-                scope.entered(bool(self._models.device_types), policy.is_scaled, place, self.call_model),
+                scope.entered(self._models.settings, place, self.call_model),
                 runs.handled_by(self.own_backward),
             ):
                 yield
@@ -117,7 +117,7 @@ class CoreEngine:
         self._weights.pack()
         self.use_device(device_type)
         with (
-            scope.entered(bool(self._models.device_types), self.policy.is_scaled, scope.STEP, self.call_model),
+            scope.entered(self._models.settings, scope.STEP, self.call_model),
             self._diagnosis.forward(model, inputs) as diagnose,
         ):
             yield on_output

@@ -19,6 +19,7 @@ from precision_plugin._store import materialized_value
 # Autocast does not reconcile these layers' dtypes on every device, so they keep float32 and cast their inputs.
 UNCAST = (nn.Bilinear, nn.EmbeddingBag, nn.RMSNorm)
 THIN = 8  # a layer with at most this many inputs or outputs is called thin
+THIN_LAYERS = "thin_layers"  # the name by which `half_operators` lets such layers run in 16 bits
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -133,7 +134,8 @@ class Exemptions:
         self.metrics = set(filter(_is_metric, modules))  # their `update` runs in float32
         self.inside = {inner for module in self.kept | self.scripted | self.metrics for inner in module.modules()}
 
-        edges = (_thin_edges(named) if policy.float32_norms else set()) - self.inside
+        has_edges = policy.float32_norms and THIN_LAYERS not in policy.half_operators
+        edges = (_thin_edges(named) if has_edges else set()) - self.inside
         self.image_heads = set(filter(_is_image_head, edges))  # only their outputs are float32
         self.thin = edges - self.image_heads  # These layers run in float32, unless their weights came in 16 bits.
 

@@ -227,24 +227,24 @@ class Weights(store.Store):
         for device in {p.device for p in self._given if p.is_cuda}:
             torch.accelerator.synchronize(device)
 
-    @on_stored
     def settle_masters(self, params: list[Tensor]) -> list[Tensor]:
         """Give packed weights the storage that a step needs, whichever model and optimizer they belong to.
 
         Return the weights that are to lose their masters if the step is taken.
         """
-        half = [p for p in params if p.dtype in HALF and p.grad is not None]
-        for p in half:
-            # The weight has been unfrozen, or has been given 16-bit data, since the batch began.
-            if is_ordinary(p) and (p in self._frozen or p in self._decided):
-                self._decided.pop(p, None)
-                with unobserved():
-                    parameters.give_back(p, unrounded_copy(p))
-        if self.stochastic:
-            return [p for p in half if master_of(p) is not None]
-        if half and self._policy.master_weights and self._policy.compute_dtype is not torch.float32:
-            store.give_masters(half)
-        return []
+        with as_stored():
+            half = [p for p in params if p.dtype in HALF and p.grad is not None]
+            for p in half:
+                # The weight has been unfrozen, or has been given 16-bit data, since the batch began.
+                if is_ordinary(p) and (p in self._frozen or p in self._decided):
+                    self._decided.pop(p, None)
+                    with unobserved():
+                        parameters.give_back(p, unrounded_copy(p))
+            if self.stochastic:
+                return [p for p in half if master_of(p) is not None]
+            if half and self._policy.master_weights and self._policy.compute_dtype is not torch.float32:
+                store.give_masters(half)
+            return []
 
     def summing(
         self, params: list[Tensor], ddp_averages: bool, ddp_is_behind: bool, after_step: bool

@@ -14,6 +14,7 @@ from torch import Tensor
 from precision_plugin._shims import private
 
 ACCUMULATOR = private("torch._C:_functions.AccumulateGrad")  # the autograd node of a leaf
+in_transform = private("torch._C:_are_functorch_transforms_active")  # whether a transform of `torch.func` is running
 TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 
 
@@ -52,10 +53,6 @@ def _closure(function: Any) -> dict[str, Any]:
 
 def gradient_dtypes(node: Any) -> list[torch.dtype]:
     return [metadata.dtype for metadata in node._input_metadata]
-
-
-def in_transform() -> bool:
-    return bool(private("torch._C:_are_functorch_transforms_active")())
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:

@@ -80,8 +80,10 @@ def _as_function(wrapped: Wrapped) -> Any:
     keeps only a few graphs for one code. So each class gets a copy of the code, and `_call` gets no graph of its own.
     """
 
+    owner, (name, around, key) = wrapped._owner, wrapped._rest
+
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return _call(wrapped._owner(), *wrapped._rest, *args, **kwargs)
+        return _call(owner(), name, around, key, *args, **kwargs)
 
     forward.__code__ = _codes.setdefault(type(wrapped.args[0]), forward.__code__.replace())
     vars(forward)["__wrapped__"] = wrapped

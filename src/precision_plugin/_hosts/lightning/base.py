@@ -98,6 +98,7 @@ class PluginBase(shim.Guest):
         skip_spikes: float | None = None,
         compact_checkpoints: bool = False,
         step_in_backward: bool = False,
+        half_operators: Sequence[str] | str | None = None,
     ) -> None:
         """Mixed precision for a module that was written for float32.
 
@@ -125,6 +126,7 @@ class PluginBase(shim.Guest):
             compact_checkpoints: Save weights and moments as they are stored. Only the plugin resumes from such a file.
             step_in_backward: Update each weight as soon as its gradient is complete, and then free the gradient.
                 Only the Trainer supports this.
+            half_operators: Operators that our table is to leave to torch's autocast, such as "sigmoid".
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
