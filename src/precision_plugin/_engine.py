@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin._autocast.models import Models
+from precision_plugin._autocast.promotions import Promotions
 from precision_plugin._compat.backward_entry import Call
 from precision_plugin._core import checkpoint, compact, runs
 from precision_plugin._core.backwards import Backwards
@@ -31,6 +32,7 @@ from precision_plugin._core.step.calls import Closure, StepOptions
 from precision_plugin._core.zeroed import ZeroedGrads
 from precision_plugin._extras.diagnosis.review import Diagnosis
 from precision_plugin._extras.in_backward import InBackward
+from precision_plugin._extras.mending.mender import Mender
 from precision_plugin._extras.spikes import Norms, Spikes
 from precision_plugin._half_weights.exemptions import Exemptions, check_names
 from precision_plugin._half_weights.marks import widened_later
@@ -70,6 +72,7 @@ def check_set_up(policy: Policy, models: Sequence[nn.Module], optimizers: Sequen
 class Engine(CoreEngine):
     _weights: Weights
     _models: Models
+    mender: Mender | None
 
     def __init__(self, policy: Policy, steps_end_batches: bool) -> None:
         ranks, weights = Ranks(), Weights(policy)
@@ -91,6 +94,10 @@ class Engine(CoreEngine):
 
         gradients, diagnosis = Gradients(policy, ranks, weights, history), Diagnosis(policy, models)
         super().__init__(policy, steps_end_batches, gradients, weights, models, diagnosis, self._spikes, backwards)
+        self.promotions = Promotions(is_half=policy.compute_dtype is not torch.float32)
+        if policy.auto_float32 and policy.compute_dtype is torch.float16:
+            self.mender = Mender(self.promotions, history, ranks, steps_end_batches)
+            self.call_model = self.mender.call_model
         self._lineage = Lineage()
         self.added_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -108,6 +115,7 @@ class Engine(CoreEngine):
         self.backwards.watch(list(model.parameters()))
         self._weights.training = training
         self._models.add(model)
+        self.promotions.add_model(model)
         self._weights.settle()
 
     def add_copy(self, model: nn.Module) -> None:
@@ -117,6 +125,7 @@ class Engine(CoreEngine):
 
     def remove_model(self, model: nn.Module) -> None:
         self._models.release([model])
+        self.promotions.remove_model(model)
 
     def reload(self, model: nn.Module, saved: dict[str, Any]) -> None:
         """Load `saved` again into a model that loaded it before being added, and so may have rounded it to 16 bits."""
@@ -144,6 +153,7 @@ class Engine(CoreEngine):
         is_first = not self.added_optimizers
         if self._has_trained and (is_first or self.steps_end_batches) and self._lineage.is_new_model(optimizer):
             self.start_afresh()
+            self.promotions.count_from(parameters(optimizer))
         elif self._has_trained and is_first and self._lineage.is_new_optimizer(optimizer):
             self._gradients.zeroed = ZeroedGrads()
             if self._spikes is not None:
@@ -182,6 +192,8 @@ class Engine(CoreEngine):
             widened_later(self._parameters() if self._weights.stochastic else []),
         ):
             self._steps.release()
+            for model in self.promotions.roots:
+                self.promotions.remove_model(model)
             self._models.release()
         for optimizer in self.added_optimizers:
             methods.unwrap_all(optimizer)
@@ -212,7 +224,7 @@ class Engine(CoreEngine):
         scales, skips = self.scales().states, self.skipped_steps()
         version = checkpoint.COMPACT if self.policy.compact_checkpoints else checkpoint.PORTABLE
         zeroed = self._gradients.zeroed.places(self._parameters())
-        optional = norms, self._weights.steps, self._history.own_scales.states, zeroed, version
+        optional = norms, self._weights.steps, self._history.own_scales.states, zeroed, self.promotions.names, version
         return checkpoint.dump(checkpoint.Saved(self.policy.precision, scales, skips, *optional))
 
     def load_state_dict(self, state: Any, path: str) -> None:
@@ -233,6 +245,9 @@ class Engine(CoreEngine):
         self._weights.steps, self._model_parameters = saved.rounded_steps, None
         self._has_trained, self._gradients.zeroed = False, ZeroedGrads(saved.zeroed_grads)
         self._undo_batch.pop_all()
+        self.promotions.load(saved.float32_modules)
+        if self.mender is not None:
+            self.mender.start_afresh()
 
     def successor(self, policy: Policy) -> "Engine":
         """Return a new engine that has this engine's state and the results of its last steps, but no model or run."""

@@ -66,6 +66,7 @@ class Policy:
     is_auto: bool = False  # the user asked for "auto", so the precision was chosen to suit the hardware
     widens: bool = False  # under "32-true", weights that were loaded in 16 bits become float32 for the run
     half_operators: tuple[str, ...] = ()  # sorted, and without duplicates
+    auto_float32: bool = True
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -154,6 +155,7 @@ def make_policy(
     compact_checkpoints: object = False,
     step_in_backward: object = False,
     half_operators: Sequence[str] | str | None = None,
+    auto_float32: object = True,
     float32_norms: bool = True,
     shows_half: bool = False,
     widens: bool = False,
@@ -205,6 +207,7 @@ def make_policy(
         skip_spikes=None if skip_spikes is None or skip_spikes is False else parse_positive("skip_spikes", skip_spikes),
         compact_checkpoints=parse_flag("compact_checkpoints", compact_checkpoints),
         step_in_backward=in_backward,
+        auto_float32=parse_flag("auto_float32", auto_float32),
         is_auto=wanted == AUTO,
         widens=name == "32-true" and (widens or wanted == AUTO),
     )

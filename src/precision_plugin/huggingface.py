@@ -62,6 +62,11 @@ class Attachment:
         return self._link.engine.skipped_steps()
 
     @property
+    def float32_modules(self) -> list[str]:
+        """The dotted names of the modules that the run itself has put into float32, those before a resume included."""
+        return list(self._link.engine.promotions.names)
+
+    @property
     def backend(self) -> str:
         """What runs the step: "native-cuda", "native-avx512", "native-avx2", "native-portable" or "torch"."""
         return "torch" if self._link.engine.policy.passthrough else backend_for(self._link.device).name

@@ -27,7 +27,7 @@ def test_faults_are_traced_warned_of_once_and_stop_the_run(host, fault, manual):
     module = host.module(manual=manual, **methods, **({"training_step": training_step} if manual else {}))
     start, plugin = (
         {k: v.clone() for k, v in module.state_dict().items()},
-        host.AmpPrecision(init_scale=64, max_consecutive_skips=12),
+        host.AmpPrecision(init_scale=64, max_consecutive_skips=12, auto_float32=fault not in ("mask", "sum", "range")),
     )
     diagnosis = f"The {phase} pass .* first in {place}, .*loss_id={'.main.' if manual else 0}.*{advice}"
     if fault == "root":
@@ -48,7 +48,7 @@ def test_the_advice_takes_one_line_to_follow(host, precision, name):
 
 
 def test_resuming_a_stopped_run_with_the_mask_mended(host):
-    plugin = host.AmpPrecision(max_consecutive_skips=None)
+    plugin = host.AmpPrecision(max_consecutive_skips=None, auto_float32=False)
     with pytest.warns(RuntimeWarning, match="net.1.1"):
         host.fit(plugin, host.module(planted(masked)), 120).trainer.save_checkpoint("a.ckpt")
     mended = planted(lambda x: masked(x, -1e4))
@@ -80,7 +80,7 @@ def test_a_fixed_scale_that_is_too_high_is_named(host):
 
 def test_without_diagnosis_the_run_still_stops(host):
     with pytest.raises(FloatingPointError, match="diagnose=True"):
-        host.fit(dict(diagnose=False, max_consecutive_skips=5), host.module(planted(masked)))
+        host.fit(dict(diagnose=False, max_consecutive_skips=5, auto_float32=False), host.module(planted(masked)))
 
 
 def scales(host, plugin, count, bad):

@@ -38,7 +38,9 @@ def test_the_shares_are_those_of_the_scaled_gradients(host):
 def test_a_run_that_stops_is_reported_with_its_error(host):
     with pytest.raises(FloatingPointError):
         host.fit(
-            dict(max_consecutive_skips=3), host.module(planted(masked)), callbacks=[host.PrecisionReport("report.html")]
+            dict(max_consecutive_skips=3, auto_float32=False),
+            host.module(planted(masked)),
+            callbacks=[host.PrecisionReport("report.html")],
         )
     assert "net.1.1" in Path("report.html").read_text()
 

@@ -321,7 +321,7 @@ def test_the_older_handle(wrapped):
 
 
 def test_faults_are_diagnosed_and_the_scale_never_reaches_zero():
-    model, optimizer = set_up("O1", planted(masked), max_consecutive_skips=8)
+    model, optimizer = set_up("O1", planted(masked), max_consecutive_skips=8, auto_float32=False)
     with pytest.warns(RuntimeWarning, match="forward.*module '1.1'"), pytest.raises(FloatingPointError, match="mask"):
         train("O1", model, optimizer, data(9))
     model, optimizer = set_up("O1", planted(lambda x: x))

@@ -143,6 +143,6 @@ def test_the_troubleshooting_page_quotes_real_messages(host, fault):
         return re.sub(r"-?\d[\d.e+-]*", "#", " ".join(text.replace("\n>", " ").split()))
 
     with pytest.raises(FloatingPointError) as error:
-        host.fit(dict(max_consecutive_skips=4), host.module(**FAULTS[fault][0]), accelerator="cpu")
+        host.fit(dict(max_consecutive_skips=4, auto_float32=False), host.module(**FAULTS[fault][0]), accelerator="cpu")
     message = str(error.value).split("last good step. ")[1]
     assert without_figures(message) in without_figures((ROOT / "docs/troubleshooting.md").read_text())

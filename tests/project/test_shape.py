@@ -11,7 +11,8 @@ LAYERS = [  # a path belongs to the longest of these that it begins with
     "__init__ __main__ _pytorch_lightning lightning fabric huggingface amp fp16_utils _released",
     "_hosts _extras",
     "_engine",
-    "_extras/__init__ _extras/diagnosis _extras/spikes _extras/in_backward _extras/buckets _extras/rereads",
+    "_extras/__init__ _extras/diagnosis _extras/spikes _extras/in_backward _extras/buckets _extras/rereads "
+    "_extras/mending _extras/search _extras/comparison",
     "_scaling _autocast",
     "_half_weights",
     "_core",

@@ -31,6 +31,7 @@ from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._half_weights.weights import Weights
 from precision_plugin._policy import Policy
 from precision_plugin._shims.modules import APPLY, contents, own_parameters
+from precision_plugin._shims.repeats import uncompiled
 from precision_plugin._shims.tensors import as_stored
 from precision_plugin._store import stores_of
 from precision_plugin._trees import HALF
@@ -139,9 +140,10 @@ class Models:
         for layer in exemptions.thin | exemptions.image_heads:
             module_hooks.wrap_forward(layer, as_thin_layer if layer in exemptions.thin else with_float32_output)
             self._hooked.add(layer)
-        for module in filter(may_be_a_model, set(modules) - exemptions.scripted - exemptions.metrics):
-            module_hooks.wrap_forward(module, at_edge)
-            self._hooked.add(module)
+        for module in set(modules) - exemptions.scripted - exemptions.metrics:
+            if may_be_a_model(uncompiled(module)):
+                module_hooks.wrap_forward(module, at_edge)
+                self._hooked.add(module)
         for metric in exemptions.metrics:
             module_hooks.wrap(metric, "update", in_float32)
             self._hooked.add(metric)

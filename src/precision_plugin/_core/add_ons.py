@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin._compat.scope import Settings
+from precision_plugin._core.batch import Batch
 from precision_plugin._core.scales import LossId
 from precision_plugin._core.stats import GradStats
 
@@ -78,6 +79,15 @@ class Diagnosis(Protocol):
 
     def review(self, streak: int, agree: Callable[[str | None], str | None]) -> None:
         """Review the batch that has just ended. `streak` is the number of steps in a row that have been skipped."""
+
+
+class Mender(Protocol):
+    """Puts a module whose float16 forward overflows into float32. `_extras/mending/` implements this."""
+
+    in_training_step: bool  # the engine sets this, for a host that has training steps
+    is_eager: bool  # the next training step is to run without `torch.compile`
+
+    def end_batch(self, batch: Batch) -> None: ...
 
 
 class Spikes(Protocol):

@@ -26,6 +26,7 @@ class Batch:
     steps: list[tuple[weakref.ref[Optimizer], GradStats]] = field(default_factory=list)
     stepped: set[int] = field(default_factory=set)  # the ids of the optimizers in `steps`
     lowers_scale: bool = False  # true once a loss is known to have been finite while its gradients overflowed
+    has_bad_loss: bool = False  # true once a loss is known to have been not finite on some rank
 
     def keep(self, loss_id: LossId, losses: list[Tensor]) -> None:
         """Record copies of the losses, since a CUDA graph's replay overwrites its outputs, and so may user code."""
@@ -59,6 +60,7 @@ class Batch:
             if value < math.inf and only_overflows:
                 continue
             says_nothing = len(usual) < len(self.steps) if value < math.inf else bad_loss
+            self.has_bad_loss |= value == math.inf and bool(bad_loss)
             if not says_nothing:
                 self.lowers_scale |= value == math.inf
                 scales.update(loss_id, value == math.inf, value, loss_id in self.with_graph)

@@ -25,7 +25,7 @@ OLDER_KEYS = (
     "amp_scaling_state",
 )
 # A checkpoint omits each of these keys while the key has the default value that is given here.
-OPTIONAL = {"log_norms": [], "rounded_steps": 0, "own_scales": [], "zeroed_grads": []}
+OPTIONAL = {"log_norms": [], "rounded_steps": 0, "own_scales": [], "zeroed_grads": [], "float32_modules": []}
 # Each key of a saved scale, with the attribute of `ScaleState` that it fills and its type. The keys are part of the
 # saved format, so they must stay the same if an attribute is renamed.
 _SCALE_KEYS = {
@@ -53,6 +53,7 @@ class Saved(NamedTuple):
     rounded_steps: int = 0  # the number of steps taken with `stochastic_rounding`
     own_scales: Mapping[LossId, ScaleState] = {}  # the scales of the backwards that user code starts
     zeroed_grads: Sequence[int] = ()  # the indices of the parameters whose gradients `zero_grad` zeroes in place
+    float32_modules: Sequence[str] = ()  # the modules that the run itself has put into float32
     version: int = PORTABLE
 
 
@@ -68,6 +69,7 @@ def dump(saved: Saved) -> dict[str, Any]:
         "rounded_steps": saved.rounded_steps,
         "own_scales": own_scales,
         "zeroed_grads": list(saved.zeroed_grads),
+        "float32_modules": list(saved.float32_modules),
     }
     return {
         "version": saved.version,
@@ -157,7 +159,7 @@ def _norms(entry: Any, path: str) -> dict[str, Any]:
     return {**lists, "calm": _field({"calm": 0, **entry}, path, "calm", int)}
 
 
-def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[LossId, ScaleState], list[int]]:
+def _optional(state: Any, path: str) -> tuple[list[Any], int, dict[LossId, ScaleState], list[int], list[str]]:
     """Read the keys in OPTIONAL, and return their values in the order of the fields of `Saved`."""
     state = OPTIONAL | dict(state)
     lists = enumerate(_field(state, path, "log_norms", list))
@@ -167,7 +169,10 @@ def _optional(state: Any, path: str) -> tuple[list[dict[str, Any]], int, dict[Lo
     zeroed = _field(state, path, "zeroed_grads", list)
     if not all(type(place) is int for place in zeroed):
         raise _damaged(f"{path}['zeroed_grads']", "should hold integers")
-    return norms, _field(state, path, "rounded_steps", int), own_scales, zeroed
+    modules = _field(state, path, "float32_modules", list)
+    if not all(type(name) is str for name in modules):
+        raise _damaged(f"{path}['float32_modules']", "should hold strings")
+    return norms, _field(state, path, "rounded_steps", int), own_scales, zeroed, modules
 
 
 def parse(state: Any, path: str) -> Saved:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from precision_plugin._compat import scope
 from precision_plugin._compat.backward_entry import Call
 from precision_plugin._core import runs
-from precision_plugin._core.add_ons import Diagnosis, Models, Spikes, Weights
+from precision_plugin._core.add_ons import Diagnosis, Mender, Models, Spikes, Weights
 from precision_plugin._core.autocast_state import autocast_disabled, drop_casts
 from precision_plugin._core.backwards import Backwards
 from precision_plugin._core.buffers import Buffers
@@ -60,6 +60,7 @@ class CoreEngine:
         self.around_own_backward: Callable[[], AbstractContextManager[Any]] = nullcontext
         # An add-on may set this to surround each eager call of a model by the user's step (see `scope.thread`).
         self.call_model: Callable[..., Any] | None = None
+        self.mender: Mender | None = None
         self._undo_batch, self._buffers = Undo(), Buffers()  # these restore the buffers after a skipped batch
         # While this is false, the state is new or has just been loaded, and belongs to whichever model trains next.
         self._has_trained = False
@@ -96,11 +97,18 @@ class CoreEngine:
     def training_step(self) -> Iterator[None]:
         """Surround a host's training step, inside `autocast`."""
         self._begin_batch()
+        watching: AbstractContextManager[Any]
         watching = self._diagnosis.forward(None, None) if self._diagnosis.is_watching else nullcontext()
+        if (mender := self.mender) is not None:
+            mender.in_training_step = True
+            if mender.is_eager and not self._diagnosis.is_watching:  # the diagnosis runs the step eagerly too
+                watching = torch.compiler.set_stance("force_eager")
         try:
             with runs.handled_by(functools.partial(self.own_backward, loss_id=OWN_ID)), watching:
                 yield
         finally:
+            if mender is not None:
+                mender.in_training_step = False
             if self._steps.hooked.progress is not None:
                 self._steps.hooked.unwind_failed_step()
 
@@ -287,8 +295,11 @@ class CoreEngine:
         self._undo_batch.close()
         self._gradients.overflows.end_batch()
         self._has_trained = True
-        self._model_parameters, steps = None, [stats for _, stats in self._history.batch.steps]
+        batch = self._history.batch
+        self._model_parameters, steps = None, [stats for _, stats in batch.steps]
         streak_before, self._streak = self._streak, self._history.end_batch()
+        if self.mender is not None:
+            self.mender.end_batch(batch)
         if self._streak or streak_before:
             self._diagnosis.review(self._streak, self._ranks.first_text)
         return steps

@@ -69,6 +69,14 @@ class Ranks:
         dist.all_gather_object(texts, text, self._group)
         return text or next((f"On rank {rank}: {other}" for rank, other in enumerate(texts) if other), None)
 
+    def union(self, names: list[str]) -> list[str]:
+        """Return the names that any rank has, in the same order on each. All ranks must call this."""
+        if self.size == 1 or not self.smallest(-len(names)):
+            return names
+        lists: list[Any] = [None] * self.size
+        dist.all_gather_object(lists, names, self._group)
+        return [name for some in lists for name in some]
+
     def over_shards(self, params: list[Tensor], sums: Tensor) -> Tensor:
         """Combine each rank's gradient statistics into the total for the whole model, with one collective call.
 

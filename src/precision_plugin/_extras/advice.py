@@ -1,19 +1,11 @@
 """Searches for the modules to keep in float32, and checks the result on batches that the search did not use."""
 
-import re
 from typing import NamedTuple
 
 from torch import nn
 
+from precision_plugin._extras.search import EXACT, Search, outermost
 from precision_plugin._extras.trials import Trials
-
-# These modules round nothing, so they are never candidates. Keeping one in float32 would only widen the input of what
-# follows it, which may hide the real cause on one batch.
-_EXACT = (
-    *(nn.Identity, nn.Flatten, nn.Unflatten, nn.ReLU, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.PixelShuffle),
-    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
-)
-_MARGIN = 0.7  # the share of the tolerance that a search aims for, since other batches will differ
 
 
 class Advice(NamedTuple):
@@ -23,56 +15,6 @@ class Advice(NamedTuple):
     cut_short: bool  # a search reached its limit of passes, so fewer modules may be enough
 
 
-def _outermost(names: set[str]) -> tuple[str, ...]:
-    return tuple(sorted(name for name in names if not any(name.startswith(f"{other}.") for other in names)))
-
-
-class _Search:
-    """Finds a small set of modules that must stay in float32 for one batch.
-
-    The search starts with all modules in float32. It returns them to half precision by bisection, wherever the error
-    stays low. Parents are tried before their children, so a parent stays in float32 only if its own code needs that. A
-    module that runs after the one that loses the accuracy cannot bring it back, and so does not stay. Corresponding
-    modules of repeated blocks are first tried as one group. The `pinned` modules always stay.
-    """
-
-    def __init__(self, trials: Trials, names: list[str], pinned: set[str], tolerance: float, passes: int) -> None:
-        self._trials, self._limit = trials, trials.count + passes
-        self._errors: dict[tuple[str, ...], float] = {}
-        self.kept, self.cut_short = set(names), False
-        least = self._error(self.kept)
-        self._aim = _MARGIN * tolerance if least <= _MARGIN * tolerance else tolerance
-        if least <= tolerance:
-            roles: dict[str, set[str]] = {}
-            for name in [name for name in names if name not in pinned]:
-                role = re.sub(r"\d+(?=\.)", "*", name)
-                # Reinserting the group moves it to the end of the dict, behind all of its parents.
-                roles[role] = roles.pop(role, set()) | {name}
-            self._let_go(list(roles.values()))
-            self._let_go([{name} for name in names if name in self.kept - pinned])
-        self.error = self._error(self.kept)
-
-    def _error(self, kept: set[str]) -> float:
-        if (names := _outermost(kept)) not in self._errors:
-            self._errors[names] = max(self._trials.run(names)[0])
-        return self._errors[names]
-
-    def _holds(self, kept: set[str]) -> bool:
-        """Return whether the error is low enough with these modules in float32. If no passes are left, return False."""
-        if _outermost(kept) not in self._errors and self._trials.count + self._trials.retries >= self._limit:
-            self.cut_short = True
-            return False
-        return self._error(kept) <= self._aim
-
-    def _let_go(self, groups: list[set[str]]) -> None:
-        """Return these groups to half precision if the error stays low. Otherwise try each half of the list in turn."""
-        if self._holds(rest := self.kept.difference(*groups)):
-            self.kept = rest
-        elif len(groups) > 1:
-            self._let_go(groups[: len(groups) // 2])
-            self._let_go(groups[len(groups) // 2 :])
-
-
 def advise(
     root: nn.Module, called: list[str], first: Trials, others: list[Trials], tolerance: float, passes: int
 ) -> Advice:
@@ -80,15 +22,15 @@ def advise(
 
     If the advice fails on another batch, the search continues on that batch, and may then only add modules.
     """
-    names = [name for name in called if type(root.get_submodule(name)) not in _EXACT]
+    names = [name for name in called if type(root.get_submodule(name)) not in EXACT]
     batch, unseen, kept, cut_short = first, list(others), set[str](), False
     while True:
-        search = _Search(batch, names, kept, tolerance, passes)
+        search = Search(batch, names, kept, tolerance, passes)
         kept, cut_short = search.kept, cut_short or search.cut_short
         if search.error > tolerance:
             return Advice([], search.error, 0, cut_short)
-        errors = {one: max(one.run(_outermost(kept))[0]) for one in (first, *others) if one is not batch}
+        errors = {one: max(one.run(outermost(kept))[0]) for one in (first, *others) if one is not batch}
         if not (failed := [one for one in unseen if errors[one] > tolerance]):
-            listed = [name for name in names if name in _outermost(kept)]
+            listed = [name for name in names if name in outermost(kept)]
             return Advice(listed, max([search.error, *errors.values()]), len(unseen), cut_short)
         unseen.remove(batch := max(failed, key=errors.__getitem__))

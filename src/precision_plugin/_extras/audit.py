@@ -10,7 +10,8 @@ from tqdm.auto import tqdm
 
 from precision_plugin._arguments import parse_positive, refuse_unknown
 from precision_plugin._extras.advice import Advice, advise
-from precision_plugin._extras.trials import Errors, Pass, Trials, output_error, relative_error
+from precision_plugin._extras.comparison import output_error, relative_error
+from precision_plugin._extras.trials import Errors, Pass, Trials
 from precision_plugin._half_weights.exemptions import check_names
 from precision_plugin._policy import make_policy
 from precision_plugin._shims.tensors import is_sharded

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._arguments import parse_count, parse_positive
+from precision_plugin._arguments import parse_count, parse_flag, parse_positive
 from precision_plugin._extras.audit import Audit, refusal, run_audit
 from precision_plugin._hosts.lightning.base import PluginBase
 
@@ -70,16 +70,20 @@ def _agree(strategy: Any, value: Any) -> Any:
 
 
 class AuditCallback:
-    def __init__(self, tolerance: float = 0.05, batches: int = 3, every_n_steps: int | None = None) -> None:
-        """Audits the first training batches, prints the table, and keeps it in `result`. Training goes on unchanged.
+    def __init__(
+        self, tolerance: float = 0.05, batches: int = 3, every_n_steps: int | None = None, apply: bool = False
+    ) -> None:
+        """Audits the first training batches, prints the table, and keeps it in `result`.
 
         Args:
             tolerance: The highest error that counts as healthy.
             batches: How many batches to audit. The audit runs when the last of them has arrived.
             every_n_steps: Repeat the audit after this many steps, since a model may lose accuracy only as it learns.
+            apply: Run the modules that the audit names in float32 from then on. Otherwise training goes on unchanged.
         """
         self._tolerance, self._batches = parse_positive("tolerance", tolerance), parse_count("batches", batches)
         self._every = math.inf if every_n_steps is None else parse_count("every_n_steps", every_n_steps)
+        self._applies = parse_flag("apply", apply)
         self._due_at: float = 0
         self._collected: list[tuple[Any, ...]] = []
         self.result: Audit | None = None  # the result of the latest audit
@@ -117,12 +121,19 @@ class AuditCallback:
             self._due_at = math.inf
         else:
             trainer.print(f"Precision audit at step {trainer.global_step}:\n{self.result}")
+            if self._applies and self.result is not None:
+                promotions = trainer.precision_plugin._engine.promotions
+                names = promotions.names_of([module.get_submodule(name) for name in self.result.keep_float32])
+                promotions.add(names, "the audit advises it", tell=trainer.is_global_zero)
 
     def _attempt(self, trainer: Any, module: Any, collected: list[tuple[Any, ...]]) -> str | None:
         """Run the audit, and return the reason if it fails. The fit must go on, since it needs no audit."""
         plugin, defaults = trainer.precision_plugin, inspect.signature(PluginBase.__init__).parameters
         given = {name: value for name, value in plugin._arguments.items() if value != defaults[name].default}
         given.pop("precision", None)
+        known = plugin._engine.promotions.candidates()
+        if promoted := [name for name, one in module.named_modules() if known.get(one) in plugin.float32_modules]:
+            given["keep_float32"] = [*plugin._engine.policy.keep_float32, *promoted]
         batches = [functools.partial(_loss, trainer, module, arguments) for arguments in collected]
         agree, quiet = functools.partial(_agree, trainer.strategy), not trainer.is_global_zero
         try:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from precision_plugin._core.graph import Graph
 from precision_plugin._core.undo import Undo
 from precision_plugin._engine import new_engine
+from precision_plugin._extras.comparison import output_error, relative_error, sample
 from precision_plugin._extras.sandbox import sandbox
 from precision_plugin._policy import Policy, make_policy
 from precision_plugin._scaling.schedules import UNDERFLOWING, raised
-from precision_plugin._trees import HALF, tensors_in
+from precision_plugin._trees import HALF
 
-_SAMPLE = 4096  # about this many values of each large module output are compared
 _RETRIES = 3  # how often one batch may be repeated with a lower loss scale after an overflow, over all its passes
 
 
@@ -39,39 +39,6 @@ class Errors(NamedTuple):
     @staticmethod
     def worst(some: Iterable["Errors"]) -> "Errors":
         return Errors(*map(max, zip(*some, strict=True)))
-
-
-def relative_error(pairs: Iterable[tuple[Tensor | None, Tensor]]) -> float:
-    """Return the norm of the differences over the norm of the expected values. Each pair is (actual, expected)."""
-    error = size = 0.0
-    for actual, expected in pairs:
-        difference = actual.float() - expected if actual is not None and actual.shape == expected.shape else expected
-        error += float(difference.norm(dtype=torch.float64)) ** 2
-        size += float(expected.norm(dtype=torch.float64)) ** 2
-    if not math.isfinite(error):
-        return math.inf
-    return math.sqrt(error / size) if size else 0.0
-
-
-def _sample(output: Any) -> Tensor:
-    """Return evenly spaced values from the output's first floating-point tensor that has several values.
-
-    That choice passes over the scalar loss that a model may return beside its logits.
-    """
-    floats = [t for t in tensors_in(output) if t.is_floating_point()]
-    tensors = [t for t in floats if t.numel() > 1] or floats
-    if not tensors or tensors[0].layout is not torch.strided or tensors[0].is_nested:
-        return torch.zeros(0)
-    values = tensors[0].detach().flatten()
-    return values[:: (len(values) // _SAMPLE) | 1].to("cpu", copy=True)
-
-
-def output_error(actual: Tensor | None, expected: Tensor) -> float:
-    """Return the relative error over the values that are finite in float32, since a mask may hold infinities."""
-    finite = expected.isfinite()
-    return relative_error(
-        [(actual[finite] if actual is not None and actual.shape == expected.shape else None, expected[finite])]
-    )
 
 
 def _result_error(actual: Tensor | None, expected: Tensor) -> float:
@@ -173,7 +140,7 @@ class Trials:
     def _run(self, policy: Policy, scale: float | None) -> Pass:
         self.count += 1
         root, outputs, is_half = self._root, dict[str, Tensor](), policy.compute_dtype is not torch.float32
-        engine = new_engine(dataclasses.replace(policy, loss_scale=scale))
+        engine = new_engine(dataclasses.replace(policy, loss_scale=scale, auto_float32=False))
         with Undo() as undo:
             undo.callback(self._tick)
             undo.enter_context(sandbox(root, self._device, in_float32=not is_half))
@@ -212,7 +179,7 @@ class Trials:
 
             def note(module: nn.Module, args: Any, output: Any, name: str = name) -> None:
                 if name not in outputs:
-                    outputs[name] = _sample(output)
+                    outputs[name] = sample(output)
 
             if name and not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_hook(note)

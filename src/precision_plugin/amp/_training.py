@@ -58,7 +58,7 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """Return the loss scales in apex's layout.
 
-    The state of `skip_spikes` and `stochastic_rounding` is added to the first scale's entry.
+    The state of `skip_spikes`, `stochastic_rounding` and `auto_float32` is added to the first scale's entry.
     """
     scales = latest_engine().scales()
     destination = OrderedDict() if destination is None else destination

@@ -123,7 +123,7 @@ def test_a_run_that_keeps_overflowing_says_where_and_gives_the_model_back():
     model = llama()
     model.model.layers[0].mlp.up_proj.weight.data *= 1e6
     with pytest.raises(FloatingPointError, match=r"model\.layers\.0\.mlp"):
-        run(model, dict(precision="16-true", max_consecutive_skips=5)).train()
+        run(model, dict(precision="16-true", max_consecutive_skips=5, auto_float32=False)).train()
     assert {type(p) for p in model.parameters()} == {nn.Parameter} and "forward" not in vars(model)
 
 

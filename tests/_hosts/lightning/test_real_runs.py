@@ -56,7 +56,7 @@ def test_compile_in_manual_optimization_and_with_a_fault(host):
     runs = [compiled(host, p, host.module(manual=True, training_step=simple()), 3)[0] for p in ("16-true", None)]
     runs[0].assert_like(runs[1])
     with pytest.raises(FloatingPointError, match=r"net\.1\.1"):
-        compiled(host, dict(max_consecutive_skips=4), host.module(planted(masked)), 5)
+        compiled(host, dict(max_consecutive_skips=4, auto_float32=False), host.module(planted(masked)), 5)
 
 
 @pytest.mark.parametrize("precision", SOME)

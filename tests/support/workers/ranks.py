@@ -37,6 +37,7 @@ from support.harness import (
 from support.hooked import CHANGERS, OBSERVERS, Hooked
 from support.manual_steps import pair
 from support.optimizers import Early, sgd_and_rmsprop
+from support.overflowing import Energy, calm_energy, gentle, loud_at
 from support.storage import BOTH, CODED, is_coded
 
 import pytest
@@ -449,7 +450,7 @@ def ddp_stops_on_all_ranks_with_the_diagnosis():
     start = weights(module)
     with warnings.catch_warnings(), pytest.raises(FloatingPointError, match=r"forward.*module 'net\.1'.*mask"):
         warnings.simplefilter("ignore")
-        fit(dict(max_consecutive_skips=5), module, own_batches(9))
+        fit(dict(max_consecutive_skips=5, auto_float32=False), module, own_batches(9))
     assert_identical(weights(module), start)
 
 
@@ -725,6 +726,40 @@ def the_audit_under_ddp():
     assert_identical(audited.weights, fit("bf16-true", host.module(), own_batches(3)).weights)
 
 
+def an_overflow_on_one_rank_is_mended_on_both():
+    class Talks(Energy):
+        def forward(self, x):
+            dist.all_reduce(torch.zeros(1))
+            return super().forward(x)
+
+    def talking():
+        net = calm_energy()
+        net[2].__class__ = Talks
+        return net
+
+    def configure_model(self):
+        for layer in self.net:
+            fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+
+    sharded = functools.partial(host.pl.strategies.ModelParallelStrategy, 2, 1, timeout=TIMEOUT)
+    data = loud_at(12, [2, 5, 9] if RANK else [])
+    for precision, net, strategy, methods in [
+        ("16-mixed", calm_energy, ddp, {}),
+        ("16-true", calm_energy, ddp, {}),
+        ("16-mixed", talking, ddp, {}),
+        ("16-mixed", calm_energy, sharded, dict(configure_model=configure_model)),
+    ]:
+        run = fit(precision, host.module(net, gentle, **methods), data, strategy())
+        assert run.plugin.float32_modules == ["net.2"] and run.plugin.skipped_steps == 1
+        found = {name: value.full_tensor() if methods else value for name, value in run.module.state_dict().items()}
+        oracle = fit(None, host.module(net, gentle), data[:2] + data[3:])
+        assert_same_update({name: value.cpu() for name, value in found.items()}, oracle.weights, oracle.start, 0.02)
+    module = host.module(calm_energy, predict_step=lambda self, batch, index: self(batch[1]))
+    trainer = host.trainer("16-mixed", strategy=ddp(), devices=2, use_distributed_sampler=False)
+    outputs = trainer.predict(module, torch.utils.data.DataLoader(data[: 3 + RANK], batch_size=None))
+    assert torch.cat(outputs).isfinite().all() and trainer.precision_plugin.float32_modules == ["net.2"]
+
+
 SCENARIOS = [
     ddp_ranks_that_start_from_different_weights, ddp_the_first_search_costs_no_step,
     pruning_under_ddp, ddp_goes_on_averaging_after_user_code_has_written_the_weights,
@@ -739,7 +774,7 @@ SCENARIOS = [
     compact_checkpoints, accumulation_with_stochastic_rounding, ranks_agree_on_auto,
     ddp_goes_on_averaging_after_a_cast_of_the_live_model, ddp_a_frozen_16_bit_layer_that_is_written_or_thaws,
     fsdp2_a_model_that_was_loaded_in_16_bits, stochastic_rounding_with_bucket_views_and_a_reused_block,
-    fsdp2_a_frozen_16_bit_layer_that_is_written,
+    fsdp2_a_frozen_16_bit_layer_that_is_written, an_overflow_on_one_rank_is_mended_on_both,
 ]  # fmt: skip
 
 if __name__ == "__main__":

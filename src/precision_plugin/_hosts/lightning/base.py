@@ -99,6 +99,7 @@ class PluginBase(shim.Guest):
         compact_checkpoints: bool = False,
         step_in_backward: bool = False,
         half_operators: Sequence[str] | str | None = None,
+        auto_float32: bool = True,
     ) -> None:
         """Mixed precision for a module that was written for float32.
 
@@ -127,6 +128,7 @@ class PluginBase(shim.Guest):
             step_in_backward: Update each weight as soon as its gradient is complete, and then free the gradient.
                 Only the Trainer supports this.
             half_operators: Operators that our table is to leave to torch's autocast, such as "sigmoid".
+            auto_float32: Run a module whose float16 forward overflows in float32 from then on.
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
@@ -209,6 +211,11 @@ class PluginBase(shim.Guest):
     def skipped_steps(self) -> int:
         """How many optimizer steps have been skipped, those before a resume included."""
         return self._engine.skipped_steps()
+
+    @property
+    def float32_modules(self) -> list[str]:
+        """The dotted names of the modules that the run itself has put into float32, those before a resume included."""
+        return list(self._engine.promotions.names)
 
     @property
     def backend(self) -> str:

@@ -30,6 +30,8 @@ from precision_plugin._shims import lightning as shim
 from precision_plugin._shims import methods
 from precision_plugin._shims.tensors import is_sharded
 
+_EVALUATION_ENDS = ["on_validation_end", "on_test_end", "on_predict_end"]
+
 
 def _with_float32_outputs(strategy: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return widened_results(step(*args, **kwargs))
@@ -92,8 +94,16 @@ class TrainerPlugin(PluginBase):
             methods.wrap(trainer, "save_checkpoint", self._save)
         if self._engine.policy.compute_dtype is not torch.float32:
             shim.wrap_strategy(trainer.strategy, shim.EVALUATION_STEPS, _with_float32_outputs)
+        if self._engine.mender is not None and trainer.world_size > 1:
+            shim.wrap_strategy(trainer.strategy, _EVALUATION_ENDS, self._share_float32_modules)
         self._run = _Run(module, sharded)
         return module  # type: ignore[no-any-return]
+
+    def _share_float32_modules(self, _: Any, end: Callable[[], None]) -> None:
+        """Ranks may evaluate different numbers of batches, so they can agree only at the end."""
+        if (mender := self._own_engine.mender) is not None:
+            mender.share()
+        end()
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]) -> tuple[Any, ...]:
         assert self._run is not None

@@ -1,0 +1,47 @@
+"""Private names that are needed to repeat a forward: what it has saved, and whether it is compiled or communicates."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from precision_plugin._shims.autograd import _saved_names
+
+COMPILED_CHILD = "_orig_mod"
+
+
+def _raw_saved(node: Any, name: str) -> list[Any]:
+    with suppress(RuntimeError):  # a backward has freed them
+        saved = getattr(node, name)
+        return [one for one in (saved if isinstance(saved, tuple) else [saved]) if one is not None]
+    return []
+
+
+def saved_tensors(node: Any) -> list[Tensor]:
+    """Return the tensors that an autograd node holds itself, and not through a hook."""
+    raw = [one for name in _saved_names(node.__class__) for one in _raw_saved(node, name)]
+    return [one.data for one in raw if one.unpack_hook is None and isinstance(one.data, Tensor)]
+
+
+def is_recomputed(node: Any) -> bool:
+    """Whether the backward of this node will repeat a forward, as that of an activation checkpoint does."""
+    hooks = [one.unpack_hook for name in _saved_names(node.__class__) for one in _raw_saved(node, name)]
+    return "Checkpoint" in node.name() or any("checkpoint" in getattr(hook, "__module__", "") for hook in hooks if hook)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module inside the wrapper that `torch.compile` returns, or else the module itself."""
+    return module if (inner := module._modules.get(COMPILED_CHILD)) is None else inner
+
+
+def has_earlier_forward_hook(module: nn.Module) -> bool:
+    """Whether a forward hook of the user's runs before ours, whose ids are negative."""
+    return next(iter(module._forward_hooks), -1) >= 0
+
+
+def collectives_so_far() -> int:
+    """Return a number that grows with each collective call in the default process group."""
+    with suppress(RuntimeError, AttributeError):  # some back ends do not count
+        return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
+    return 0
