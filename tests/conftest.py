@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from precision_plugin._core import runs
 from precision_plugin._kernels import choice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -74,6 +75,14 @@ def host():
 def each_host(request):
     """For the few tests of code that differs between Lightning's two namespaces."""
     return _host(request.param)
+
+
+@pytest.fixture
+def no_other_run():
+    """Plain loops of other tests may live on, and with them patches that would not be checked again."""
+    for run in runs._latest_first():
+        runs.remove(run)
+    gc.collect()
 
 
 @pytest.fixture

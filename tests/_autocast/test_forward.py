@@ -6,7 +6,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, Wide, batches, half_ended_mlp, mse, needs_torchscript
+from support.harness import HALF_PRECISIONS, Wide, batches, half_ended_mlp, in_model, mse, needs_torchscript
 
 import pytest
 import torch
@@ -277,7 +277,7 @@ def test_metrics_get_float32(host, precision, way):
         (self.metric if way == "call" else self.metric.update)(logits, (logits > 10.5).long())
         self.seen.append(copy.deepcopy(self.metric))
 
-    module = host.module(lambda: Wide(1, 1, bias=False), validation_step=validation_step)
+    module = host.module(lambda: Wide(1, 1, bias=False), validation_step=in_model(validation_step))
     nn.init.ones_(module.net.weight)
     metric = torchmetrics.classification.BinaryAUROC()
     module.metric, update = torchmetrics.MetricCollection([metric]) if way == "collection" else metric, metric.update

@@ -1,6 +1,5 @@
 """What a run replaces of torch, and what happens when torch or another library does not do as we expect."""
 
-import gc
 import json
 import types
 
@@ -13,7 +12,6 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from precision_plugin import amp
-from precision_plugin._core import runs
 from precision_plugin._shims import private
 
 pytestmark = pytest.mark.cpu
@@ -43,14 +41,6 @@ def test_the_manual_shows_that_list():
     for name in REPLACED["16-true"]:
         (row,) = [row for row in rows if f"`{name}`" in row]
         assert {one for one in REPLACED if f"`{one}`" in row} == {one for one, own in REPLACED.items() if name in own}
-
-
-@pytest.fixture
-def no_other_run():
-    """Plain loops of other tests may live on, and with them patches that would not be checked again."""
-    for run in runs._latest_first():
-        runs.remove(run)
-    gc.collect()
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])

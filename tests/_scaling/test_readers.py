@@ -122,10 +122,12 @@ def test_the_work_grows_linearly(host, name):
 
 
 @pytest.mark.cpu
-def test_a_batch_of_one_layer_goes_through_at_most_100_functions(host):
+def test_a_batch_of_one_layer_goes_through_at_most_100_functions(host, no_other_run):
+    """The CPU's half products do not count, since they stand in for hardware that only some processors lack."""
     x = torch.ones(4, 16)
     loss = lambda self, batch: mse(self(x), 0)  # noqa: E731
     calls = work_of_one_batch(host, "bf16-mixed", host.module(lambda: nn.Linear(16, 16), adamw, loss=loss))
     codes = [code for code in calls if not isinstance(code, str) and not code.co_name.endswith(("comp>", "genexpr>"))]
+    codes = [code for code in codes if not code.co_filename.endswith("cpu_products.py")]
     assert 50 < len(codes) <= 100, [code.co_name for code in codes]
     assert not [code for code in codes if "/_extras/" in code.co_filename or "/_scaling/" in code.co_filename]

@@ -72,8 +72,8 @@ def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with as_stored():
-            is_ours = args[0].dtype in DTYPES and scope.is_inside()
-            if is_ours and pays(args) and len({one.dtype for one in args[:operands]}) == 1:
+            is_ours = args[0].dtype in DTYPES and pays(args) and scope.is_inside()
+            if is_ours and len({one.dtype for one in args[:operands]}) == 1:
                 with without_autocast():
                     return widened(keys, args[0].dtype, args, **kwargs)
             return torch_kernel(keys, *args, **kwargs)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin._autocast import operators as table
-from precision_plugin._half_weights.sums import FEW
+from precision_plugin._half_weights.sums import FEW, is_stand_in
 from precision_plugin._shims import autograd
 from precision_plugin._shims.tensors import base_of
 from precision_plugin._trees import HALF, cast, leaves, tensors_in, widened
@@ -150,12 +150,14 @@ def _overlaps(size: str, step: str, operator: Any, args: Any, kwargs: Any) -> fl
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """Return whether the tensor is a parameter or a view of one.
+    """Return whether the tensor is a parameter, the stand-in of a half weight that is used often, or a view of either.
 
     Under the compiler, a parameter's stand-in can be recognised only as a leaf that requires grad.
     """
     base = base_of(tensor)
-    return isinstance(base, nn.Parameter) or (type(base) is not Tensor and base.is_leaf and base.requires_grad)
+    if isinstance(base, nn.Parameter) or is_stand_in(base):
+        return True
+    return type(base) is not Tensor and base.is_leaf and base.requires_grad
 
 
 def _is_one_matrix(tensor: Tensor) -> bool:

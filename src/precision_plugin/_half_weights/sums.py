@@ -101,6 +101,10 @@ def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
     return {id(p): _alias(source, p.detach()) for p in weights if p.requires_grad and (source := _source(p)) is not p}
 
 
+def is_stand_in(tensor: Tensor) -> bool:
+    return tensor.dtype is not torch.float32 and "source" in getattr(tensor.grad_fn, "metadata", ())
+
+
 def embedding(call: Callable[[Any], Tensor], args: Any, kwargs: Any) -> Tensor:
     """Look up an embedding so that the gradients of a repeated row are summed in float32.
 

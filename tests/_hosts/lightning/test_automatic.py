@@ -13,6 +13,7 @@ from support.harness import (
     adamw,
     assert_identical,
     batches,
+    in_model,
     mse,
     normed_mlp,
     overflow,
@@ -37,7 +38,7 @@ def test_the_advertised_line_trains_in_float16(each_host):
         self.seen.append(self.net[:3](batch[1]).dtype)
         return self.loss(batch)
 
-    run = each_host.fit(each_host.AmpPrecision(), each_host.module(training_step=training_step), precision=16)
+    run = each_host.fit(each_host.AmpPrecision(), each_host.module(training_step=in_model(training_step)), precision=16)
     assert set(run.module.seen) == {torch.float16}
     assert run.plugin.backend.startswith("native") and run.trainer.scaler.get_scale() == 65536
     run.assert_like(each_host.fit(None))
