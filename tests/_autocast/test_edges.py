@@ -4,7 +4,7 @@ import dataclasses
 
 from support import loops
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, batches, mse
+from support.harness import HALF_PRECISIONS, batches, mlp, mse
 
 import pytest
 import torch
@@ -171,3 +171,11 @@ def test_a_layer_that_a_plain_loop_calls_under_autocast():
     with launcher.autocast():
         output = model[2](torch.ones(2, 16, device=DEVICE))
     assert output.dtype is torch.float32 and torch.equal(output, output.bfloat16().float())
+
+
+def test_a_library_can_read_the_forward_of_a_module(host):
+    def on_train_start(self):
+        self.seen.append((self.net.forward.__code__.co_varnames, self.net.forward.__self__))
+
+    run = host.fit("bf16-true", host.module(lambda: Own(*mlp()), on_train_start=on_train_start), 1)
+    assert run.module.seen == [(("self", "x"), run.module.net)]

@@ -34,7 +34,8 @@ def _advice(error: BaseException, roots: Iterable[nn.Module]) -> str:
     if _WANTS_A_HALF_DTYPE.search(str(error)):
         return (
             f"in {place}, an operation that takes only 16 bits got a wider tensor. Autocast does not cast for it, so "
-            "pass it tensor.to(torch.bfloat16) or tensor.to(torch.float16), whichever the run's precision is."
+            "pass it tensor.to(torch.bfloat16) or tensor.to(torch.float16), whichever the run's precision is. If an "
+            "operator such as sigmoid has made it float32, you can also name that in half_operators."
         )
     if node := next((one for one in selves if isinstance(one, BackwardCFunction)), None):
         return (

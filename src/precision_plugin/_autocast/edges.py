@@ -1,6 +1,6 @@
 """Makes whatever a model hands to the user's step float32. A *model* is any module that the step calls itself.
 
-Each module's `forward` is wrapped, and the wrapper does nothing if another module has called it.
+Each module's call is wrapped, and the wrapper does nothing if another module has called it.
 """
 
 import weakref
@@ -13,7 +13,8 @@ from torch import nn
 from precision_plugin._autocast.casts import widened_results
 from precision_plugin._compat import scope
 from precision_plugin._shims import autograd
-from precision_plugin._shims.modules import own_parameters
+from precision_plugin._shims.fsdp import is_fully_sharded
+from precision_plugin._shims.modules import CALL, is_compiled, own_parameters
 
 # The modules that a step has called inside an activation checkpoint, whose recomputation must give the same dtypes.
 _in_checkpoints: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -24,6 +25,14 @@ def may_be_a_model(module: nn.Module) -> bool:
     has_parts = bool(own_parameters(module)) or next(module.children(), None) is not None
     is_torchs = type(module).__module__.startswith("torch.nn.")
     return type(module).forward is not nn.Module.forward and (has_parts or not is_torchs)
+
+
+def method_to_wrap(module: nn.Module, root: nn.Module) -> str:
+    """Leave `forward` as it is where we can, since libraries read its code and its signature to choose its arguments.
+
+    A step may call the root's `forward` directly. And the hooks of a host or of FSDP2 must stay outside the wrapper.
+    """
+    return "forward" if module is root or is_compiled(module) or is_fully_sharded(module) else CALL
 
 
 def at_edge(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

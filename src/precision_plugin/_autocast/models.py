@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._autocast import module_hooks, registration
 from precision_plugin._autocast.dtype_errors import explain
-from precision_plugin._autocast.edges import at_edge, may_be_a_model
+from precision_plugin._autocast.edges import at_edge, may_be_a_model, method_to_wrap
 from precision_plugin._autocast.regions import (
     Region,
     as_it_is,
@@ -142,7 +142,7 @@ class Models:
             self._hooked.add(layer)
         for module in set(modules) - exemptions.scripted - exemptions.metrics:
             if may_be_a_model(uncompiled(module)):
-                module_hooks.wrap_forward(module, at_edge)
+                module_hooks.wrap_forward(module, at_edge, method_to_wrap(module, root))
                 self._hooked.add(module)
         for metric in exemptions.metrics:
             module_hooks.wrap(metric, "update", in_float32)

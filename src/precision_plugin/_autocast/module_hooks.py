@@ -87,8 +87,8 @@ def _rewrapped_replica(module: nn.Module, replicate: Any) -> Any:
     return replica
 
 
-def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
-    wrap(module, "forward", around)
+def wrap_forward(module: nn.Module, around: Callable[..., Any], name: str = "forward") -> None:
+    wrap(module, name, around)
     wrap(module, REPLICATE, _rewrapped_replica)
 
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from precision_plugin._shims.autograd import never_compile_alone
+from precision_plugin._shims.modules import CALL
 
 Around = Callable[..., Any]
 
@@ -119,11 +120,11 @@ def wrappers(owner: object, name: str) -> list[Around]:
 def wrap(owner: object, name: str, around: Around, as_partial: bool = False) -> None:
     """Wrap the object's method in `around`, unless that function wraps it already. Partials count as their function.
 
-    A `forward` becomes a plain function, except with `as_partial`.
+    A method that torch.compile may trace becomes a plain function, except with `as_partial`.
     """
     if getattr(around, "func", around) not in [getattr(one, "func", one) for one in wrappers(owner, name)]:
         method = Wrapped(owner, name, around, _set_aside(owner, name))
-        vars(owner)[name] = _as_function(method) if name == "forward" and not as_partial else method
+        vars(owner)[name] = _as_function(method) if name in ("forward", CALL) and not as_partial else method
 
 
 def wrap_for_good(owner: object, name: str, around: Around) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from precision_plugin._shims import private
 
 APPLY = "_apply"  # the method by which `to`, `half` and their like convert each tensor of a module
+CALL = "_call_impl"  # the method by which calling a module runs its hooks and its `forward`
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
 
 
@@ -37,6 +38,11 @@ def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
                 seen.add(child)
                 modules.append(child)  # type: ignore[arg-type]
     return modules, [p for module in modules for p in module._parameters.values() if p is not None]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether the module is a wrapper of `torch.compile`, or was compiled in place and so skips `CALL`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def run_always_called_hooks(module: nn.Module, ids: set[int]) -> None:
