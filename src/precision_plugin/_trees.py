@@ -19,7 +19,7 @@ _PLAIN = (int, float, bool, type(None))
 
 def parts_of(data: Any) -> dict[Any, Any] | None:
     """Return a container's items by index, key or field name, or None if `data` is not a container."""
-    if data is None or isinstance(data, (Tensor, int, float, type)):
+    if data is None or isinstance(data, (Tensor, int, float, type, torch.device)):
         return None
     if isinstance(data, (list, tuple, deque)):
         return dict(enumerate(data))

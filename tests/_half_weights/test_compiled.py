@@ -104,6 +104,8 @@ def written(host, plugin, write):
 @pytest.mark.parametrize("name", WRITES)
 @pytest.mark.parametrize(("precision", "backend"), [("16-true", "eager"), ("bf16-true", "aot_eager")])
 def test_writes_keep_all_digits(host, precision, backend, name):
+    if name == "init" and torch.__version__ < "2.13":
+        pytest.skip("this Dynamo cannot trace torch.nn.init on a subclass")
     found = written(host, precision, torch.compile(WRITES[name], backend=backend, fullgraph=True))
     torch.testing.assert_close(found, written(host, None, WRITES[name]), rtol=1e-6, atol=1e-9)
 

@@ -65,7 +65,9 @@ def _unrounded(call: Call) -> Any:
 def _needs_float32_product(call: Call) -> bool:
     """A view of a loaded weight is left alone, as it is mostly meant for a kernel that expects its dtype."""
     first = call.ours[0]
-    return bool(call.weights) or (isinstance(first, LoadedWeight) and not torch.is_autocast_enabled(first.device.type))
+    return len(call.weights) > 0 or (
+        isinstance(first, LoadedWeight) and not torch.is_autocast_enabled(first.device.type)
+    )
 
 
 def _in_float32(call: Call, arguments: Any) -> Any:
@@ -242,7 +244,7 @@ def _view(call: Call) -> Any:
     first = call.weights[0]
     is_used = is_dynamo_compiling() or call.shows_half() or call.is_under_autocast() or in_python_backward()
     is_used = is_used or (first.requires_grad and torch.is_grad_enabled())
-    gathers = call.name == "__getitem__" and bool(tensors_in(call.args[1:]))
+    gathers = call.name == "__getitem__" and len(tensors_in(call.args[1:])) > 0
     views = access.views(call) if is_used and call.args and call.args[0] is first and not gathers else None
     return _unrounded(call) if views is None else views
 

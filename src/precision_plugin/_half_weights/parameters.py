@@ -81,6 +81,12 @@ def _name_unless_metadata(function: Function) -> str | None:
     return None if functions.is_metadata(name := functions.name_of(function)) else name
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """If Dynamo traced this question, torch 2.11 would answer yes under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 class _Weight(Intercepted, NeverPartOfAGraph, StoredParameter):
     """The base class of our parameters. Their deep copies and pickles are plain parameters."""
 
@@ -181,7 +187,7 @@ class Call:
         torch.export is shown float32, so that its program is an ordinary one, and it traces no handler.
         """
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.is_exporting()
+            return _is_exporting() is True
         if self.name in functions.GRAD or (self.name in functions.PRODUCTS and self.is_under_autocast()):
             return False
         return callers.is_compiler() and not callers.is_export()
