@@ -69,8 +69,9 @@ def wrap_for_good(table: Table, key: int) -> None:
 
 
 def _unwrap_all() -> None:
-    while _tables:
-        _unwrap(_tables.popitem()[1])
+    for table in list(_tables.values()):  # during a garbage collection, the dict still counts tables that are dead
+        _unwrap(table)
+    _tables.clear()
 
 
 def _note_retained(tensor: Tensor) -> None:
