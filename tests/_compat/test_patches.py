@@ -20,6 +20,7 @@ ZERO_GRAD = ["Module.zero_grad", "Optimizer.zero_grad"]
 HOOKS = ["Function._register_hook", "Tensor.register_hook", "Tensor.retain_grad"]
 DYNAMO = ["torch._dynamo.variables.torch_function._get_all_args"]
 DYNAMO += ["TorchInGraphFunctionVariable.torch_function_override_enabled"]
+DYNAMO += ["torch._dynamo.variables.builder._clone_input"]
 REPLACED = {
     "32-true": [],
     "bf16-mixed": ENTRY,

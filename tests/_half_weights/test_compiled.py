@@ -129,6 +129,17 @@ def test_a_write_that_no_graph_can_hold_is_an_error_whose_fix_works(host):
     torch.testing.assert_close(found, written(host, None, WRITES["data"]), rtol=0.01, atol=0)
 
 
+def test_new_data_in_a_whole_graph_is_an_error_whose_fixes_work(host):
+    def assigns(w):
+        w.data = w.data * (1 - 1e-4)
+
+    with pytest.raises(Exception, match=r"Write weight\.data\.copy_\(value\), or drop fullgraph=True"):
+        written(host, "bf16-true", torch.compile(assigns, backend="aot_eager", fullgraph=True))
+    copies = torch.compile(lambda w: w.data.copy_(w.data * (1 - 1e-4)), backend="aot_eager", fullgraph=True)
+    for fixed in (copies, torch.compile(assigns, backend="aot_eager")):
+        torch.testing.assert_close(written(host, "bf16-true", fixed), written(host, None, assigns), rtol=1e-6, atol=0)
+
+
 @each_precision
 def test_views_pass_into_and_out_of_a_graph(host, precision):
     take = torch.compile(lambda w: w[2:].chunk(2), backend="aot_eager", fullgraph=True)

@@ -37,11 +37,6 @@ def exported(net, **options):
     return reloaded(torch.export, program).module()
 
 
-def exported_strictly(net):
-    net.zero_grad()  # Dynamo would copy the float32 gradient of a float16 weight into a float16 tensor
-    return exported(net, strict=True)
-
-
 def in_onnx(net, **options):
     pytest.importorskip("onnxscript")
     from onnx.reference import ReferenceEvaluator
@@ -55,7 +50,7 @@ TRACERS = [
     pytest.param(lambda net: reloaded(torch.jit, torch.jit.trace(net, INPUT)), id="jit", marks=needs_torchscript),
     pytest.param(lambda net: make_fx(net)(INPUT), id="make_fx"),
     pytest.param(exported, id="export"),
-    pytest.param(exported_strictly, id="strict export"),
+    pytest.param(lambda net: exported(net, strict=True), id="strict export"),
     pytest.param(in_onnx, id="onnx", marks=pytest.mark.slow),
     pytest.param(lambda net: in_onnx(net, dynamo=False), id="onnx by jit", marks=[pytest.mark.slow, needs_torchscript]),
 ]

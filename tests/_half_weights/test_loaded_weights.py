@@ -131,6 +131,17 @@ def test_a_write_through_a_view_that_a_compiled_graph_has_taken(host, backend):
     beside_float32(host, "bf16-mixed", within=0.02, on_train_batch_end=on_train_batch_end)
 
 
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_a_compiled_foreach_write(host, precision):
+    @torch.compile(backend="aot_eager")
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        torch._foreach_mul_(list(self.net[2].parameters()), 1 - 1e-4)
+
+    torch.compiler.reset()
+    beside_float32(host, precision, within=0.02, on_train_batch_end=on_train_batch_end)
+
+
 def test_a_whole_graph_may_read_views_of_a_frozen_weight(host):
     @torch.compile(backend="aot_eager", fullgraph=True)
     def forward(self, x):

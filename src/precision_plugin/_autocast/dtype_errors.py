@@ -31,6 +31,8 @@ def _advice(error: BaseException, roots: Iterable[nn.Module]) -> str:
     keep = "" if inner is None else f", or run the module in float32 with keep_float32=[{inner!r}]"
     if "unsupported ScalarType" in str(error):
         return f"NumPy has no bfloat16, which {place} hands to it. Write tensor.float().numpy()."
+    if "mutating `.data`" in str(error):
+        return "a graph cannot give a 16-bit weight new memory. Write weight.data.copy_(value), or drop fullgraph=True."
     if _WANTS_A_HALF_DTYPE.search(str(error)):
         return (
             f"in {place}, an operation that takes only 16 bits got a wider tensor. Autocast does not cast for it, so "

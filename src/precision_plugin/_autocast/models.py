@@ -30,8 +30,7 @@ from precision_plugin._half_weights.exemptions import UNCAST, Exemptions, check_
 from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._half_weights.weights import Weights
 from precision_plugin._policy import Policy
-from precision_plugin._shims.modules import APPLY, contents, own_parameters
-from precision_plugin._shims.repeats import uncompiled
+from precision_plugin._shims.modules import APPLY, contents, own_parameters, uncompiled
 from precision_plugin._shims.tensors import as_stored
 from precision_plugin._store import stores_of
 from precision_plugin._trees import HALF

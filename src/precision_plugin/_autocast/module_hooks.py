@@ -14,8 +14,15 @@ from precision_plugin._autocast.dtype_errors import explain
 from precision_plugin._half_weights import pretrained
 from precision_plugin._half_weights.parameters import HalfWeight
 from precision_plugin._shims import methods
-from precision_plugin._shims.accelerate import hook_tables, lineage, originals, share_hooks
-from precision_plugin._shims.modules import REPLICATE, change_id, copy_tables, own_parameters, run_always_called_hooks
+from precision_plugin._shims.accelerate import lineage, originals, share_hooks
+from precision_plugin._shims.modules import (
+    REPLICATE,
+    change_id,
+    copy_tables,
+    hook_tables,
+    own_parameters,
+    run_always_called_hooks,
+)
 
 # Python and torch look these methods up on the instance, so we can override them without changing its class.
 _PROTOCOLS = ("__reduce_ex__", "__deepcopy__", "__prepare_scriptable__")

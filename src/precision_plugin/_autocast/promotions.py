@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from precision_plugin._autocast import module_hooks
 from precision_plugin._autocast.regions import in_float32
 from precision_plugin._shims import methods
-from precision_plugin._shims.repeats import COMPILED_CHILD, uncompiled
+from precision_plugin._shims.modules import COMPILED_CHILD, uncompiled
 
 
 class _Switch:

@@ -1,7 +1,8 @@
 """Makes Dynamo call the `__torch_function__` of our tensors wherever eager code would.
 
 Dynamo does not look into a tuple, as in `torch.cat((a, b))`, and it does not know that foreach operations and torch's
-private functions can be overridden. Calls without our tensors are traced as before.
+private functions can be overridden. For a strict export it clones each weight as it is stored, and would refuse a
+float32 gradient there. Calls without our tensors are traced as before.
 """
 
 import inspect
@@ -15,6 +16,7 @@ from precision_plugin._shims import private
 
 GUARANTEE = "compiled code keeps all digits of half weights that it passes in a tuple or to a foreach operation"
 _DISPATCH, _FUNCTION = "torch._dynamo.variables.torch_function", "torch._dynamo.variables:TorchInGraphFunctionVariable"
+_BUILDER = "torch._dynamo.variables.builder"
 
 
 def install(undo: ExitStack, base: type) -> None:
@@ -46,12 +48,21 @@ def install(undo: ExitStack, base: type) -> None:
 
         return wrapper
 
+    def without_gradient(clone: Any) -> Any:
+        def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(value, base) and isinstance(value, torch.Tensor):
+                value = value.detach().requires_grad_(value.requires_grad)
+            return clone(value, *args, **kwargs)
+
+        return wrapper
+
+    replace(undo, private(_BUILDER), "_clone_input", without_gradient)
     replace(undo, dispatch, "_get_all_args", with_tuples)
     replace(undo, private(_FUNCTION), "torch_function_override_enabled", with_private_functions)
 
 
 def check() -> bool:
-    """Check that Dynamo's code calls the two functions as we expect. Tracing a graph would take too long here."""
+    """Check that Dynamo's code calls these functions as we expect. Tracing a graph would take too long here."""
     dispatch, function = private(_DISPATCH), private(_FUNCTION)
     inspect.signature(function.torch_function_override_enabled).bind(*range(4))
     callers = [dispatch.can_dispatch_torch_function, dispatch.dispatch_torch_function]
@@ -62,4 +73,5 @@ def check() -> bool:
             [one is variable for one in dispatch._get_all_args([variable], {})] in ([True], [])
             and all("_get_all_args" in one.__code__.co_names for one in callers)
             and "torch_function_override_enabled" in function.call_function.__code__.co_names
+            and "_clone_input" in private(_BUILDER).cache_real_value_when_export.__code__.co_names
         )

@@ -164,6 +164,8 @@ class Weights(store.Store):
     @on_stored
     def take_any_operands(self, params: list[Any]) -> None:
         """Turn the parameters into LoadedWeights, which take operands of any dtype. Watch the half ones for writes."""
+        if params:
+            parameters.COMPILED_CALLS.hold(self, is_scaled=False)
         for p in params:
             self._given.setdefault(p, _ONLY_CLASS)
             p.__class__, vars(p)[STORE] = LoadedWeight, self
@@ -297,6 +299,7 @@ class Weights(store.Store):
                 parameters.give_back(p, self.materialize(p, [p]) if isinstance(p, HalfWeight) else p.data)
             if include_removed:
                 loaded_weights.release_all(self)
+                parameters.COMPILED_CALLS.let_go(self)
             widened = [p for p in params if given[p].dtype in HALF and p.dtype is torch.float32]
             trained = any(not torch.equal(p, p.to(given[p].dtype).float()) for p in widened)
             for p in widened:

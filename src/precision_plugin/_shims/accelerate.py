@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from precision_plugin._shims.modules import COMPILED_CHILD, hook_tables
+
 SAVE_SCALER = "_save_scaler"  # the method by which transformers' Trainer writes a checkpoint's scaler.pt
 WRAP_MODEL = "_wrap_model"  # the one by which it builds a DataParallel, of which it tells no Accelerator
 
@@ -33,13 +35,7 @@ def lineage(module: nn.Module) -> int:
 
 def originals(root: nn.Module) -> list[nn.Module]:
     """Return the modules from which `compile_regions` has made the model or parts of it."""
-    return [vars(module)["_orig_mod"] for module in root.modules() if "_orig_mod" in vars(module)]
-
-
-def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
-    """Return the tables that may hold hooks of ours, by their names."""
-    names = [name for name in vars(module) if name.startswith(("_forward_", "_state_dict_")) and "hooks" in name]
-    return {name: vars(module)[name] for name in names}
+    return [vars(module)[COMPILED_CHILD] for module in root.modules() if COMPILED_CHILD in vars(module)]
 
 
 def share_hooks(copy: nn.Module, module: nn.Module) -> None:

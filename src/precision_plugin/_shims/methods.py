@@ -55,7 +55,13 @@ class Wrapped(functools.partial[Any]):
         return _call(self._owner(), name, lambda _, method: method, key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, self.args[:2]  # a copy or pickle of the object gets the unwrapped method
+        owner, name = self.args[:2]
+        if not hasattr(type(owner), name):
+            raise TypeError(
+                f"During a run, the __dict__ of this {type(owner).__name__} holds methods that are bound to it, which "
+                "a copy would go on calling. Copy or pickle the module itself, as in copy.deepcopy(module)."
+            )
+        return getattr, (owner, name)  # a copy or pickle of the object gets the unwrapped method
 
 
 class KeptInCopies(Wrapped):

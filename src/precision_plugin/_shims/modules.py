@@ -9,6 +9,7 @@ from precision_plugin._shims import private
 
 APPLY = "_apply"  # the method by which `to`, `half` and their like convert each tensor of a module
 CALL = "_call_impl"  # the method by which calling a module runs its hooks and its `forward`
+COMPILED_CHILD = "_orig_mod"  # the attribute in which the wrapper of `torch.compile` holds its module
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel makes a shallow copy of a module
 
 
@@ -42,7 +43,12 @@ def contents(root: nn.Module) -> tuple[list[nn.Module], list[Tensor]]:
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether the module is a wrapper of `torch.compile`, or was compiled in place and so skips `CALL`."""
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return COMPILED_CHILD in module._modules or module._compiled_call_impl is not None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module inside the wrapper that `torch.compile` returns, or else the module itself."""
+    return module if (inner := module._modules.get(COMPILED_CHILD)) is None else inner
 
 
 def run_always_called_hooks(module: nn.Module, ids: set[int]) -> None:
@@ -61,11 +67,16 @@ def change_id(handle: Any, new_id: int) -> None:
     handle.id = new_id
 
 
+def hook_tables(module: nn.Module) -> dict[str, dict[Any, Any]]:
+    """Return the tables that may hold hooks of ours, by their names."""
+    names = [name for name in vars(module) if name.startswith(("_forward_", "_state_dict_")) and "hooks" in name]
+    return {name: vars(module)[name] for name in names}
+
+
 def copy_tables(module: nn.Module, without: set[int]) -> None:
     """Give a shallow copy of a module its own tables of children and hooks, without the hooks whose ids are given."""
-    for name, table in list(vars(module).items()):
-        if name == "_modules" or (name.startswith(("_forward_", "_state_dict_")) and "hooks" in name):
-            vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
+    for name, table in {"_modules": module._modules, **hook_tables(module)}.items():
+        vars(module)[name] = type(table)({key: value for key, value in table.items() if key not in without})
 
 
 def own_metadata(state_dict: Any) -> dict[str, Any]:

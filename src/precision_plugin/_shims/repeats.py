@@ -1,4 +1,4 @@
-"""Private names that are needed to repeat a forward: what it has saved, and whether it is compiled or communicates."""
+"""Private names that are needed to repeat a forward: what it has saved, and whether it communicates."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,8 +7,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from precision_plugin._shims.autograd import _saved_names
-
-COMPILED_CHILD = "_orig_mod"
 
 
 def _raw_saved(node: Any, name: str) -> list[Any]:
@@ -28,11 +26,6 @@ def is_recomputed(node: Any) -> bool:
     """Whether the backward of this node will repeat a forward, as that of an activation checkpoint does."""
     hooks = [one.unpack_hook for name in _saved_names(node.__class__) for one in _raw_saved(node, name)]
     return "Checkpoint" in node.name() or any("checkpoint" in getattr(hook, "__module__", "") for hook in hooks if hook)
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """Return the module inside the wrapper that `torch.compile` returns, or else the module itself."""
-    return module if (inner := module._modules.get(COMPILED_CHILD)) is None else inner
 
 
 def has_earlier_forward_hook(module: nn.Module) -> bool:

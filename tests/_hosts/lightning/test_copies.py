@@ -137,3 +137,8 @@ def test_a_graph_that_is_traced_during_the_run_holds_nothing_of_ours(host, preci
     graph, x = module.seen[0], X.cpu()
     assert leftovers(graph) == []
     assert_identical(graph(x), module(x))
+
+
+def test_a_copy_of_a_modules_attributes_is_an_error_with_the_fix(host):
+    with pytest.raises(TypeError, match=r"copy\.deepcopy\(module\)"):
+        host.fit("bf16-mixed", host.module(on_train_end=lambda self: copy.deepcopy(vars(self.net))), 1)
