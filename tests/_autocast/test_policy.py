@@ -301,16 +301,17 @@ HALF_RESULTS = {
     "a computed weight": lambda h, w: functional.conv1d(h.float()[None], (w / w.norm()).detach()[..., None]),
     "attention": lambda h, w: functional.scaled_dot_product_attention(*[h.float()[None]] * 3, h.float()),
     "element-wise work": lambda h, w: functional.gelu(h).relu().tanh() * h.sin() + functional.silu(h),
+    "rounded late": lambda h, w: torch.stack([h.mean(0), h.var(0), h.sigmoid()[0], h.sqrt()[0]]),
     "indexing": lambda h, w: h[torch.arange(16, device=h.device)].gather(0, h.argsort(0)),
 }
-FLOAT32_RESULTS = ["sum", "mean", "var", "softmax", "log_softmax", "cumsum", "logsumexp", "norm"]
+FLOAT32_RESULTS = ["sum", "softmax", "log_softmax", "cumsum", "logsumexp", "norm"]
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
 def test_each_result_has_the_same_dtype_on_every_device(host, precision):
     def look(self, batch, *_):
         h, weight = self(batch[1]), self.net[2].weight
-        wide = [getattr(h, name)(dim=0) for name in FLOAT32_RESULTS] + [h.exp(), h.log(), h.sigmoid(), h**2, h.sqrt()]
+        wide = [getattr(h, name)(dim=0) for name in FLOAT32_RESULTS] + [h.exp(), h.log(), h**2, h.mean()]
         wide += [functional.layer_norm(h, [16]), functional.group_norm(h, 2), functional.rms_norm(h, [16])]
         self.seen.append({name: function(h, weight).dtype for name, function in HALF_RESULTS.items()})
         assert {one.dtype for one in wide} == {torch.float32}

@@ -140,8 +140,8 @@ def test_a_range_is_half_only_if_that_rounds_no_value(precision):
 @pytest.mark.parametrize(
     ("name", "program"),
     [
-        ("sigmoid", lambda h, w: h.sigmoid()),
-        (" torch.mean", lambda h, w: h.mean(0)),
+        ("sigmoid", lambda h, w: h.sigmoid().sort().values),  # `sort` gets float32 from a result that is rounded late
+        (" torch.mean", lambda h, w: h.mean(0).sort().values),
         ("aten::index_add_", lambda h, w: h.index_add(0, index(h), h)),
         ("matmul", lambda h, w: h @ h[0]),
         ("arange", lambda h, w: torch.arange(300, dtype=h.dtype)),

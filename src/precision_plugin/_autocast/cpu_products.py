@@ -51,8 +51,8 @@ def _is_large(a: Tensor, b: Tensor) -> bool:
     return fits and max(a.numel(), b.numel(), a.shape[0] * b.shape[1]) > 2 * _PIECE
 
 
-def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
-    torch_kernel, without_autocast = torch.library.get_kernel(operator, "CPU").call_boxed, excluding("AutocastCPU")
+def _kernel(operator: Any, key: str, operands: int) -> Callable[..., Any]:
+    torch_kernel, without_autocast = torch.library.get_kernel(operator, key).call_boxed, excluding("AutocastCPU")
     is_plain_product = operator in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
     # The number of results to round, or None for all. Attention's second result, the log-sum-exp, stays float32.
     rounded = 1 if operands == 3 and "attention" in operator.name() else None
@@ -88,9 +88,9 @@ def _kernel(operator: Any, operands: int) -> Callable[..., Any]:
     return kernel
 
 
-def kernels() -> Iterator[tuple[Any, Callable[..., Any]]]:
+def kernels(key: str) -> Iterator[tuple[Any, Callable[..., Any]]]:
     """Yield each operator together with our kernel for it."""
     for name, operands in _OPERANDS.items():
         packet, overload = name.split(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload)
-        yield operator, _kernel(operator, operands)
+        yield operator, _kernel(operator, key, operands)

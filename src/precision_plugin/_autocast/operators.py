@@ -65,6 +65,19 @@ FLOAT32_FAMILIES = {
 # no call into Python.
 COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
 
+# CUDA's autocast leaves these float32 operators in 16 bits. So for half inputs their result is rounded late (see
+# `late_rounding.py`): a kernel from outside torch gets 16 bits, and torch's own operators get all digits.
+ROUNDED_LATE = """
+    mean nanmean var std var_mean std_mean sigmoid log_sigmoid logit sqrt exp2 logaddexp logaddexp2 xlogy acosh atanh
+    lgamma digamma cross grid_sampler avg_pool3d rrelu
+""".split()
+# These operators keep the dtype of their inputs. If an input is rounded late, so is their result, as for a view.
+STILL_ROUNDED_LATE = """
+    add sub rsub mul div true_divide neg abs lerp addcmul addcdiv where masked_fill clamp clamp_min clamp_max clip
+    maximum minimum amax amin relu leaky_relu elu gelu silu tanh sin cos dropout cat concat stack clone contiguous
+    reshape flatten repeat repeat_interleave tile roll flip constant_pad_nd index index_select gather
+""".split()
+
 # These operators add many terms into one place, and do so in float32. Their in-place forms round the sum once, into the
 # tensor that is written.
 SCATTER_SUMS = "scatter_add index_add".split()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin._autocast.casts import ArgumentCasts, widened_results, with_cast_arguments
+from precision_plugin._autocast.late_rounding.results import of_thin_layer
 from precision_plugin._compat import scope
 from precision_plugin._core.autocast_state import autocast_disabled, cached_casts, drop_casts
 from precision_plugin._half_weights.parameters import HalfWeight
@@ -192,7 +193,7 @@ def as_thin_layer(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any)
     Unlike a hook, this wrapper runs inside the hooks in which FSDP2 may gather the weights in 16 bits.
     """
     is_float32 = all([isinstance(p, HalfWeight) or p.dtype is torch.float32 for p in own_parameters(module)])
-    return (in_float32 if is_float32 else with_float32_output)(module, forward, *args, **kwargs)
+    return of_thin_layer((in_float32 if is_float32 else with_float32_output)(module, forward, *args, **kwargs))
 
 
 def in_float32(module: nn.Module, method: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,13 +15,15 @@ import torch
 
 from precision_plugin._autocast import cpu_products, ranges, rules
 from precision_plugin._autocast import operators as table
+from precision_plugin._autocast.late_rounding.results import rounded_late
 from precision_plugin._compat import scope
 from precision_plugin._half_weights.exemptions import THIN_LAYERS
 from precision_plugin._hardware import cpu_multiplies
 from precision_plugin._shims import autograd
 from precision_plugin._shims.tensors import as_stored
+from precision_plugin._trees import tensors_in
 
-# The libraries, by dispatch key and namespace. A kernel stays registered only while its library lives.
+# The libraries, by dispatch key and namespace. A kernel is registered only while its library lives.
 _libraries: dict[tuple[str, str], torch.library.Library] = {}
 _lock = threading.Lock()
 
@@ -35,11 +37,14 @@ def _kernel(operator: Any, name: str, key: str, rule: rules.OperatorRule) -> Cal
     """Return the autocast kernel that applies `rule`. A call that it declines goes to torch's own rule, if any."""
     torch_kernel = torch.library.get_kernel(operator, key) if autograd.has_kernel(operator, key) else None
     without_autocast, go_on = autograd.excluding(key), autograd.redispatching(operator, key)
+    is_late = operator.overloadpacket.__name__ in table.ROUNDED_LATE
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if scope.has_rule(name):
             with without_autocast(), as_stored():
                 result = rule(operator, args, kwargs)
+            if is_late and not kwargs.get("dtype"):
+                return rounded_late(result, tensors_in(*args))
             if result is not NotImplemented:
                 return result
         elif not scope.is_inside():
@@ -58,29 +63,30 @@ def _rule_kernels(key: str) -> Iterator[tuple[Any, Any]]:
                 yield operator, _kernel(operator, _plain(name), key, rule)
 
 
-def _register(key: str, kernels: Iterable[tuple[Any, Any]]) -> None:
-    if (key, "aten") in _libraries:
-        return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for operator, kernel in kernels:
-            if (place := (key, operator.namespace)) not in _libraries:
-                _libraries[place] = torch.library.Library(operator.namespace, "IMPL")
-            _libraries[place].impl(operator, kernel, key, allow_override=True, with_keyset=True)
+def _register(key: str, kernels: Callable[[str], Iterable[tuple[Any, Any]]]) -> None:
+    """Register the kernels that this function yields for the key, unless that has been done."""
+    with _lock:
+        if (key, "aten") in _libraries:
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for operator, kernel in kernels(key):
+                if (place := (key, operator.namespace)) not in _libraries:
+                    _libraries[place] = torch.library.Library(operator.namespace, "IMPL")
+                _libraries[place].impl(operator, kernel, key, allow_override=True, with_keyset=True)
 
 
 def register(device_type: str, dtype: torch.dtype) -> None:
     """Register the kernels that a run needs if it multiplies in this dtype on this type of device."""
-    with _lock:
-        if (key := autograd.autocast_key(device_type)) is not None:
-            _register(key, _rule_kernels(key))
-            for other in ranges.KEYS:
-                _register(other, ranges.kernels(other))
-        if device_type == "cpu" and cpu_multiplies(dtype):
-            cpu_products.DTYPES.discard(dtype)
-        elif device_type == "cpu":
-            cpu_products.DTYPES.add(dtype)
-            _register("CPU", cpu_products.kernels())
+    if (key := autograd.autocast_key(device_type)) is not None:
+        _register(key, _rule_kernels)
+        for other in ranges.KEYS:
+            _register(other, ranges.kernels)
+    if device_type == "cpu" and cpu_multiplies(dtype):
+        cpu_products.DTYPES.discard(dtype)
+    elif device_type == "cpu":
+        cpu_products.DTYPES.add(dtype)
+        _register("CPU", cpu_products.kernels)
 
 
 def known_names(half_operators: tuple[str, ...]) -> tuple[str, ...]:

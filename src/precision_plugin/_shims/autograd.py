@@ -28,6 +28,11 @@ def in_python_backward() -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) and not torch.is_grad_enabled()
 
 
+def in_function() -> bool:
+    """Whether the forward or the backward of a custom autograd Function is running."""
+    return not (private("torch._C:_is_fwd_grad_enabled")() or torch.is_inference_mode_enabled()) or in_python_backward()
+
+
 def is_selectively_checkpointed(node: Any) -> bool:
     """Whether a node's saved tensors are recomputed under a dispatch mode, which allows only one backward."""
     saved = [getattr(node, name) for name in _saved_names(node.__class__)]
@@ -178,6 +183,21 @@ def excluding(key: str) -> Callable[[], AbstractContextManager[Any]]:
     """
     keys = private("torch._C:DispatchKeySet")(getattr(private("torch._C:DispatchKey"), key))
     return functools.partial(private("torch._C:_ExcludeDispatchKeyGuard"), keys)
+
+
+def follow_while_tracing(operator: Any, after: Callable[[Any, Any, Any], Any]) -> None:
+    """While a compiler traces, replace each result of the operator with `after(result, args, kwargs)`.
+
+    The kernel belongs to the dispatcher that is written in Python, which only compilers turn on.
+    """
+    key = private("torch._C:DispatchKey").PythonTLSSnapshot
+    operator.py_impl(key)(lambda *args, **kwargs: after(operator._op_dk(key, *args, **kwargs), args, kwargs))
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """If Dynamo traced this question, torch 2.11 would answer yes under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def traced_calls_of(function: Any) -> int:

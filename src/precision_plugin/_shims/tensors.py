@@ -17,6 +17,7 @@ _R = TypeVar("_R")
 
 # Two contexts: `as_stored` disables the `__torch_function__` of tensor subclasses, and `as_shown` enables it again.
 as_stored, as_shown = private("torch._C:DisableTorchFunctionSubclass"), private("torch._C:_EnableTorchFunction")
+are_subclasses_heard = private("torch._C:_is_torch_function_enabled")  # this is false inside `as_stored`
 without_torch_function = private("torch._C:DisableTorchFunction")  # disables it for both subclasses and modes
 _active_mode, _PROXY_MODE = private("torch._C:_get_dispatch_mode"), private("torch._C:_TorchDispatchModeKey.PROXY")
 GRAD_ATTRIBUTES = (Tensor.grad, Tensor._grad)  # `__torch_function__` is given the accessors of these descriptors
@@ -84,6 +85,12 @@ def is_aliased(tensor: Tensor) -> bool:
 def has_storage(tensor: Tensor) -> bool:
     """Whether the tensor has a storage. Sparse tensors and the wrappers of `torch.func` have none."""
     return bool(private("torch._C:_has_storage")(tensor))
+
+
+def notes_on(tensor: Tensor) -> dict[str, Any]:
+    """Return a dict that the tensor shares with its views. It lives as long as they do, and is never saved."""
+    with without_torch_function():
+        return vars(tensor.untyped_storage()) if has_storage(tensor) else {}
 
 
 def other_views(params: list[Tensor]) -> list[Tensor]:

@@ -10,13 +10,13 @@ from support.hooked import Clamp
 
 
 def functions(module):
-    """Of torch's modules, of the classes in them, and of the classes of this program, by name."""
+    """Of torch's modules, of the classes in them, and of the classes of this program, by owner and name."""
     owners = [one for name, one in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
     owners += [one for owner in owners for one in list(vars(owner).values()) if type(one) is type or is_class(one)]
     owners += [Clamp, *type(module).__mro__]
     kinds = types.FunctionType, types.BuiltinFunctionType, staticmethod, classmethod
     return {
-        f"{owner.__name__}.{name}": value
+        (owner, name): value
         for owner in owners
         for name, value in list(vars(owner).items())
         if issubclass(type(value), kinds)
@@ -36,10 +36,11 @@ def changes(precision):
     before = functions(module)
     Host().fit(precision, module, 2, gradient_clip_val=0.1, accumulate_grad_batches=2)
     gc.collect()
-    after, known = functions(module), {name.rpartition(".")[0] for name in before}
+    after, known = functions(module), {owner for owner, _ in before}
 
     def changed(now):
-        return sorted(name for name in now if name.rpartition(".")[0] in known and now[name] is not before.get(name))
+        places = [place for place in now if place[0] in known and now[place] is not before.get(place)]
+        return sorted({f"{owner.__name__}.{name}" for owner, name in places})
 
     assert list(module.net[2].weight._backward_hooks.values()) == [hook]
     during = sorted({name for now, _ in module.seen for name in changed(now)})
