@@ -51,29 +51,42 @@ class Reader(nn.Module):
 @pytest.mark.parametrize("kind", RECURRENT)
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_recurrent_layer_never_meets_autocast_under_bfloat16(host, kind, precision, packed):
-    """CUDA's would run it in float16, where these gradients are zero."""
-    under_autocast = []
+def test_a_recurrent_layer_runs_in_bfloat16(host, kind, precision, packed):
+    """CUDA's autocast would run it in float16, where these gradients are zero."""
+    dtypes = []
 
-    class Watching(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            if function.__name__ in ("lstm", "gru", "rnn_tanh") and types == (cls,):
-                under_autocast.append(torch.is_autocast_enabled(DEVICE))
-            return super().__torch_function__(function, types, args, kwargs)
+    def net():
+        model = Reader(kind, packed)
+        model.recurrent.register_forward_hook(lambda module, args, output: dtypes.append(output[0].data.dtype))
+        return model
 
+    loss = lambda self, batch: mse(self(batch[1]), batch[2]) * 1e-9  # noqa: E731
+    host.compare(precision, 3, within=0.1, net=net, optimizer=lambda params: torch.optim.SGD(params, 1e8), loss=loss)
+    assert dtypes == [torch.float32] * 3 + [torch.bfloat16] * 3
+
+
+@pytest.mark.both
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("how", ["GRU", "RNN", "LSTM", "projected LSTM", "packed LSTM"])
+def test_the_gradient_of_a_long_sequence_keeps_its_small_terms(host, precision, how):
     def loss(self, batch):
-        return mse(self(batch[1].as_subclass(Watching)), batch[2]).as_subclass(torch.Tensor) * 1e-9
+        x = batch[1].repeat(50, 1).view(400, 2, 8).repeat(2, 1, 1)
+        x = nn.utils.rnn.pack_sequence([x[:, 0], x[1:, 1]]) if "packed" in how else x
+        output = self.net(x)[0]
+        return mse(output[0] if "packed" in how else output, 1)
 
-    host.compare(
-        precision,
-        3,
-        within=0.1,
-        net=lambda: Reader(kind, packed),
-        optimizer=lambda params: torch.optim.SGD(params, 1e8),
-        loss=loss,
-    )
-    assert under_autocast == [False] * 6
+    options = dict(proj_size=12) if "projected" in how else {}
+    host.compare(precision, 1, net=lambda: getattr(nn, how.split()[-1])(8, 16, **options), loss=loss)
+
+
+@pytest.mark.cuda
+def test_the_casts_of_weights_that_lie_in_one_block(host):
+    def on_train_start(self):
+        params = list(self.net.recurrent.parameters())
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(params).detach(), params)
+
+    host.compare("bf16-mixed", 3, within=0.1, net=lambda: Reader(nn.GRU), on_train_start=on_train_start)
 
 
 @pytest.mark.parametrize("kind", RECURRENT)

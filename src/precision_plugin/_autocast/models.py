@@ -17,7 +17,6 @@ from precision_plugin._autocast.regions import (
     as_it_is,
     as_thin_layer,
     drop_stale_casts,
-    in_autocast_dtype,
     in_float32,
     in_scope_of_run,
     in_weight_dtype,
@@ -52,12 +51,6 @@ def _casts(module: nn.Module, policy: Policy, exemptions: Exemptions) -> list[Re
     added = []
     if isinstance(module, UNCAST) or (is_norm(module) and not policy.float32_norms):
         module_hooks.wrap_forward(module, in_weight_dtype)
-    elif isinstance(module, nn.RNNBase) and policy.compute_dtype is torch.bfloat16:
-        # CUDA's autocast would run the layer in float16, and a bfloat16 run has no loss scale for that.
-        added += Region(torch.float32).install(module)
-        module_hooks.wrap_forward(module, in_weight_dtype)
-    elif isinstance(module, nn.LSTM):
-        module_hooks.wrap_forward(module, in_autocast_dtype)
     if hasattr(module, "running_var") and not policy.float32_norms:
         added.append(module.register_state_dict_post_hook(_widen_statistics))
     if own and policy.cache_casts and not policy.half_weights:

@@ -20,7 +20,7 @@ FLOAT32 = {
         native_layer_norm group_norm rms_norm
     """,
     "losses": """
-        cross_entropy_loss nll_loss nll_loss2d binary_cross_entropy binary_cross_entropy_with_logits ctc_loss kl_div
+        nll_loss nll_loss2d binary_cross_entropy binary_cross_entropy_with_logits ctc_loss kl_div
         l1_loss mse_loss smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss margin_ranking_loss
         multi_margin_loss multilabel_margin_loss triplet_margin_loss hinge_embedding_loss cosine_embedding_loss
         torch_nn::_linear_cross_entropy_batch_chunked torch_nn::_linear_cross_entropy_batch_chunked_no_reduction
@@ -65,6 +65,9 @@ FLOAT32_FAMILIES = {
 # no call into Python.
 COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
 
+# This loss runs in float32 too, and over many classes it does so a few rows at a time.
+CROSS_ENTROPY = ["cross_entropy_loss"]
+
 # CUDA's autocast leaves these float32 operators in 16 bits. So for half inputs their result is rounded late (see
 # `late_rounding.py`): a kernel from outside torch gets 16 bits, and torch's own operators get all digits.
 ROUNDED_LATE = """
@@ -100,6 +103,7 @@ WINDOWS = {  # each with the names of its arguments for the window's size and st
 PRODUCTS = "matmul linalg_matmul mm bmm einsum tensordot".split()
 CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split()
 MASKED_PRODUCTS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}  # each with its mask argument
+RECURRENT = "lstm gru rnn_tanh rnn_relu".split()  # `recurrent.py` has their rule
 GROUPED = ["_grouped_mm"]  # torch's autocast has no rule for this product
 
 # These operators run in the dtype of their inputs. But they refuse mixed dtypes, or may get a constant that is too

@@ -144,16 +144,9 @@ def _call_in(
     return method(*args, **kwargs)
 
 
-def in_autocast_dtype(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the forward of a recurrent layer, which picks its kernel by the input's dtype before autocast acts."""
-    device = device_type_of(module, (args, kwargs))
-    sources = (torch.float32, *HALF) if torch.is_autocast_enabled(device) else ()
-    return _call_in(torch.get_autocast_dtype(device), sources, module, forward, args, kwargs)
-
-
 def in_weight_dtype(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the forward of a layer that needs its inputs in its weight's dtype."""
-    weight = getattr(module, "weight_ih_l0" if isinstance(module, nn.RNNBase) else "weight", None)
+    weight = getattr(module, "weight", None)
     if not isinstance(weight, Tensor):
         return forward(*args, **kwargs)
     return _call_in(weight.dtype, FLOATS, module, forward, args, kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from precision_plugin._autocast import cross_entropy, recurrent, scatters
 from precision_plugin._autocast import operators as table
 from precision_plugin._half_weights.sums import FEW, is_stand_in
 from precision_plugin._shims import autograd
@@ -113,6 +114,16 @@ def rounded_once(operator: Any, args: Any, kwargs: Any) -> Any:
     return in_written_dtype(operator, args, kwargs)
 
 
+def _or_else(special: OperatorRule, general: OperatorRule) -> OperatorRule:
+    """Return a rule that applies `general` to the calls that `special` declines."""
+
+    def rule(operator: Any, args: Any, kwargs: Any) -> Any:
+        result = special(operator, args, kwargs)
+        return general(operator, args, kwargs) if result is NotImplemented else result
+
+    return rule
+
+
 def _if_it_sums(sums: OperatorRule, otherwise: OperatorRule, operator: Any, args: Any, kwargs: Any) -> Any:
     """Choose a rule by the call's arguments. A maximum or a minimum sums nothing, and so loses nothing in 16 bits."""
     how = _argument(operator, args, kwargs, "accumulate") or _argument(operator, args, kwargs, "reduce")
@@ -126,9 +137,10 @@ def _with_backward_in_float32(most_uses: Callable[..., float], operator: Any, ar
     """
     source = args[0]
     needs_grad = source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
-    if needs_grad and most_uses(operator, args, kwargs) > FEW:
-        return operator(_float32(source), *args[1:], **kwargs).to(source.dtype)
-    return NotImplemented
+    if not needs_grad or most_uses(operator, args, kwargs) <= FEW:
+        return NotImplemented
+    result = scatters.gathered(operator, args, kwargs)
+    return operator(_float32(source), *args[1:], **kwargs).to(source.dtype) if result is NotImplemented else result
 
 
 def _indices(operator: Any, args: Any, kwargs: Any) -> int:
@@ -266,8 +278,11 @@ def by_name() -> Iterator[tuple[str, OperatorRule]]:
 
     families = autograd.operators_matching("|".join(table.FLOAT32_FAMILIES.values()))
     rows: list[tuple[list[str], OperatorRule]] = [
-        (" ".join(table.FLOAT32.values()).split() + families + table.SCATTER_SUMS, in_float32),
-        (in_place(table.SCATTER_SUMS) + table.ROUNDED_ONCE, rounded_once),
+        (" ".join(table.FLOAT32.values()).split() + families, in_float32),
+        (table.CROSS_ENTROPY, _or_else(lambda _, args, kwargs: cross_entropy.in_pieces(*args, **kwargs), in_float32)),
+        (table.SCATTER_SUMS, _or_else(scatters.summed, in_float32)),
+        (in_place(table.SCATTER_SUMS), _or_else(scatters.summed, rounded_once)),
+        (table.ROUNDED_ONCE, rounded_once),
         (table.SCATTER_SUMS_IF_ASKED, functools.partial(_if_it_sums, in_float32, in_float32_if_needed)),
         (in_place(table.SCATTER_SUMS_IF_ASKED), functools.partial(_if_it_sums, rounded_once, in_written_dtype)),
         (table.INDEXING, functools.partial(_with_backward_in_float32, _indices)),
@@ -279,6 +294,7 @@ def by_name() -> Iterator[tuple[str, OperatorRule]]:
         (table.PRODUCTS, product),
         (table.CONVOLUTIONS, convolution),
         *(([name], functools.partial(_with_finite_mask, mask)) for name, mask in table.MASKED_PRODUCTS.items()),
+        (table.RECURRENT, recurrent.in_half),
         (table.GROUPED, in_half_if_aligned),
         (table.PARTICULAR, in_float32_if_needed),
         (in_place(table.PARTICULAR + table.IN_PLACE), in_written_dtype),

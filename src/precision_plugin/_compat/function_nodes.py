@@ -26,7 +26,7 @@ def runs_user_code(node: Any) -> bool:
     home = (function := function_of(node)).__module__
     if home.startswith(_AROUND_USER_CODE):
         return "c10d" not in function.__name__  # torch's own collectives are custom operators too
-    return not home.startswith(("torch.", "precision_plugin."))
+    return not home.startswith("torch.")
 
 
 def is_compiled_outside_autocast(node: Any) -> bool:

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
+from precision_plugin._compat.function_nodes import function_of
 from precision_plugin._shims.autograd import ACCUMULATOR, gradient_dtypes
 
-# These nodes are written in Python, but only pass their gradients on.
-HARMLESS = {"AliasBackward", "BackwardHookFunctionBackward"}
+# This node of torch's is written in Python, but only passes its gradients on.
+HARMLESS = {"BackwardHookFunctionBackward"}
 
 
 def graph_nodes(roots: Iterable[Any], known: Collection[Any] = ()) -> list[Any]:
@@ -35,7 +36,9 @@ class Graph:
         self.leaves: list[Tensor] = [node.variable for node in self.nodes if type(node) is ACCUMULATOR]
         self.leaves += [one for one, node in roots if node is None]
         # A Function's node can run any code. Under reentrant activation checkpointing it hides a graph of its own.
+        # Our own Functions are as plain as torch's operators.
         kinds = {kind for kind in set(map(type, self.nodes)) if issubclass(kind, BackwardCFunction)}
+        kinds = {kind for kind in kinds if not function_of(kind).__module__.startswith("precision_plugin.")}
         self.function_nodes = [node for node in self.nodes if type(node) in kinds] if kinds else []
         self.function_names = {kind.__name__ for kind in kinds}
 

@@ -158,18 +158,9 @@ def _assign(weight: Any, value: Tensor) -> None:
 # Functions that get the 16 bits.
 
 
-@_handles(functions.PRODUCTS)
+@_handles(functions.PRODUCTS, functions.RECURRENT)
 def _product(call: Call) -> Any:
     return call.run(access.stored(call)) if call.weights and call.is_under_autocast() else _unrounded(call)
-
-
-@_handles(functions.RECURRENT)
-def _recurrent(call: Call) -> Any:
-    if not (call.weights and call.is_under_autocast()):
-        return _unrounded(call)
-    # CUDA's autocast would run the layer in float16, even if autocast's dtype is bfloat16.
-    with torch.autocast(call.weights[0].device.type, enabled=False):
-        return call.run(cast(access.stored(call), call.weights[0].dtype))
 
 
 @_handles(functions.NORMS)

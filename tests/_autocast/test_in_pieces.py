@@ -1,0 +1,194 @@
+"""Large losses and scatter-sums are right without a float32 copy of their largest tensor. The oracle is float32."""
+
+import contextlib
+
+from support.devices import DEVICE
+from support.harness import HALF_PRECISIONS, Wide
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning_fabric import Fabric
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from precision_plugin.fabric import AmpPrecision as FabricPlugin
+
+pytestmark = pytest.mark.both
+ROWS, CLASSES, NODES, EDGES = 600, 1000, 10, 40_000
+
+
+@pytest.fixture
+def autocast():
+    return Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin("bf16-mixed")).autocast
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(DEVICE)
+
+
+class Largest(TorchDispatchMode):
+    """Finds the most values in any float32 tensor that is made."""
+
+    values = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        made = [one for one in tree_leaves(result) if torch.is_tensor(one)]
+        self.values = max([self.values, *(one.numel() for one in made if one.dtype is torch.float32)])
+        return result
+
+
+def beside_float32(autocast, program, half, **closeness):
+    """Compare the result and the gradient, and return the size of the largest float32 tensor."""
+    exact, half = half.float().requires_grad_(), half.clone().requires_grad_()
+    (expected := program(exact)).backward(seed := random(*expected.shape).bfloat16().float())
+    with Largest() as largest:
+        with autocast():
+            found = program(half * 1).float()
+        found.backward(seed)
+    torch.testing.assert_close(found, expected, equal_nan=True, **(closeness or dict(rtol=1e-5, atol=1e-6)))
+    torch.testing.assert_close(half.grad.float(), exact.grad, rtol=0.01, atol=1e-4 * exact.grad.abs().max().item())
+    return largest.values
+
+
+def labels(ignored=-100):
+    found = torch.arange(ROWS, device=DEVICE) * 7 % CLASSES
+    return found.masked_fill(found % 5 == 0, ignored)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("weighted", "ignored"), [(False, -100), (True, -100), (True, 7), (False, CLASSES)])
+def test_cross_entropy_with_each_option(autocast, reduction, smoothing, weighted, ignored):
+    weight = random(CLASSES).abs() if weighted else None
+    loss = nn.CrossEntropyLoss(weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing)
+    largest = beside_float32(autocast, lambda x: loss(x, labels(ignored)), (3 * random(ROWS, CLASSES)).bfloat16())
+    assert largest < ROWS * CLASSES / 2
+
+
+def masked_after_the_loss(logits):
+    loss = F.cross_entropy(logits := logits * 1, labels())
+    logits[:, 0] = -torch.inf
+    return loss
+
+
+def changed_without_a_gradient(logits):
+    logits = logits.float() * 1 if logits.dtype is torch.float32 else logits.float()
+    with torch.no_grad():
+        logits[:, ::2] += 0.001
+    return F.cross_entropy(logits, labels(), reduction="none")
+
+
+# Each has the dtype in which the logits are to be saved.
+LOGITS = {
+    "cast": (lambda x: F.cross_entropy(x.float(), labels()), torch.bfloat16),
+    "shifted": (lambda x: F.cross_entropy(x.float()[None, :-1].contiguous()[0], labels()[1:]), torch.bfloat16),
+    "transposed": (
+        lambda x: F.cross_entropy(x.float().view(3, 200, -1).mT, labels().view(3, -1), reduction="none"),
+        torch.bfloat16,
+    ),
+    "selected": (lambda x: F.cross_entropy(x.float()[labels() != 7], labels()[labels() != 7]), torch.bfloat16),
+    "masked afterwards": (masked_after_the_loss, torch.bfloat16),
+    "all ignored": (lambda x: F.cross_entropy(x, torch.full_like(labels(), -100)), torch.bfloat16),
+    "with a temperature": (lambda x: F.cross_entropy(x.float() / 0.07, labels(), reduction="none"), torch.float32),
+    "changed without a gradient": (changed_without_a_gradient, torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", LOGITS)
+def test_logits_are_saved_in_16_bits_if_that_loses_nothing(autocast, name):
+    def program(logits):
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
+            return LOGITS[name][0](logits)
+
+    saved = []
+    beside_float32(autocast, program, random(ROWS, CLASSES).bfloat16(), rtol=1e-5, atol=1e-5)
+    assert [one.dtype for one in saved if one.numel() > 500_000] == [LOGITS[name][1]]
+
+
+def test_a_label_that_is_no_class_raises(autocast):
+    with autocast(), pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        F.cross_entropy(random(ROWS, CLASSES).bfloat16(), labels(CLASSES))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["plain", "penalty", "checkpoint", "compiled"])
+@pytest.mark.parametrize("precision", HALF_PRECISIONS)
+def test_a_language_models_loss_in_the_step(host, precision, how):
+    def loss(self, x):
+        return F.cross_entropy(self.net(x), labels())
+
+    def training_step(self, batch, index):
+        x = (batch[1].repeat(40, 1)[:ROWS] + random(ROWS, 8)).requires_grad_()
+        if how == "checkpoint":
+            return checkpoint(loss, self, x, use_reentrant=False)
+        value = torch.compile(loss, backend="aot_eager", fullgraph=True, disable=how != "compiled")(self, x)
+        return value + (
+            1e3 * torch.autograd.grad(value, x, create_graph=True)[0].square().sum() if how == "penalty" else 0
+        )
+
+    torch.compiler.reset()
+    options = dict(precision=precision, init_scale=2.0 ** (16 if how == "compiled" else 30))
+    run, _ = host.compare(options, 2, net=lambda: Wide(8, CLASSES), training_step=training_step)
+    assert run.plugin.skipped_steps == 0  # in float16, a search has found the scale
+
+
+def targets():
+    return torch.arange(EDGES, device=DEVICE) % NODES
+
+
+def spread():
+    return targets()[:, None].expand(-1, 16)
+
+
+# Each sums 4,000 terms into one place, in its forward or its backward.
+SUMS = {
+    "index_add_": lambda x: x.new_ones(NODES, 16).index_add_(0, targets(), x),
+    "index_add": lambda x: x.new_ones(NODES, 16).index_add(0, targets(), x),
+    "with 32-bit indices": lambda x: x.new_ones(NODES, 16).index_add_(0, targets().int(), x),
+    "in the middle": lambda x: x.new_ones(2, NODES, 8).index_add_(1, targets(), x.view(2, EDGES, 8)),
+    "into float32": lambda x: x.new_ones(NODES, 16, dtype=torch.float32).index_add_(0, targets(), x),
+    "scatter_add_": lambda x: x.new_ones(NODES, 16).scatter_add_(0, spread(), x),
+    "scatter_add": lambda x: x.new_ones(16, NODES).scatter_add(-1, spread().T, x.T),
+}
+READS = {
+    "index_select": lambda x: x.index_select(0, targets()),
+    "of columns": lambda x: x.view(2, NODES, 8).index_select(-2, targets()),
+    "gather": lambda x: x.gather(0, spread()),
+    "index": lambda x: x[targets().view(4, -1) - 3],
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_scatter_sum_is_rounded_once(autocast, name):
+    largest = beside_float32(autocast, SUMS[name], (1 + random(EDGES, 16)).bfloat16(), rtol=2**-8, atol=0)
+    assert largest < EDGES * 16 / 2
+
+
+@pytest.mark.parametrize("name", READS)
+def test_so_is_the_backward_of_indexing(autocast, name):
+    found, expected = (random(NODES, 16).to(dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float32))
+    for x, context in ((expected, contextlib.nullcontext), (found, autocast)):
+        with Largest() as largest:
+            with context():
+                rows = READS[name](x)
+            rows.backward(torch.ones_like(rows))
+    assert torch.equal(rows, READS[name](found)) and largest.values < EDGES * 16 / 2
+    torch.testing.assert_close(found.grad.float(), expected.grad, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("name", ["index_add", "in the middle"])
+def test_a_second_derivative_through_messages(autocast, name):
+    def program(x):
+        total = SUMS[name](READS["of columns"](x).view(EDGES, 16) / 4096).float().square().sum()
+        return torch.autograd.grad(total, x, create_graph=True)[0].float().square().sum()
+
+    found, expected = (random(NODES, 16).abs().to(dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float32))
+    with autocast():
+        penalty = program(found)
+    penalty.backward(), program(expected).backward()
+    torch.testing.assert_close(found.grad.float(), expected.grad, rtol=0.03, atol=0)
