@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import logging
 import multiprocessing
 import os
@@ -25,7 +26,8 @@ from precision_plugin._kernels.choice import VARIABLE, backend_for, choice_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 warnings.simplefilter("ignore")
-for name in ("pytorch_lightning", "lightning_fabric"):
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line at each start and stop
+for name in ("pytorch_lightning", "lightning_fabric", "precision_plugin"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -70,8 +72,8 @@ def torchs_half_products() -> contextlib.AbstractContextManager[object]:
 class Moment:
     """Now; on a GPU, when the device has done what is queued now. Taking one does not wait."""
 
-    def __init__(self) -> None:
-        self._time, self._event = time.perf_counter(), None
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._time, self._event = clock(), None
         if GPU:
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record()
@@ -118,6 +120,35 @@ def peak() -> int:
     return torch.cuda.max_memory_allocated() if GPU else _status("VmHWM")
 
 
+class TensorPeak:
+    """The most bytes that torch's allocator has held at once for tensors that were made within this context.
+
+    It needs no new process, and leaves out what `malloc` or CUDA's cache keeps. On a CPU the allocator reports only to
+    torch's profiler, which slows everything down until `stop`.
+    """
+
+    def __enter__(self) -> "TensorPeak":
+        self._profiling = contextlib.ExitStack()
+        if GPU:
+            self._base = reset_peak()
+        else:
+            self._profiler = self._profiling.enter_context(torch.autograd.profiler.profile(profile_memory=True))
+            torch.autograd._enable_record_function(False)  # to record each operator too would take seconds
+            self._profiling.callback(torch.autograd._enable_record_function, True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._profiling.close()
+
+    def stop(self) -> int:
+        if GPU:
+            return peak() - self._base
+        self._profiling.close()
+        events = [event for event in self._profiler.kineto_results.events() if event.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        return max(itertools.accumulate(event.nbytes() for event in events))
+
+
 def hardware() -> str:
     if GPU:
         return f"{torch.cuda.get_device_name()}, {backend_for(torch.device('cuda:0')).name}, torch {torch.__version__}"
@@ -130,8 +161,14 @@ def print_row(row: Sequence[object]) -> None:
     print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
+def print_header(header: Sequence[str]) -> None:
+    print_row(header)
+    print_row(["---"] * len(header))
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    print_header(header)
+    for row in rows:
         print_row(row)
     print(flush=True)
 

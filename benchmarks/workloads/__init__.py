@@ -1,0 +1,14 @@
+"""Ordinary training programs, each written once and for no particular host or precision.
+
+`ORDINARY` are those that the plugin has been tuned to. `HELD_OUT` show whether its speed carries over to others, so
+they are of use only as long as nobody tunes to them.
+"""
+
+from workloads import dense, gans, graphs, held_out, language, recommenders, reinforcement, sequences, vision
+from workloads.program import Program, Workload, workloads_in
+
+__all__ = ["ALL", "HELD_OUT", "ORDINARY", "Program", "Workload"]
+
+ORDINARY = workloads_in(graphs, sequences, dense, language, vision, gans, recommenders, reinforcement)
+HELD_OUT = workloads_in(held_out)
+ALL = ORDINARY | HELD_OUT

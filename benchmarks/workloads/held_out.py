@@ -1,0 +1,1 @@
+"""Programs that nobody has tuned the plugin to."""
