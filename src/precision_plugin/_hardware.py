@@ -58,6 +58,13 @@ def half_dtypes(device: torch.device) -> list[torch.dtype]:
     return [torch.float16] * (device.type == "mps")  # torch cannot tell whether an Apple GPU emulates bfloat16
 
 
+def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the device is known to have no hardware for the products of this dtype."""
+    if dtype is torch.float32 or device.type not in ("cpu", "cuda", "xpu"):
+        return False
+    return not (cpu_multiplies(dtype) if device.type == "cpu" else dtype in half_dtypes(device))
+
+
 def fastest_precision(device: torch.device, on_all_ranks: Callable[[bool], bool] = bool) -> tuple[str, str]:
     """Return the name of the fastest precision that every rank supports, and the reason for that choice.
 

@@ -55,7 +55,8 @@ def loud(factor):
 @pytest.mark.parametrize("plugin", ["16-mixed", "16-true", dict(loss_scale=128), dict(loss_scale="adaptive")], ids=str)
 def test_a_module_whose_own_code_overflows_is_mended_with_one_line(host, plugin, caplog):
     run = mends(host, ["net.2"], plugin)
-    assert [record.getMessage() for record in caplog.records if record.name == "precision_plugin"] == [
+    lines = [record.getMessage() for record in caplog.records if record.name == "precision_plugin"]
+    assert [line for line in lines if "no float16 hardware" not in line] == [
         "precision-plugin runs 'net.2' in float32 from now on, since its float16 forward has overflowed."
     ]
     assert "forward" not in vars(run.module.net[2])

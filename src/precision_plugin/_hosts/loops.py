@@ -19,6 +19,7 @@ from precision_plugin._compat import scope
 from precision_plugin._core.undo import Undo
 from precision_plugin._engine import Engine
 from precision_plugin._extras.mending.mender import Check, Mender
+from precision_plugin._hosts.slow_choice import tell_if_slow
 from precision_plugin._shims.modules import running_ddp
 from precision_plugin._shims.repeats import has_earlier_forward_hook
 
@@ -84,8 +85,9 @@ class _Link:
         return None if result[0] is rest[-1] else result[0]
 
 
-def adopt(engine: Engine, model: nn.Module, device_type: str, training: bool = True) -> bool:
+def adopt(engine: Engine, model: nn.Module, device_type: str, training: bool = True, under_amp: bool = False) -> bool:
     """Prepare the model, and return whether it is new to the engine."""
+    tell_if_slow(engine, torch.device(device_type), under_amp)
     new = model not in engine.models
     engine.add_model(model, training)
     engine.use_device(device_type)  # now, since the loop may record an activation checkpoint before the first forward

@@ -125,7 +125,7 @@ def _start(wanted: policy.Policy, roots: list[nn.Module], optimizers: list[Optim
     for root in roots:
         while isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel):
             root = root.module
-        if loops.adopt(engine, root, regions.device_type_of(root, ())) and (
+        if loops.adopt(engine, root, regions.device_type_of(root, ()), under_amp=True) and (
             wanted.compute_dtype is not torch.float32 or outputs is not None
         ):
             inputs = wanted.compute_dtype if wanted.half_weights else None

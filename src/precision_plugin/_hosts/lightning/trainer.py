@@ -26,6 +26,7 @@ from precision_plugin._hosts.lightning.observers import (
     check_step_in_backward,
     user_defines,
 )
+from precision_plugin._hosts.slow_choice import tell_if_slow
 from precision_plugin._shims import lightning as shim
 from precision_plugin._shims import methods
 from precision_plugin._shims.tensors import is_sharded
@@ -86,6 +87,7 @@ class TrainerPlugin(PluginBase):
             self._state_is_from_workers = False
         sharded = any(map(is_sharded, module.parameters()))
         self._device = trainer.strategy.root_device
+        tell_if_slow(engine, self._device)
         self._engine.add_model(module, training=trainer.state.fn == "fit")
         for _, average in averages.half_copies(trainer) if trainer.state.fn == "fit" else ():
             self._engine.add_copy(average)
