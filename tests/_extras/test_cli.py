@@ -14,6 +14,8 @@ import pytorch_lightning
 import torch
 
 from precision_plugin import AmpPrecision
+from precision_plugin._autocast import cpu_products
+from precision_plugin._extras import cli
 from precision_plugin._extras.cli import main
 from precision_plugin._extras.memory import parameter_count
 
@@ -28,6 +30,17 @@ def test_doctor_ends_with_a_line_that_runs(capsys):
     assert output.startswith(f"precision-plugin {importlib.metadata.version('precision-plugin')},")
     trainer = eval(output.splitlines()[-1], {"Trainer": pytorch_lightning.Trainer, "AmpPrecision": AmpPrecision})
     assert isinstance(trainer.precision_plugin, AmpPrecision)
+
+
+@pytest.mark.cpu
+def test_doctor_times_the_products_that_a_run_gets(monkeypatch):
+    """On a CPU without half instructions those are float32's. torch's own would take many times as long."""
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    monkeypatch.setattr(cli, "_busy_width", lambda _: 64)
+    dtypes, is_large = set(), cpu_products._is_large  # which each widened product asks
+    monkeypatch.setattr(cpu_products, "_is_large", lambda a, b: dtypes.add(a.dtype) or is_large(a, b))
+    assert main(["doctor"]) == 0
+    assert dtypes == {torch.float16, torch.bfloat16}
 
 
 def test_doctor_says_why_a_device_gets_torch_operations(capsys, monkeypatch, new_back_end):

@@ -1,6 +1,7 @@
 """The `precision-plugin` command."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import platform
 import statistics
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 from precision_plugin import __version__, _files
 from precision_plugin._core import checkpoint
 from precision_plugin._core import compact as _compact
+from precision_plugin._engine import new_engine
 from precision_plugin._extras import memory, reading
 from precision_plugin._kernels.choice import choice_for
 from precision_plugin._kernels.rules import ADAM
+from precision_plugin._policy import make_policy
 
 _WORTHWHILE = 1.1  # how much faster than float32 a half format must be to be recommended
 
@@ -38,24 +41,29 @@ def _backend(device: torch.device) -> str:
     return f"torch, {'without' if backend is choice.reference else 'with'} its fused optimizers: {choice.reason}"
 
 
-def _seconds(device: torch.device, dtype: torch.dtype, width: int) -> float:
-    """Return the median time of a small network's forward and backward, not counting the first run."""
+def _seconds(device: torch.device, precision: str, width: int) -> float:
+    """Return the median time of a small network's forward and backward under the plugin, not counting the first run."""
     model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)).to(device)
     batch = torch.randn(width, width, device=device)
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
-        start = time.perf_counter()
-        with torch.autocast(device.type, None if dtype is torch.float32 else dtype, dtype is not torch.float32):
-            loss = model(batch).float().square().mean()
-        loss.backward()
-        loss.item() if device.type == "cpu" else torch.accelerator.synchronize()
-        times.append(time.perf_counter() - start)
+    with contextlib.closing(new_engine(make_policy(precision))) as engine:
+        engine.add_model(model)
+        while len(times) < 3 or (sum(times) < 0.5 and len(times) < 50):
+            start = time.perf_counter()
+            model.zero_grad()
+            with engine.autocast(device), engine.training_step():
+                loss = model(batch).square().mean()
+            with engine.backward(loss) as scaled:
+                scaled.backward()
+            engine.end_batch()
+            loss.item() if device.type == "cpu" else torch.accelerator.synchronize()
+            times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
 
 def _busy_width(device: torch.device) -> int:
     """Return a layer width at which the device, and not Python's overhead, determines the time."""
-    return next((width for width in (256, 1024) if _seconds(device, torch.float32, width) > 0.003), 4096)
+    return next((width for width in (256, 1024) if _seconds(device, "32-true", width) > 0.003), 4096)
 
 
 def _doctor(parameters: float | None) -> None:
@@ -70,14 +78,14 @@ def _doctor(parameters: float | None) -> None:
         print(f"back end for cuda: none, since {'torch sees no GPU' if built else 'this torch is built without CUDA'}")
     if parameters is not None:
         print(f"\n{memory.table(parameters)}")
-    print(f"\nforward and backward on {torch.cuda.get_device_name() if device.type == 'cuda' else device.type}:")
+    device_name = torch.cuda.get_device_name() if device.type == "cuda" else device.type
+    print(f"\nforward and backward under the plugin, on {device_name}:")
     width = _busy_width(device)
-    base, gains = _seconds(device, torch.float32, width), {}
+    base, gains = _seconds(device, "32-true", width), {}
     print(f"  float32   {base * 1e3:8.2f} ms")
-    for precision, dtype in (("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)):
-        name = str(dtype).removeprefix("torch.")
+    for precision, name in (("bf16-mixed", "bfloat16"), ("16-mixed", "float16")):
         try:
-            gains[precision] = gain = base / _seconds(device, dtype, width)
+            gains[precision] = gain = base / _seconds(device, precision, width)
             print(f"  {name:<9} {base / gain * 1e3:8.2f} ms, {gain:.2f} times float32's speed")
         except RuntimeError as error:
             print(f"  {name:<9} does not run here: {error}")
