@@ -13,47 +13,24 @@ import functools
 import gc
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from types import SimpleNamespace
-from typing import NamedTuple
 
+import hosts
 import measuring
 import pytorch_lightning as pl
 import torch
 import transformers
+from hosts import SMALLEST, Contender
 from measuring import DEVICE, GPU
-from pytorch_lightning.plugins import HalfPrecision, MixedPrecision, Precision
-from torch import Tensor, nn
-
-from precision_plugin import AmpPrecision
+from torch import Tensor
+from workloads import Program, dense, language, vision
 
 WARM_UP = 6 if GPU else 1
-Workload = tuple[nn.Module, dict[str, Tensor]]  # a model that returns its loss as Hugging Face's do, and its batch
 
-
-def language_model(layers: int, width: int, words: int, rows: int, tokens: int) -> Workload:
-    sizes = dict(n_layer=layers, n_embd=width, n_head=max(2, width // 64), vocab_size=words, n_positions=tokens)
-    text = torch.randint(words, (rows, tokens))
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, use_cache=False)), dict(
-        input_ids=text, labels=text
-    )
-
-
-class Readme(nn.Linear):
-    """The README's first example."""
-
-    def forward(self, x: Tensor) -> SimpleNamespace:
-        return SimpleNamespace(loss=(super().forward(x) - x.flip(1)).square().mean())
-
-
-def resnet(rows: int, side: int, **sizes: object) -> Workload:
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000, **sizes))
-    return model, dict(pixel_values=torch.randn(rows, 3, side, side), labels=torch.randint(1000, (rows,)))
-
-
-MODELS: dict[str, Callable[[], Workload]] = {
-    "readme": lambda: (Readme(16, 16), dict(x=torch.randn(16, 16))),
+language_model, resnet = language.gpt2.build, functools.partial(vision.resnet_of, num_labels=1000)
+MODELS: dict[str, Callable[[], Program]] = {
+    "readme": functools.partial(dense.one_layer.build, 16, 16),
     "tiny": functools.partial(language_model, 24, 16, 64, 2, 8),
     "host": functools.partial(language_model, 24, 16, 64, 2, 8),
     "transformer": functools.partial(language_model, 4, 256, 1024, 4, 128),
@@ -67,71 +44,46 @@ MODELS: dict[str, Callable[[], Workload]] = {
 ON_CPU = ["readme", "tiny", "host", "transformer", "convnet"]
 ON_GPU = ["readme", "tiny", "transformer", "convnet", "resnet50", "gpt2", "gpt2-large"]
 
-
-class Contender(NamedTuple):
-    plugin: Callable[[], Precision]
-    fused: bool | None = None
-    clip: float | None = None
-
-
-def ours(precision: str, clip: float | None = None, **options: object) -> Contender:
-    return Contender(functools.partial(AmpPrecision, precision, **options), clip=clip)
-
-
-SMALLEST = dict(state_bits=8, stochastic_rounding=True)
 CONTENDERS = {
-    "float32": Contender(Precision),
-    "Lightning 16-mixed, fused": Contender(functools.partial(MixedPrecision, "16-mixed", DEVICE), fused=True),
-    "ours 16-mixed": ours("16-mixed"),
-    "ours 16-true": ours("16-true"),
-    "Lightning bf16-mixed, fused": Contender(functools.partial(MixedPrecision, "bf16-mixed", DEVICE), fused=True),
-    "ours bf16-mixed": ours("bf16-mixed"),
-    "Lightning bf16-true, fused": Contender(functools.partial(HalfPrecision, "bf16-true"), fused=True),
-    "ours bf16-true": ours("bf16-true"),
-    "ours bf16-true, 8 bits, stochastic": ours("bf16-true", **SMALLEST),
-    "the same, step in backward": ours("bf16-true", **SMALLEST, step_in_backward=True),
-    "clipped": ours("bf16-true", 1.0, **SMALLEST),
-    "clipped, step in backward": ours("bf16-true", 1.0, **SMALLEST, step_in_backward=True),
+    "float32": Contender("32-true", fused=False),
+    "Lightning 16-mixed, fused": Contender("16-mixed"),
+    "ours 16-mixed": Contender("16-mixed", {}),
+    "ours 16-true": Contender("16-true", {}),
+    "Lightning bf16-mixed, fused": Contender("bf16-mixed"),
+    "ours bf16-mixed": Contender("bf16-mixed", {}),
+    "Lightning bf16-true, fused": Contender("bf16-true"),
+    "ours bf16-true": Contender("bf16-true", {}),
+    "ours bf16-true, 8 bits, stochastic": Contender("bf16-true", SMALLEST),
+    "the same, step in backward": Contender("bf16-true", SMALLEST | dict(step_in_backward=True)),
+    "clipped": Contender("bf16-true", SMALLEST),
+    "clipped, step in backward": Contender("bf16-true", SMALLEST | dict(step_in_backward=True)),
 }
 BRIEF = [name for name in CONTENDERS if name in ("float32", "ours bf16-true") or "mixed" in name]
 
 
-class Module(pl.LightningModule):
-    def __init__(self, model: nn.Module, fused: bool | None) -> None:
-        super().__init__()
-        self.model, self.fused = model, fused
-
-    def training_step(self, batch: dict[str, Tensor], index: int) -> Tensor:
-        return self.model(**batch).loss
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=self.fused)
-
-    def on_train_end(self) -> None:
+class Gauge(pl.Callback):
+    def on_train_end(self, *_: object) -> None:
         self.peak = measuring.peak()
 
-    def cpu(self) -> "Module":
-        return self  # the Trainer's teardown need not copy it
 
-
-def fit(workload: Callable[[], Workload], contender: Contender) -> tuple[list[float], int]:
-    """The times of two seconds' worth of batches, and the peak in bytes."""
+def fit(build: Callable[[], Program], name: str) -> tuple[list[float], int]:
+    """The times of two seconds' worth of a contender's batches, and the peak in bytes."""
     gc.collect()
     base = measuring.reset_peak()
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        model, batch = workload()
-    module, clock = Module(model, contender.fused), measuring.BatchClock()
+        program = build()
+    clock, gauge = measuring.BatchClock(), Gauge()
 
-    def batches() -> Iterator[dict[str, Tensor]]:
-        yield from [batch] * (WARM_UP + 1)
+    def batches() -> Iterator[Sequence[Tensor]]:
+        yield from [program.batch] * (WARM_UP + 1)
         end = time.perf_counter() + 2
         while time.perf_counter() < end or len(clock.starts) < WARM_UP + 2:
-            yield batch
+            yield program.batch
 
-    trainer = measuring.trainer(contender.plugin(), max_epochs=1, callbacks=[clock], gradient_clip_val=contender.clip)
-    trainer.fit(module, batches())
-    return clock.times(WARM_UP), module.peak - base
+    clip = 1.0 if name.startswith("clipped") else None
+    hosts.under_trainer(program, CONTENDERS[name], batches(), callbacks=[clock, gauge], gradient_clip_val=clip)
+    return clock.times(WARM_UP), gauge.peak - base
 
 
 def main() -> None:
@@ -148,7 +100,7 @@ def main() -> None:
         times, peaks = defaultdict(list), {}
         for name in (BRIEF if arguments.brief else list(CONTENDERS)) * arguments.rounds:
             with measuring.torchs_half_products() if model == "host" else contextlib.nullcontext():
-                found, peaks[name] = fit(MODELS[model], CONTENDERS[name])
+                found, peaks[name] = fit(MODELS[model], name)
             times[name] += found
         rows = [
             [

@@ -1,6 +1,7 @@
 """Trains a program under each host, with the plugin or with the host's own precision."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,16 +20,25 @@ from workloads import Program
 import precision_plugin
 import precision_plugin.fabric
 from precision_plugin import amp
+from precision_plugin._shims.lightning import fabric_allows_backward
 from precision_plugin.huggingface import attach
 
 Batches = Iterable[Sequence[Tensor]]
+SMALLEST = dict(state_bits=8, stochastic_rounding=True)
 
 
 class Contender(NamedTuple):
-    """A precision, and the plugin's further arguments. If those are None, the host runs without the plugin."""
+    """A way to train.
+
+    Attributes:
+        precision: A name such as "bf16-mixed".
+        options: The plugin's further arguments. If they are None, the host runs without the plugin.
+        fused: Whether the host then gets torch's fused AdamW. The plugin always gets the plain one, as from a user.
+    """
 
     precision: str
     options: dict[str, Any] | None = None
+    fused: bool = True
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,8 +49,7 @@ class Contender(NamedTuple):
         return program.optimizer is None or "state_bits" not in (self.options or ())
 
     def optimizers(self, program: Program) -> list[Optimizer]:
-        """A host's own precision gets torch's fused AdamW, and the plugin the plain one that it fuses by itself."""
-        options = dict(fused=True) if self.options is None and program.optimizer is None else {}
+        options = dict(fused=True) if self.fused and self.options is None and program.optimizer is None else {}
         kind, trained = program.optimizer or torch.optim.AdamW, program.networks[: len(program.losses)]
         return [kind(network.parameters(), lr=program.learning_rate, **options) for network in trained]
 
@@ -71,10 +80,9 @@ class Module(pl.LightningModule):
         if self.automatic_optimization:
             return self.program.losses[0](*self.program.networks, *batch)
         for loss, optimizer in zip(self.program.losses, self.optimizers(), strict=True):
-            with optimizer.toggled_model():
-                optimizer.zero_grad()
-                self.manual_backward(loss(*self.program.networks, *batch))
-                optimizer.step()
+            optimizer.zero_grad()
+            self.manual_backward(loss(*self.program.networks, *batch))
+            optimizer.step()
         return None
 
     def on_train_batch_end(self, *_: object) -> None:
@@ -96,13 +104,13 @@ def _loop(
     optimizers: Sequence[Optimizer],
     backward: Callable[[Tensor, int], object],
     step: Callable[[Optimizer], object] = lambda optimizer: optimizer.step(),
-    autocast: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    around_loss: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> None:
     """The loop that a user writes. `backward` is given a loss and its index."""
     for batch in batches:
         for index, (loss_of, optimizer) in enumerate(zip(program.losses, optimizers, strict=True)):
             optimizer.zero_grad()
-            with autocast():
+            with around_loss():
                 loss = loss_of(*networks, *batch)
             backward(loss, index)
             step(optimizer)
@@ -114,7 +122,11 @@ def under_fabric(program: Program, contender: Contender, batches: Batches) -> No
     fabric = Fabric(accelerator=DEVICE, devices=1, plugins=[plugin])
     networks = [fabric.setup_module(network) for network in program.networks]
     optimizers = [fabric.setup_optimizers(optimizer) for optimizer in contender.optimizers(program)]
-    _loop(program, batches, networks, optimizers, lambda loss, _: fabric.backward(loss))
+    around_loss = contextlib.nullcontext
+    if contender.options is None and len(program.losses) > 1:
+        # Under its own precisions Fabric refuses `torch.autograd.grad`, which a critic's gradient penalty needs.
+        around_loss = functools.partial(fabric_allows_backward, ["lightning_fabric"])
+    _loop(program, batches, networks, optimizers, lambda loss, _: fabric.backward(loss), around_loss=around_loss)
 
 
 def under_accelerate(program: Program, contender: Contender, batches: Batches) -> None:

@@ -153,7 +153,7 @@ def hardware() -> str:
     if GPU:
         return f"{torch.cuda.get_device_name()}, {backend_for(torch.device('cuda:0')).name}, torch {torch.__version__}"
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+    processor = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
     return f"{processor}, {backend_for(torch.device('cpu')).name}, torch {torch.__version__}"
 
 

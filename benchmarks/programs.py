@@ -17,16 +17,16 @@ from typing import NamedTuple
 import measuring
 import torch
 import workloads
-from hosts import HOSTS, Contender
+from hosts import HOSTS, SMALLEST, Contender
 from turns import Contest, Job, NoResult, Result
 
-from precision_plugin._hardware import cpu_multiplies
+from precision_plugin._hardware import is_emulated
 
 FLOAT32 = Contender("32-true")
 SETTINGS = {
     "bf16-mixed": Contender("bf16-mixed", {}),
     "bf16-true": Contender("bf16-true", {}),
-    "8-bit": Contender("bf16-true", dict(state_bits=8, stochastic_rounding=True)),
+    "8-bit": Contender("bf16-true", SMALLEST),
     "16-mixed": Contender("16-mixed", {}),
     "16-true": Contender("16-true", {}),
     "float32": FLOAT32,
@@ -120,7 +120,7 @@ def main() -> int:
     arguments = parse_arguments()
     peer = Contender("16-mixed" if arguments.float16 else "bf16-mixed")
     settings = arguments.settings or [name for name, one in SETTINGS.items() if one.dtype is peer.dtype]
-    if not measuring.GPU and not cpu_multiplies(peer.dtype):
+    if not measuring.GPU and is_emulated(torch.device("cpu"), peer.dtype):
         peer = FLOAT32
     jobs = list(itertools.starmap(Job, itertools.product(arguments.programs, arguments.sizes, arguments.hosts)))
     with Contest([peer, *(SETTINGS[name] for name in settings)]) as contest:

@@ -8,6 +8,7 @@ short that a drift in the machine's speed meets all contenders alike.
 import contextlib
 import gc
 import itertools
+import logging
 import multiprocessing
 import sys
 import time
@@ -19,7 +20,6 @@ from typing import NamedTuple
 
 import measuring
 import torch
-import transformers
 import workloads
 from hosts import HOSTS, Contender
 from measuring import DEVICE, GPU, Moment
@@ -87,7 +87,7 @@ def _train(job: Job, contender: Contender, pipe: Connection) -> NoResult | None:
 
 def _serve(contender: Contender, pipe: Connection) -> None:
     """Train each job that arrives. The last message about a job is None, or else why it has no result."""
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)
     while True:
         job = pipe.recv()
         try:

@@ -27,7 +27,7 @@ BUILD = 110  # seconds
 LONGEST = 9 * 60  # seconds of one command
 PARTS = {
     "first": ["main", "self-check", "step", "batches"],
-    "second": ["chosen", "kernels", "ranks", "policy"],
+    "second": ["chosen", "kernels", "ranks", "policy", "programs"],
     "third": ["suite", "torch", "sanitizer", "benchmark"],
 }
 OFFLINE = "not download and not huge and not slow"
@@ -80,7 +80,7 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
     training += tests("test_checkpoints", "test_fabric", "amp/test_amp")
     marked = "(cuda or gpu or both)"
     models = ["toy-gpt2", "toy-resnet"] if simulated else ["gpt2", "resnet50"]
-    case = "small" if simulated else "gpt2"
+    case, size = ("small", "toy") if simulated else ("gpt2", "large")
     return {
         "main": Stage(
             "the digit classifier trains and resumes", 70, [*PYTEST, *TOLERANT, *tests("project/test_main_job")]
@@ -97,7 +97,7 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
         ),
         "batches": Stage(
             "whole batches of GPT-2 and ResNet-50 beside Lightning's plugin",
-            180,
+            100,
             [*ON_DEVICE, "benchmarks/batches.py", *models, "--brief", "--rounds", "1"],
         ),
         "chosen": Stage(
@@ -116,6 +116,11 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
             "the arithmetic in 16 bits and the bytes saved for backward, beside CUDA's autocast",
             40,
             [*ON_DEVICE, "benchmarks/policy.py", "gpt2", "llama", "llama-lora", "resnet50", "vit", "sn-gan"],
+        ),
+        "programs": Stage(
+            "the time and memory of ordinary programs in a Trainer, beside Lightning's plugin",
+            85,
+            [*ON_DEVICE, "benchmarks/programs.py", "--hosts", "trainer", "--sizes", size, "--rounds", "2"],
         ),
         "suite": Stage(
             "the other tests, on the CUDA kernels",

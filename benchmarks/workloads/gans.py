@@ -24,7 +24,11 @@ def generator_loss(discriminator: nn.Module, generator: nn.Module, real: Tensor,
 @sized(toy=(4, 2), small=(8, 8), large=(32, 32), gpu=(1024, 128))
 def dcgan(rows: int, width: int) -> Program:
     def up(inputs: int, outputs: int, stride: int = 2) -> list[nn.Module]:
-        return [nn.ConvTranspose2d(inputs, outputs, 4, stride, stride - 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+        return [
+            nn.ConvTranspose2d(inputs, outputs, 4, stride, stride - 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+        ]
 
     def down(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.LeakyReLU(0.2)]

@@ -1,6 +1,7 @@
 """scripts/gpu-check's own logic, rehearsed on the simulated device."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -56,6 +57,14 @@ def test_the_ranks_cover_both_back_ends():
     assert status == 0, output
     ranks = Path("out/ranks.log").read_text()
     assert all(f"{name}, 16-mixed, {end}" in ranks for name in ("DDP", "FSDP2") for end in ("native-cuda", "torch"))
+
+
+def test_each_ordinary_program_gets_its_row():
+    status, output = rehearse("programs", "--seconds", "400")  # the simulated device interprets each kernel
+    assert status == 0, output
+    table = Path("out/programs.log").read_text()
+    assert table.startswith("simulated device, native-cuda")
+    assert len(re.findall(r"^\| \S+ \| toy \| trainer (\| [\d.]+ ){3}", table, re.M)) >= 15
 
 
 def test_each_part_fits_9_minutes_and_all_fit_25():
