@@ -67,6 +67,7 @@ def _identity():
     torch.backends.cudnn.enabled = False
     torch._C._cuda_getCurrentRawStream = lambda index: current_stream().cuda_stream
     torch._C._cuda_clearCublasWorkspaces = lambda: None
+    torch._C._show_config = lambda: PROPERTIES.name  # it would ask CUDA's library; torch-geometric reads it on import
     return dict(
         _initialized=True,
         is_available=lambda: True,
@@ -206,6 +207,8 @@ def install(driver, operators):
         _only_on_cuda.impl("_thnn_fused_gru_cell", _gru_cell, key)
         _only_on_cuda.impl("scaled_dot_product_attention", _attention, key)
     _only_on_cuda.impl("addmm.dtype_out", _widening_addmm, "CUDA")
+    for library in ("cudnn", "miopen"):
+        _only_on_cuda.impl(f"_use_{library}_ctc_loss", lambda *_: False, "CUDA")
     _storages(operators)
     vars(torch.cuda.random).update(_random(generator))
     vars(torch.cuda).update(_identity() | _streams(operators) | _memory(driver) | _graphs(driver) | _random(generator))
