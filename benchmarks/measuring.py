@@ -153,7 +153,8 @@ def hardware() -> str:
     if GPU:
         return f"{torch.cuda.get_device_name()}, {backend_for(torch.device('cuda:0')).name}, torch {torch.__version__}"
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    processor = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+    threads = torch.get_num_threads()
+    processor = f"{named[1] if named else platform.machine()}, {threads} {'thread' if threads == 1 else 'threads'}"
     return f"{processor}, {backend_for(torch.device('cpu')).name}, torch {torch.__version__}"
 
 

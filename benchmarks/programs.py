@@ -55,6 +55,9 @@ def measure(contest: Contest, jobs: Sequence[Job], settings: Sequence[str], roun
     measuring.print_header([*Job._fields, "peer, ms", *times, "peer, MB", *memories])
     cells, has_failed = [], False
     for job in jobs:
+        if job.size != "large" and job.host == jobs[0].host:
+            # Each kernel checks itself at its first use in a process, in more memory than a small program needs.
+            contest.run(job, rounds=0)
         peer, *others = results = contest.run(job, rounds)
         has_failed |= any(isinstance(one, NoResult) and one.is_failure for one in results)
         if isinstance(peer, NoResult):
@@ -106,7 +109,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sizes", nargs="+", choices=["toy", "small", "large"], default=["small", "large"])
     parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), help="default: ours in the peer's dtype")
     parser.add_argument("--float16", action="store_true", help="compare float16 in the place of bfloat16")
-    parser.add_argument("--rounds", type=int, default=5, help="turns of each contender; default: 5")
+    parser.add_argument(
+        "--rounds", type=int, default=5, help="turns of each contender, and more if they are short; default: 5"
+    )
     arguments = parser.parse_args()
     arguments.programs = [name for one in arguments.programs or ["ordinary"] for name in GROUPS.get(one, [one])]
     if unknown := [name for name in arguments.programs if name not in workloads.ALL]:
@@ -126,8 +131,6 @@ def main() -> int:
     with Contest([peer, *(SETTINGS[name] for name in settings)]) as contest:
         name = "float32" if peer.dtype is torch.float32 else peer.precision
         print(f"{measuring.hardware()}. The peer is each host's own {name}, with fused AdamW.\n")
-        # The kernels check themselves at their first use in a process, which is not to count in a program's peak.
-        contest.run(Job("weight-average", "toy", "trainer"), rounds=0)
         cells, has_failed = measure(contest, jobs, settings, arguments.rounds)
     if cells and len(arguments.hosts) > 1:
         print_summary(cells, arguments.sizes, settings)

@@ -9,11 +9,13 @@ import contextlib
 import gc
 import itertools
 import logging
+import math
 import multiprocessing
+import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import NamedTuple
@@ -26,7 +28,10 @@ from measuring import DEVICE, GPU, Moment
 from torch import Tensor
 
 WARM_UP = 4 if GPU else 2  # batches; the second is the first that begins with the optimizer's state in memory
-TURN = 0.1 if GPU else 0.025  # seconds, after which a contender starts no further batch in this turn
+TURN = 0.05 if GPU else 0.002  # seconds, after which a contender starts no further batch in its turn
+# A turn's first batch finds cold caches, or an idle GPU. It counts only if it takes more than this many seconds.
+LONG = math.inf if GPU else 0.025
+ROUND = 0.2  # seconds. If the rounds are shorter than this, there are more of them than were asked for.
 
 
 class Job(NamedTuple):
@@ -45,6 +50,10 @@ class NoResult(NamedTuple):
     is_failure: bool = False
 
 
+def _has_one_thread() -> bool:
+    return not GPU and torch.get_num_threads() == 1
+
+
 class _Batches:
     """The same batch again and again, for as long as the pipe grants turns. A batch ends when the next is asked for.
 
@@ -60,14 +69,21 @@ class _Batches:
     def __iter__(self) -> Iterator[Sequence[Tensor]]:
         yield from [self._batch] * WARM_UP
         self._pipe.send(self._memory.stop())
-        # On one thread the process's own clock gives the same time, less what other processes have taken of it.
-        clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
         while self._pipe.recv():
-            moments, end = [Moment(clock)], time.perf_counter() + TURN
-            while len(moments) == 1 or time.perf_counter() < end:
-                yield self._batch
-                moments.append(Moment(clock))
-            self._pipe.send(median(later - earlier for earlier, later in itertools.pairwise(moments)))
+            seconds = yield from self._timed(0)
+            if seconds < LONG:
+                seconds = yield from self._timed(TURN)
+            self._pipe.send(seconds)
+
+    def _timed(self, seconds: float) -> Generator[Sequence[Tensor], None, float]:
+        """Yield at least one batch, and more until the time is over. Return the median of their times."""
+        # On one thread the process's own clock gives the same time, less what other processes have taken of it.
+        clock = time.process_time if _has_one_thread() else time.perf_counter
+        moments, end = [Moment(clock)], time.perf_counter() + seconds
+        while len(moments) == 1 or time.perf_counter() < end:
+            yield self._batch
+            moments.append(Moment(clock))
+        return median(later - earlier for earlier, later in itertools.pairwise(moments))
 
 
 def _train(job: Job, contender: Contender, pipe: Connection) -> NoResult | None:
@@ -88,6 +104,8 @@ def _train(job: Job, contender: Contender, pipe: Connection) -> NoResult | None:
 def _serve(contender: Contender, pipe: Connection) -> None:
     """Train each job that arrives. The last message about a job is None, or else why it has no result."""
     logging.disable(logging.WARNING)
+    if _has_one_thread():  # all contenders take the same core, since one core may be slower than another for seconds
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     while True:
         job = pipe.recv()
         try:
@@ -126,18 +144,21 @@ class Contest:
         self._processes.close()
 
     def run(self, job: Job, rounds: int) -> list[Result | NoResult]:
-        """Return what each contender has achieved in so many turns."""
+        """Return what each contender has achieved in at least so many turns."""
         results: dict[Connection, Result | NoResult] = {}
         for pipe in self._pipes:
             answer = _ask(pipe, job)
             results[pipe] = answer if isinstance(answer, NoResult) else Result(answer, [])
-        for goes_on in [True] * rounds + [False]:
+        done, end, goes_on = 0, time.perf_counter() + rounds * ROUND, True
+        while goes_on:
+            goes_on = done < rounds or time.perf_counter() < end  # the last round ends each contender's run
             for pipe, result in results.items():
                 if isinstance(result, Result):
                     if isinstance(answer := _ask(pipe, goes_on), NoResult):
                         results[pipe] = answer
                     elif goes_on:
                         result.turns.append(answer)
+            done += 1
         return list(results.values())
 
 
