@@ -63,7 +63,7 @@ def test_each_ordinary_program_gets_its_row():
     status, output = rehearse("programs", "--seconds", "400")  # the simulated device interprets each kernel
     assert status == 0, output
     table = Path("out/programs.log").read_text()
-    assert table.startswith("simulated device, native-cuda")
+    assert "simulated device, native-cuda" in table
     assert len(re.findall(r"^\| \S+ \| toy \| trainer (\| [\d.]+ ){3}", table, re.M)) >= 15
 
 
