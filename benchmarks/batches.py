@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -95,6 +96,7 @@ def main() -> None:
     if unknown := set(arguments.models) - set(MODELS):
         parser.error(f"unknown model {unknown.pop()!r}; choose from {', '.join(MODELS)}")
     transformers.logging.set_verbosity_error()
+    logging.disable(logging.INFO)  # the plugin for Fabric imports Lightning under its other name, with another logger
     print(measuring.hardware(), end="\n\n")
     for model in arguments.models or (ON_GPU if GPU else ON_CPU):
         times, peaks = defaultdict(list), {}
