@@ -43,7 +43,7 @@ def _kernel(operator: Any, name: str, key: str, rule: rules.OperatorRule) -> Cal
         if scope.has_rule(name):
             with without_autocast(), as_stored():
                 result = rule(operator, args, kwargs)
-            if is_late and not kwargs.get("dtype"):
+            if is_late and not kwargs.get("dtype") and (isinstance(result, tuple) or result.ndim):
                 return rounded_late(result, tensors_in(*args))
             if result is not NotImplemented:
                 return result

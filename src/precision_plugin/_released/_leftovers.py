@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.swa_utils import get_swa_multi_avg_fn
 
 from precision_plugin import _policy
-from precision_plugin._autocast.regions import in_autocast_dtype, in_weight_dtype
+from precision_plugin._autocast.regions import in_weight_dtype
 from precision_plugin._half_weights.parameters import give_back
 from precision_plugin._kernels.formats import unrounded
 from precision_plugin._trees import HALF
@@ -49,19 +49,16 @@ class _Masters(_Leftover):
                 give_back(p, unrounded(p))
 
 
-def _never_called(*_: object) -> None:
+def _does_nothing(*_: object) -> None:
     pass
 
 
-_save = _load = saved_to_host = _never_called
+_save = _load = saved_to_host = _does_nothing
+follow_autocast = _does_nothing  # this hook cast the input of an LSTM, which an operator rule now does
 
 
 def _arguments(*args: Any, **kwargs: Any) -> Any:
     return args, kwargs
-
-
-def follow_autocast(module: Any, args: Any, kwargs: Any) -> Any:
-    return in_autocast_dtype(module, _arguments, *args, **kwargs)
 
 
 def follow_weight(module: Any, args: Any, kwargs: Any) -> Any:
