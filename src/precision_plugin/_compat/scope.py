@@ -18,7 +18,7 @@ import torch.compiler.config
 
 from precision_plugin._compat.patching import one_number
 from precision_plugin._shims import private
-from precision_plugin._shims.autograd import recording_checkpoint
+from precision_plugin._shims.autograd import never_compile, recording_checkpoint
 from precision_plugin._version import __version__
 
 GUARANTEE = "its casts and its loss scale apply to the run's own code alone, compiled or not"
@@ -39,6 +39,7 @@ class Settings(NamedTuple):
 _LABELS = sorted({one for one in vars(torch).values() if isinstance(one, torch.dtype)} - {_OUTSIDE[1]}, key=str)
 _signs: dict[Settings, torch.dtype] = {}
 _settings: dict[torch.dtype, Settings] = {}
+_tags: dict[torch.dtype, str] = {}  # for each sign, what is added to the compiler's cache tag
 _lock = threading.Lock()
 _KEY = "precision_plugin"
 _torchs_stash, _is_stashed = private("torch._C:_stash_obj_in_tls"), private("torch._C:_is_key_in_tls")
@@ -81,25 +82,27 @@ def _new_sign(settings: Settings) -> torch.dtype:
         if len(_signs) == len(_LABELS):
             raise RuntimeError("This process has used too many different lists of half_operators. Start a new one.")
         sign = _signs.setdefault(settings, _LABELS[len(_signs)])
-        _settings[sign] = settings
+        _settings[sign], _tags[sign] = settings, f"{_KEY} {__version__} {settings}"
     return sign
 
 
-@torch.compiler.disable
 def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[bool, torch.dtype, str]:
     """Set the sign and the compiler's cache tag, and return their previous values.
 
     The tag keeps our graphs apart from other graphs in the compiler's caches on disk.
     """
+    if torch.compiler.is_dynamo_compiling():
+        return _swap_outside_graph(is_enabled, sign, tag)  # type: ignore[no-any-return]
     config = torch.compiler.config
     before = torch.is_autocast_enabled(_DEVICE), torch.get_autocast_dtype(_DEVICE), config.cache_key_tag
-    if tag is None:
-        tag = before[2].partition(_KEY)[0] + (f"{_KEY} {__version__} {_settings[sign]}" if is_enabled else "")
     torch.set_autocast_enabled(_DEVICE, is_enabled)
     torch.set_autocast_dtype(_DEVICE, sign)
-    if tag != before[2]:
-        config.cache_key_tag = tag
+    config.cache_key_tag = before[2].partition(_KEY)[0] + _tags.get(sign, "") if tag is None else tag
     return before
+
+
+never_compile(_swap)
+_swap_outside_graph = torch.compiler.disable(_swap)  # this wrapper costs more than the function
 
 
 @contextmanager

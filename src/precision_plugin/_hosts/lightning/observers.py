@@ -30,10 +30,12 @@ def overrides(owner: Any, parent: type, hook: str) -> bool:
 
 def user_defines(lightning: Any, module: Any, hooks: tuple[str, ...]) -> str | None:
     """Return the name of the first of these hooks that the module or a callback overrides with user code, or None."""
-    callbacks = [c for c in module.trainer.callbacks if not _is_lightnings(lightning, type(c), hooks)]
-    owners = [(module, lightning.LightningModule), *((callback, lightning.Callback) for callback in callbacks)]
-    found = (f"{type(one).__name__}.{hook}" for one, parent in owners for hook in hooks if overrides(one, parent, hook))
-    return next(found, None)
+    for one in (module, *module.trainer.callbacks):
+        parent = lightning.LightningModule if one is module else lightning.Callback
+        for hook in hooks:
+            if overrides(one, parent, hook) and (one is module or not _is_lightnings(lightning, type(one), hooks)):
+                return f"{type(one).__name__}.{hook}"
+    return None
 
 
 def check_step_in_backward(lightning: Any, module: Any) -> None:
