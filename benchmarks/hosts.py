@@ -34,11 +34,13 @@ class Contender(NamedTuple):
         precision: A name such as "bf16-mixed".
         options: The plugin's further arguments. If they are None, the host runs without the plugin.
         fused: Whether the host then gets torch's fused AdamW. The plugin always gets the plain one, as from a user.
+        change: What is done to each network before the host gets it.
     """
 
     precision: str
     options: dict[str, Any] | None = None
     fused: bool = True
+    change: Callable[[nn.Module], None] | None = None
 
     @property
     def dtype(self) -> torch.dtype:

@@ -97,6 +97,8 @@ def _train(job: Job, contender: Contender, pipe: Connection) -> NoResult | None:
             return NoResult(f"needs {error.name}")
         if not contender.can_train(program):
             return NoResult("not offered")
+        for network in program.networks if contender.change else ():
+            contender.change(network)
         HOSTS[job.host](program, contender, _Batches(program.batch, pipe, memory))
     return None
 

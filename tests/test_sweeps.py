@@ -7,7 +7,7 @@ import time
 
 from support.launching import launch
 from support.sweeps.runs import Outcome
-from support.sweeps.verdicts import BOTH_FAIL, HOLDS, WORSE, judge, why_unusable
+from support.sweeps.verdicts import BOTH_FAIL, HOLDS, WORSE, judge, judge_bits, why_unusable
 from support.sweeps.worker import Worker, WorkerLostError
 
 import numpy as np
@@ -29,6 +29,7 @@ SLOW = dict(
     vit="architectures vit --variant compiled --variant compiled-no_grad",
     modules="modules --draw 2 --samples 2 --compiled-samples 1 --seed 1",
     weighted="modules LazyConv1d MultiheadAttention --samples 1 --precision 16-true",
+    recomputed="architectures --draw 3 --seed 2 --variant plain --variant lora --recompute",
 )
 
 
@@ -116,6 +117,11 @@ def off_by(error):
 )
 def test_verdicts(ours, lightnings, verdict):
     assert judge("bf16-true", off_by(0.0), off_by(ours), lambda: off_by(lightnings))[0] == verdict
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.0, HOLDS), (1e-9, WORSE), ("raises", WORSE)])
+def test_verdicts_on_bits(error, verdict):
+    assert judge_bits(off_by(0.0), off_by(error))[0] == verdict
 
 
 @pytest.mark.parametrize("exact", [off_by("raises"), off_by(math.nan), Outcome()], ids=["raises", "NaN", "empty"])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_plugin._activations import tracer
 from precision_plugin._autocast.models import Models
 from precision_plugin._autocast.promotions import Promotions
 from precision_plugin._compat.backward_entry import Call
@@ -116,6 +117,8 @@ class Engine(CoreEngine):
         self._weights.training = training
         self._models.add(model)
         self.promotions.add_model(model)
+        if self.policy.recompute_activations and training:
+            tracer.prepare(model)
         self._weights.settle()
 
     def add_copy(self, model: nn.Module) -> None:

@@ -67,6 +67,7 @@ class Policy:
     widens: bool = False  # under "32-true", weights that were loaded in 16 bits become float32 for the run
     half_operators: tuple[str, ...] = ()  # sorted, and without duplicates
     auto_float32: bool = True
+    recompute_activations: bool = False
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -156,6 +157,7 @@ def make_policy(
     step_in_backward: object = False,
     half_operators: Sequence[str] | str | None = None,
     auto_float32: object = True,
+    recompute_activations: object = False,
     float32_norms: bool = True,
     shows_half: bool = False,
     widens: bool = False,
@@ -208,6 +210,7 @@ def make_policy(
         compact_checkpoints=parse_flag("compact_checkpoints", compact_checkpoints),
         step_in_backward=in_backward,
         auto_float32=parse_flag("auto_float32", auto_float32),
+        recompute_activations=parse_flag("recompute_activations", recompute_activations),
         is_auto=wanted == AUTO,
         widens=name == "32-true" and (widens or wanted == AUTO),
     )

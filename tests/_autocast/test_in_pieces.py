@@ -4,6 +4,7 @@ import contextlib
 
 from support.devices import DEVICE
 from support.harness import HALF_PRECISIONS, Wide
+from support.recomputing import allocated
 
 import pytest
 import torch
@@ -192,3 +193,44 @@ def test_a_second_derivative_through_messages(autocast, name):
         penalty = program(found)
     penalty.backward(), program(expected).backward()
     torch.testing.assert_close(found.grad.float(), expected.grad, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
+@pytest.mark.parametrize("head", ["thin", "norm", "power"])
+def test_a_float32_operator_saves_its_half_input(host, precision, head):
+    def net():
+        return nn.ModuleDict(dict(body=Wide(8, 64), thin=nn.Linear(64, 2), norm=nn.LayerNorm(64)))
+
+    def loss(self, batch):
+        hidden = self.net.body(batch[1].repeat(128, 1).view(2, -1, 8))
+        with allocated() as held:
+            value = (hidden**2 if head == "power" else self.net[head](hidden))[..., 0].sum() / 2048
+        self.seen.append(held.bytes / hidden.numel())
+        return value
+
+    run, _ = host.compare(precision, 2, net=net, loss=loss)
+    assert run.module.seen[-1] < 1 or (DEVICE == "cuda" and head != "thin")  # CUDA's autocast saves the copy too
+
+
+def test_a_write_into_that_input_raises_as_in_float32(host):
+    def loss(self, batch):
+        value = self.net[1](hidden := self.net[0](batch[1].repeat(128, 1))).sum()
+        hidden += 1
+        return value
+
+    for plugin in (None, "bf16-mixed"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            host.fit(plugin, host.module(lambda: nn.Sequential(Wide(8, 64), nn.Linear(64, 2)), loss=loss), 1)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("name", ["layer", "group", "upsampling"])
+def test_a_sum_over_many_rows_in_a_backward_keeps_its_small_terms(host, precision, name):
+    def net():
+        last = dict(layer=nn.LayerNorm(16), group=nn.GroupNorm(2, 16), upsampling=nn.Upsample(scale_factor=2000))
+        return nn.Sequential(
+            Wide(8, 16), nn.Unflatten(1, (16, 1)) if name == "upsampling" else nn.Identity(), last[name]
+        )
+
+    rows = 1 if name == "upsampling" else 1000
+    host.compare(precision, 1, net=net, loss=lambda self, batch: (self.net(batch[1].repeat(rows, 1)) - 1).pow(4).mean())

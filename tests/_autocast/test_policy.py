@@ -312,8 +312,9 @@ def test_each_result_has_the_same_dtype_on_every_device(host, precision):
     def look(self, batch, *_):
         h, weight = self(batch[1]), self.net[2].weight
         wide = [getattr(h, name)(dim=0) for name in FLOAT32_RESULTS] + [h.exp(), h.log(), h**2, h.mean()]
-        wide += [functional.layer_norm(h, [16]), functional.group_norm(h, 2), functional.rms_norm(h, [16])]
+        wide += [functional.layer_norm(h, [16]), functional.rms_norm(h, [16])]
         self.seen.append({name: function(h, weight).dtype for name, function in HALF_RESULTS.items()})
+        assert functional.group_norm(h, 2).dtype is (h.dtype if h.is_cpu else torch.float32)
         assert {one.dtype for one in wide} == {torch.float32}
         return h.mean()
 

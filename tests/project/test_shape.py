@@ -13,6 +13,7 @@ LAYERS = [  # a path belongs to the longest of these that it begins with
     "_engine",
     "_extras/__init__ _extras/diagnosis _extras/spikes _extras/in_backward _extras/buckets _extras/rereads "
     "_extras/mending _extras/search _extras/comparison",
+    "_activations",
     "_scaling _autocast",
     "_half_weights",
     "_core",

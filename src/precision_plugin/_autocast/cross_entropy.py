@@ -84,7 +84,7 @@ class CrossEntropyInPieces(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, losses: Tensor, labels: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
         ctx.save_for_backward(rows, labels, weight)
         ctx.ignored, ctx.smoothing = options
-        return losses.clone()
+        return losses.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -65,6 +65,13 @@ FLOAT32_FAMILIES = {
 # no call into Python.
 COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm group_norm rms_norm mse_loss".split()
 
+# The CPU's autocast leaves the next float32 operators in 16 bits, and a run is to take no more memory than under that.
+# These keep their dtype on a CPU, whose kernels sum in float32 and round once.
+HALF_ON_CPU = "group_norm upsample_nearest1d upsample_nearest2d upsample_nearest3d".split()
+# These save their half input for backward, and not its float32 copy. The CPU's half kernel for a layer norm is no way
+# out, since it sums the weight's gradient in 16 bits.
+SAVED_IN_HALF_ON_CPU = "layer_norm rms_norm pow log".split()
+
 # This loss runs in float32 too, and over many classes it does so a few rows at a time.
 CROSS_ENTROPY = ["cross_entropy_loss"]
 

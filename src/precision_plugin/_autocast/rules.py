@@ -6,13 +6,13 @@ leave the call to torch, whose autocast may have a rule of its own.
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from precision_plugin._autocast import cross_entropy, recurrent, scatters
+from precision_plugin._autocast import cross_entropy, recurrent, saved_casts, scatters
 from precision_plugin._autocast import operators as table
 from precision_plugin._half_weights.sums import FEW, is_stand_in
 from precision_plugin._shims import autograd
@@ -78,6 +78,19 @@ def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
         return operator(*args, **kwargs)
     finally:
         torch.set_autocast_dtype(device, dtype)
+
+
+def in_float32_from_half(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run the call in float32, and save its first operand for backward in 16 bits, as the CPU's autocast does."""
+    if not (saved_casts.is_worth_it(args[0]) and args[0].is_cpu):
+        return in_float32(operator, args, kwargs)
+    return saved_casts.call_on_copy(operator, args[0], *map(_float32, args[1:]), **kwargs)
+
+
+def in_half_on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
+    return (
+        operator(args[0], *map(_float32, args[1:]), **kwargs) if args[0].is_cpu else in_float32(operator, args, kwargs)
+    )
 
 
 def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -272,13 +285,15 @@ def in_half_if_aligned(operator: Any, args: Any, kwargs: Any) -> Any:
     return operator(Tensor.to(first, dtype), Tensor.to(second, dtype), *args[2:], **kwargs)
 
 
-def by_name() -> Iterator[tuple[str, OperatorRule]]:
+def by_name() -> Iterable[tuple[str, OperatorRule]]:
     def in_place(names: list[str]) -> list[str]:
         return [f"{name}_" for name in names]
 
     families = autograd.operators_matching("|".join(table.FLOAT32_FAMILIES.values()))
     rows: list[tuple[list[str], OperatorRule]] = [
         (" ".join(table.FLOAT32.values()).split() + families, in_float32),
+        (table.SAVED_IN_HALF_ON_CPU, in_float32_from_half),
+        (table.HALF_ON_CPU, in_half_on_cpu),
         (table.CROSS_ENTROPY, _or_else(lambda _, args, kwargs: cross_entropy.in_pieces(*args, **kwargs), in_float32)),
         (table.SCATTER_SUMS, _or_else(scatters.summed, in_float32)),
         (in_place(table.SCATTER_SUMS), _or_else(scatters.summed, rounded_once)),
@@ -301,4 +316,4 @@ def by_name() -> Iterator[tuple[str, OperatorRule]]:
         (table.LEFT_ALONE, lambda operator, args, kwargs: operator(*args, **kwargs)),
         (table.BATCH_NORMS, with_float32_weights),
     ]
-    return ((name, rule) for names, rule in rows for name in names)
+    return {name: rule for names, rule in rows for name in names}.items()  # a later row takes precedence

@@ -35,7 +35,7 @@ def in_function() -> bool:
 
 def is_selectively_checkpointed(node: Any) -> bool:
     """Whether a node's saved tensors are recomputed under a dispatch mode, which allows only one backward."""
-    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
+    saved = [getattr(node, name) for name in saved_names(node.__class__)]
     for one in [one for some in saved for one in (some if isinstance(some, tuple) else (some,))]:
         frame = _closure(getattr(one, "unpack_hook", None)).get("frame")
         if isinstance(_closure(getattr(frame, "recompute_fn", None)).get("recompute_context"), TorchDispatchMode):
@@ -44,7 +44,7 @@ def is_selectively_checkpointed(node: Any) -> bool:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from precision_plugin._shims.autograd import _saved_names
+from precision_plugin._shims.autograd import saved_names
 
 
 def _raw_saved(node: Any, name: str) -> list[Any]:
@@ -17,14 +17,16 @@ def _raw_saved(node: Any, name: str) -> list[Any]:
 
 
 def saved_tensors(node: Any) -> list[Tensor]:
-    """Return the tensors that an autograd node holds itself, and not through a hook."""
-    raw = [one for name in _saved_names(node.__class__) for one in _raw_saved(node, name)]
-    return [one.data for one in raw if one.unpack_hook is None and isinstance(one.data, Tensor)]
+    """Return the tensors that an autograd node holds itself or through a hook of ours, and not through another hook."""
+    raw = [one for name in saved_names(node.__class__) for one in _raw_saved(node, name)]
+    ours = [one for one in raw if getattr(one.unpack_hook, "__module__", "").startswith("precision_plugin.")]
+    plain = [one.data for one in raw if one.unpack_hook is None and isinstance(one.data, Tensor)]
+    return plain + [one.unpack_hook(one.data) for one in ours]
 
 
 def is_recomputed(node: Any) -> bool:
     """Whether the backward of this node will repeat a forward, as that of an activation checkpoint does."""
-    hooks = [one.unpack_hook for name in _saved_names(node.__class__) for one in _raw_saved(node, name)]
+    hooks = [one.unpack_hook for name in saved_names(node.__class__) for one in _raw_saved(node, name)]
     return "Checkpoint" in node.name() or any("checkpoint" in getattr(hook, "__module__", "") for hook in hooks if hook)
 
 

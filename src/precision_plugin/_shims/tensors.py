@@ -77,8 +77,12 @@ def _storage_users(tensor: Tensor) -> int:
 _ALONE = _storage_users(torch.empty(1, device="cpu"))
 
 
+def storage_users(tensor: Tensor) -> int:
+    """Return how many tensors have this one's storage."""
+    return _storage_users(tensor) - _ALONE + 1
+
+
 def is_aliased(tensor: Tensor) -> bool:
-    """Whether another tensor has the same storage."""
     return _storage_users(tensor) > _ALONE
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from support.sweeps import runs
 from support.sweeps.programs import Program, as_variant
-from support.sweeps.verdicts import NOT_APPLICABLE, judge, why_unusable
+from support.sweeps.verdicts import NOT_APPLICABLE, judge, judge_bits, why_unusable
 from support.sweeps.worker import Worker, WorkerLostError
 
 import torch
@@ -46,10 +46,10 @@ def _outcome(worker, *arguments):
         return runs.Outcome(error=str(error))
 
 
-def _results_of(case, precisions, plain, ours):
+def _results_of(case, options, plain, ours):
     exact = _outcome(plain, case, "float32")
     unusable = why_unusable(exact)
-    for precision in precisions:
+    for precision in options.precisions:
         if unusable:
             yield Result(*case, precision, NOT_APPLICABLE, unusable, traceback=exact.traceback)
             continue
@@ -57,6 +57,8 @@ def _results_of(case, precisions, plain, ours):
         if found.error:
             ours.stop()  # What the failed run has left behind must not fail the next cell.
         verdict = judge(precision, exact, found, functools.partial(_outcome, plain, case, "lightning", precision))
+        if options.recompute and not found.error:
+            verdict = judge_bits(found, found := _outcome(ours, case, "recomputing", precision))
         yield Result(*case, precision, *verdict, found.has_weights, found.has_half_weights, found.traceback)
 
 
@@ -71,7 +73,7 @@ def results(sweep, names, options):
     for name in names:
         try:
             for case in sweep.cases(name, options):
-                yield from _results_of(case, options.precisions, plain, ours)
+                yield from _results_of(case, options, plain, ours)
         finally:
             plain.stop()
             ours.stop()

@@ -38,6 +38,7 @@ def _parser():
     add("--compiled-samples", type=int, default=2, metavar="N", help="how many of them are compiled; by default 2")
     add("--sample", type=int, metavar="INDEX", help="take only this sample of each module")
     add("--compile-all", action="store_true", help="compile each architecture; by default a third, or those named")
+    add("--recompute", action="store_true", help="ask instead whether recompute_activations changes any bit")
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for one run; by default %(default)s")
     add("--results", default=os.devnull, metavar="FILE", help="write each cell there at once, as a line of JSON")
     add("--verbose", action="store_true", help="print every cell, and tracebacks")

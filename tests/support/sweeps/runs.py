@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from precision_plugin import AmpPrecision
+from precision_plugin._activations import tracer
 
 ATTEMPTS = 20  # Under float16 the batch is repeated until the loss scale has come down far enough for one step.
 
@@ -30,6 +31,11 @@ class Outcome:
 
 def our_plugin(precision):
     return AmpPrecision(precision)
+
+
+def recomputing_plugin(precision):
+    tracer.LARGE = 4  # the samples are tiny
+    return AmpPrecision(precision, recompute_activations=True)
 
 
 def lightnings_plugin(precision):
@@ -104,13 +110,14 @@ def _run(program, plugins, reads_gradients):
 
 
 def run(build, subject, precision=None):
-    """Run the program that `build()` returns. The subject is "float32", "lightning" or "ours".
+    """Run the program that `build()` returns. The subject is "float32", "lightning", "ours" or "recomputing".
 
     Lightning's true precisions round an update into a half weight. That error would excuse almost any of ours, so
     Lightning is judged by its gradients, and we by our updates. At a learning rate of 1 they differ only in sign.
     """
     try:
-        plugins = [] if subject == "float32" else [(our_plugin if subject == "ours" else lightnings_plugin)(precision)]
+        makers = dict(ours=our_plugin, recomputing=recomputing_plugin, lightning=lightnings_plugin)
+        plugins = [] if subject == "float32" else [makers[subject](precision)]
         return _run(build(), plugins, reads_gradients=subject == "lightning")
     except Exception as error:
         return Outcome(

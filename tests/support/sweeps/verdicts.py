@@ -67,3 +67,14 @@ def judge(precision, exact, ours, run_lightning):
         if size > within:
             verdict = BOTH_FAIL, f"{reason} by {size:.3g}"
     return verdict
+
+
+def judge_bits(expected, found):
+    """Return the verdict and its reason, for two runs that must give the same bits."""
+    if found.error:
+        return WORSE, found.error
+    for kind in KINDS:
+        for name, array in getattr(expected, kind).items():
+            if not np.array_equal(getattr(found, kind).get(name), array, equal_nan=True):
+                return WORSE, f"{kind} have other bits (at {name})"
+    return HOLDS, ""

@@ -38,6 +38,7 @@ from support.hooked import CHANGERS, OBSERVERS, Hooked
 from support.manual_steps import pair
 from support.optimizers import Early, sgd_and_rmsprop
 from support.overflowing import Energy, calm_energy, gentle, loud_at
+from support.recomputing import allocated, large_batches, transformer
 from support.storage import BOTH, CODED, is_coded
 
 import pytest
@@ -760,6 +761,34 @@ def an_overflow_on_one_rank_is_mended_on_both():
     assert torch.cat(outputs).isfinite().all() and trainer.precision_plugin.float32_modules == ["net.2"]
 
 
+def recomputed_activations():
+    def configure_model(self):
+        for part in (*self.net[1:], self.net):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch, index):
+        with allocated() as held:
+            loss = self.loss(batch)
+        self.seen.append(held.bytes)
+        return loss
+
+    data = [(number, x + RANK, y) for number, x, y in large_batches(4)]
+    for precision in ("16-mixed", "bf16-true"):
+        for strategy, methods in [(ddp, {}), (fsdp, dict(configure_model=configure_model))]:
+            plain, lean = (
+                fit(
+                    dict(precision=precision, recompute_activations=on),
+                    host.module(transformer, adamw, training_step=training_step, **methods),
+                    data,
+                    strategy(),
+                    accumulate_grad_batches=2,
+                )
+                for on in (False, True)
+            )
+            assert_identical(whole(lean.module.state_dict()), whole(plain.module.state_dict()))
+            assert lean.module.seen[-1] < 0.7 * plain.module.seen[-1], (lean.module.seen, plain.module.seen)
+
+
 SCENARIOS = [
     ddp_ranks_that_start_from_different_weights, ddp_the_first_search_costs_no_step,
     pruning_under_ddp, ddp_goes_on_averaging_after_user_code_has_written_the_weights,
@@ -774,7 +803,7 @@ SCENARIOS = [
     compact_checkpoints, accumulation_with_stochastic_rounding, ranks_agree_on_auto,
     ddp_goes_on_averaging_after_a_cast_of_the_live_model, ddp_a_frozen_16_bit_layer_that_is_written_or_thaws,
     fsdp2_a_model_that_was_loaded_in_16_bits, stochastic_rounding_with_bucket_views_and_a_reused_block,
-    fsdp2_a_frozen_16_bit_layer_that_is_written, an_overflow_on_one_rank_is_mended_on_both,
+    fsdp2_a_frozen_16_bit_layer_that_is_written, an_overflow_on_one_rank_is_mended_on_both, recomputed_activations,
 ]  # fmt: skip
 
 if __name__ == "__main__":

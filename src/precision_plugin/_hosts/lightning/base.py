@@ -100,6 +100,7 @@ class PluginBase(shim.Guest):
         step_in_backward: bool = False,
         half_operators: Sequence[str] | str | None = None,
         auto_float32: bool = True,
+        recompute_activations: bool = False,
     ) -> None:
         """Mixed precision for a module that was written for float32.
 
@@ -127,8 +128,9 @@ class PluginBase(shim.Guest):
             compact_checkpoints: Save weights and moments as they are stored. Only the plugin resumes from such a file.
             step_in_backward: Update each weight as soon as its gradient is complete, and then free the gradient.
                 Only the Trainer supports this.
-            half_operators: Operators that our table is to leave to torch's autocast, such as "sigmoid".
+            half_operators: Operators that our table is to leave to torch's autocast, such as "einsum".
             auto_float32: Run a module whose float16 forward overflows in float32 from then on.
+            recompute_activations: Save fewer tensors for backward, by running cheap operators again. No bit changes.
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()

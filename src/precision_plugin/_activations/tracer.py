@@ -1,0 +1,197 @@
+"""Watches a model's forward, to learn how its large tensors were made and which of them autograd has saved."""
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin._activations import operators, planning
+from precision_plugin._activations.values import Recipe, Use, Value
+from precision_plugin._autocast import module_hooks
+from precision_plugin._autocast.edges import may_be_a_model, method_to_wrap
+from precision_plugin._hardware import is_capturing
+from precision_plugin._kernels.layouts import span
+from precision_plugin._shims import autograd, saved
+from precision_plugin._shims.modules import is_compiled
+from precision_plugin._shims.tensors import as_stored, base_of, has_storage, is_recorded, is_view, version
+from precision_plugin._trees import tensors_in
+
+LARGE = 2**13  # a tensor with fewer values is not worth the host's time
+_SMALL_SHARE = 16  # an operand that is this many times smaller than the result is copied, as a norm's weight is
+
+
+class _Thread(threading.local):
+    is_tracing = False
+
+
+_thread = _Thread()
+
+
+def prepare(root: nn.Module) -> None:
+    """Trace each call of the model, or of a part of it that the user's step calls."""
+    for module in root.modules():
+        if may_be_a_model(module) and not (is_compiled(module) or isinstance(module, torch.jit.ScriptModule)):
+            module_hooks.wrap_forward(module, _traced, method_to_wrap(module, root))
+    module_hooks.conceal(root)
+
+
+def _traced(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or _thread.is_tracing or not _can_trace():
+        return forward(*args, **kwargs)
+    tracer, _thread.is_tracing = Tracer(), True
+    try:
+        with tracer:
+            return forward(*args, **kwargs)
+    finally:
+        _thread.is_tracing = False
+        tracer.finish()
+
+
+def _can_trace() -> bool:
+    is_special = saved.has_hooks() or is_recorded() or is_capturing() or autograd.in_transform()
+    return torch.is_grad_enabled() and not (is_special or torch.compiler.is_compiling())
+
+
+def _is_large(tensor: Any) -> bool:
+    return type(tensor) is Tensor and not tensor.is_nested and tensor.numel() >= LARGE and has_storage(tensor)
+
+
+class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()  # by storage
+        self._undecided: dict[Value, None] = {}  # the saved values that have a recipe, oldest first
+        self._latest: Tensor | None = None  # the last operator's result, whose node autograd has yet to complete
+        self._time = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind, kwargs = operators.kind_of(operator), kwargs or {}
+        with as_stored():
+            # A Function may hand its tensors to a kernel that writes them unseen. Our own Functions only detach.
+            if kind.is_opaque or (autograd.in_function() and operator is not torch.ops.aten.detach.default):
+                self.finish()
+                return operator(*args, **kwargs)
+            if kind.is_view:
+                return operator(*args, **kwargs)
+            self._take_over_saved_tensors()
+            self._time += 1
+            result = operator(*args, **kwargs)
+            results, is_saved = tensors_in(result), torch.is_grad_enabled() and not saved.has_hooks()
+            recipe = None
+            if kind.is_cheap and is_saved and not types and _is_large(results[0]):
+                recipe = self._recipe(operator, args, kwargs, results[0], bool(kind.written))
+            for place, name in kind.written.items():
+                for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(name)):
+                    self._note_write(tensor)
+            if recipe is not None:
+                self._give(recipe, args, results)
+            self._latest = results[0] if is_saved and results else None
+            return result
+
+    def _value_of(self, tensor: Tensor) -> Value | None:
+        """Return the value that the tensor shows, or None if it is not one that the tracer can vouch for."""
+        storage = tensor.untyped_storage()
+        if (value := self._values.get(storage)) is None:
+            value = self._values[storage] = Value(tensor.dtype, storage.nbytes(), version(tensor))
+        return value if value.is_shown_by(tensor) else None
+
+    def _note_write(self, tensor: Tensor) -> None:
+        if has_storage(tensor) and (old := self._values.pop(storage := tensor.untyped_storage(), None)) is not None:
+            old.is_overwritten = True
+            for use in old.uses:
+                use.tensor = use.tensor if use.is_needed else None
+            self._values[storage] = Value(old.dtype, storage.nbytes(), old.version + 1)
+
+    def _recipe(self, operator: Any, args: Any, kwargs: Any, result: Tensor, is_in_place: bool) -> Recipe | None:
+        operands = tensors_in(*args)
+        if not any([one.requires_grad for one in operands]) or tensors_in(*kwargs.values()):
+            return None
+        stand_ins: dict[int, Any] = {}
+        for one in operands:
+            if one.layout is not torch.strided or one.is_nested or (one.device != result.device and one.ndim):
+                return None
+            if not one.numel() or span(one) * _SMALL_SHARE <= result.numel():
+                continue
+            # A weight or a batch stays in the user's hands, who may write it before the backward.
+            if type(one) is not Tensor or base_of(one).is_leaf or (value := self._value_of(one)) is None:
+                return None
+            is_worth_holding = value.nbytes < result.nbytes and not value.is_dropped
+            stand_ins[id(one)] = Use(
+                value, one, saved.alias_of(one) if is_worth_holding else None, self._time, is_needed=False
+            )
+        sources = list(stand_ins.values())
+        if is_in_place and (id(result) not in stand_ins or sum([use.value is sources[0].value for use in sources]) > 1):
+            return None
+
+        def stand_in(arg: Any) -> Any:
+            return stand_ins.get(id(arg)) or _copy_of(arg) if isinstance(arg, Tensor) else arg
+
+        args = operators.without_effects(operator, args)
+        args = tuple([[*map(stand_in, arg)] if type(arg) is list else stand_in(arg) for arg in args])
+        return Recipe(operator, args, kwargs, sources, is_in_place)
+
+    def _give(self, recipe: Recipe, args: Any, results: list[Tensor]) -> None:
+        """Give the recipe to its large results. A long chain is cut, since it keeps its sources alive."""
+        age = 1 + max([use.value.age for use in recipe.sources], default=0)
+        args = operators.without_effects(recipe.operator, args)
+        if age > 2 * planning.LONGEST_CHAIN or not operators.repeats_exactly(
+            recipe.operator, args, recipe.kwargs, results[0]
+        ):
+            return
+        for place, result in enumerate(results):
+            if _is_large(result) and (value := self._value_of(result)) is not None:
+                value.recipe, value.place, value.age = recipe, place, age
+
+    def _take_over_saved_tensors(self) -> None:
+        """Take over what autograd has saved for the last operator, and decide on what has been saved so far."""
+        latest, self._latest = self._latest, None
+        if latest is None or is_view(latest) or (node := latest.grad_fn) is None:
+            return
+        del latest
+        slots = [slot for slot in saved.unhooked_slots(node) if _is_large(slot.data)]
+        for slot in slots:
+            self._take_over(slot)
+        if slots:
+            self._decide()
+
+    def _take_over(self, slot: Any) -> None:
+        if not isinstance(base_of(tensor := slot.data), nn.Parameter) and (value := self._value_of(tensor)):
+            use = Use(value, tensor, saved.alias_of(tensor), self._time, is_needed=True)
+            saved.replace(slot, use, Use.unpack)
+            if value.recipe is not None:
+                self._undecided[value] = None
+
+    def _decide(self) -> None:
+        for value in list(self._undecided):
+            if planning.is_decided(value):
+                planning.keep(value)
+                del self._undecided[value]
+
+    def finish(self) -> None:
+        """Decide what can be decided now, keep the rest, and forget all values."""
+        with as_stored():
+            self._take_over_saved_tensors()
+            self._decide()
+        for value in self._undecided:
+            planning.keep(value)
+        self._undecided.clear()
+        self._values.clear()
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """Copy a small tensor with its strides, since they may choose the kernel."""
+    whole = tensor.as_strided((span(tensor) if tensor.numel() else 0,), (1,))
+    return whole.clone().as_strided(tensor.shape, tensor.stride())
+
+
+autograd.never_compile_alone(_traced)
+for function in (_can_trace, Tracer.__init__, Tracer.finish):
+    autograd.never_compile(function)
