@@ -28,7 +28,7 @@ LONGEST = 9 * 60  # seconds of one command
 PARTS = {
     "first": ["main", "self-check", "step", "batches"],
     "second": ["chosen", "kernels", "ranks", "policy", "programs"],
-    "third": ["suite", "torch", "sanitizer", "benchmark"],
+    "third": ["activations", "suite", "torch", "sanitizer", "benchmark"],
 }
 OFFLINE = "not download and not huge and not slow"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", "-m", OFFLINE]
@@ -81,6 +81,7 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
     marked = "(cuda or gpu or both)"
     models = ["toy-gpt2", "toy-resnet"] if simulated else ["gpt2", "resnet50"]
     case, size = ("small", "toy") if simulated else ("gpt2", "large")
+    heavy = ["gpt2", "vit", "resnet50", "dcgan", "--size", size, "--rounds", "1"]
     return {
         "main": Stage(
             "the digit classifier trains and resumes", 70, [*PYTEST, *TOLERANT, *tests("project/test_main_job")]
@@ -122,9 +123,14 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
             85,
             [*ON_DEVICE, "benchmarks/programs.py", "--hosts", "trainer", "--sizes", size, "--rounds", "2"],
         ),
+        "activations": Stage(
+            "the time and memory of recomputed activations, beside activation checkpointing",
+            50,
+            [*ON_DEVICE, "benchmarks/activations.py", *heavy, "--settings", "recomputed", "checkpointed"],
+        ),
         "suite": Stage(
             "the other tests, on the CUDA kernels",
-            170,
+            120,
             [*PYTEST, *PARALLEL, "-m", f"not {marked} and {OFFLINE}", *(f"--ignore={path}" for path in kernels)],
         ),
         "torch": Stage(

@@ -65,7 +65,7 @@ def assert_learns_as_in_float32(benchmark, name, host, contender):
     return dtypes
 
 
-@pytest.mark.parametrize("name", workloads.ALL)
+@pytest.mark.parametrize("name", workloads.ORDINARY | workloads.HELD_OUT)
 def test_each_program_learns_as_in_float32(benchmark, name):
     """The hosts take the programs in turn. The next test gives each host the cases in which they differ."""
     host = list(benchmark.hosts.HOSTS)[list(workloads.ALL).index(name) % 4]
@@ -107,3 +107,13 @@ def test_the_command_prints_its_tables(options, peer):
     rows = re.findall(r"^\| dqn \| toy \| (\w+) (?:\| [\d.]+ )+\|$", result.stdout, re.M)
     assert rows == ["trainer", "fabric", "attach", "amp"]
     assert result.stdout.count("not offered") == (0 if options else 4) and result.stdout.count("The worst are") == 2
+
+
+@pytest.mark.slow
+def test_the_table_of_activation_memory():
+    pytest.importorskip("diffusers"), pytest.importorskip("peft")
+    options = ["--size", "toy", "--rounds", "1", "--settings", "plugin", "recomputed", "checkpointed"]
+    result = subprocess.run([sys.executable, FOLDER / "activations.py", *options], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    peaks = re.findall(r"^\| heavy-.*\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", result.stdout, re.M)
+    assert len(peaks) == 6 and all(min(map(float, row[1:])) < float(row[0]) for row in peaks[:3]), result.stdout

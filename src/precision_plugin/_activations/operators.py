@@ -14,7 +14,7 @@ _CHEAP = """
     _to_copy clone cat constant_pad_nd add sub rsub mul div neg pow addcmul clamp clamp_min masked_fill where
     relu leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid tanh sigmoid
     native_layer_norm native_group_norm _fused_rms_norm native_batch_norm cudnn_batch_norm
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bilinear2d avg_pool2d max_pool2d_with_indices
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bilinear2d avg_pool2d
 """.split()
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -51,6 +51,6 @@ def repeats_exactly(operator: Any, args: Any, kwargs: Any, result: Tensor) -> bo
         return True
     key = operator, result.device.type, result.dtype, result.ndim, result.is_contiguous()
     if key not in _repeats:
-        again, bits = operator(*args, **kwargs)[0], _INTEGERS[result.itemsize]
+        again, bits = operator(*without_effects(operator, args), **kwargs)[0], _INTEGERS[result.itemsize]
         _repeats[key] = again.stride() == result.stride() and torch.equal(again.view(bits), result.view(bits))
     return _repeats[key]

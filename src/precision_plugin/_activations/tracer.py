@@ -92,7 +92,7 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
                 for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(name)):
                     self._note_write(tensor)
             if recipe is not None:
-                self._give(recipe, args, results)
+                self._give(recipe, args, results[0])
             self._latest = results[0] if is_saved and results else None
             return result
 
@@ -138,17 +138,13 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
         args = tuple([[*map(stand_in, arg)] if type(arg) is list else stand_in(arg) for arg in args])
         return Recipe(operator, args, kwargs, sources, is_in_place)
 
-    def _give(self, recipe: Recipe, args: Any, results: list[Tensor]) -> None:
-        """Give the recipe to its large results. A long chain is cut, since it keeps its sources alive."""
+    def _give(self, recipe: Recipe, args: Any, result: Tensor) -> None:
+        """Give the recipe to its result. A long chain is cut, since it keeps its sources alive."""
         age = 1 + max([use.value.age for use in recipe.sources], default=0)
-        args = operators.without_effects(recipe.operator, args)
-        if age > 2 * planning.LONGEST_CHAIN or not operators.repeats_exactly(
-            recipe.operator, args, recipe.kwargs, results[0]
-        ):
+        if age > 2 * planning.LONGEST_CHAIN or (value := self._value_of(result)) is None:
             return
-        for place, result in enumerate(results):
-            if _is_large(result) and (value := self._value_of(result)) is not None:
-                value.recipe, value.place, value.age = recipe, place, age
+        if operators.repeats_exactly(recipe.operator, args, recipe.kwargs, result):
+            value.recipe, value.age = recipe, age
 
     def _take_over_saved_tensors(self) -> None:
         """Take over what autograd has saved for the last operator, and decide on what has been saved so far."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from precision_plugin._shims.saved import modified_in_place, without_autocast
 from precision_plugin._shims.tensors import storage_users, unobserved, version
+from precision_plugin._trees import tensors_in
 
 # A value that has been made again is kept for uses this many operators away. One further off makes it once more.
 _SOON = 12
@@ -22,13 +23,14 @@ class Recipe(NamedTuple):
     sources: list["Use"]
     is_in_place: bool
 
-    def run(self, now: int) -> Any:
+    def run(self, now: int) -> Tensor:
+        """Return the first result. A norm's further ones are its small statistics."""
         tensors = {id(use): use.fetch(now, to_write=self.is_in_place and use is self.args[0]) for use in self.sources}
         args = [
             [tensors.get(id(one), one) for one in arg] if type(arg) is list else tensors.get(id(arg), arg)
             for arg in self.args
         ]
-        return self.operator(*args, **self.kwargs)
+        return tensors_in(self.operator(*args, **self.kwargs))[0]
 
 
 class Value:
@@ -37,7 +39,6 @@ class Value:
     Attributes:
         version: The highest version that a tensor can have if it has had no write but those that the tracer has seen.
         recipe: How to make the value again, or None.
-        place: Which of the recipe's results it is.
         age: The length of the longest chain of recipes that leads to it.
         height: The length of the longest chain of dropped values that are made from it.
         is_overwritten: The storage holds another value now.
@@ -46,13 +47,13 @@ class Value:
 
     __slots__ = (
         *("_cache", "_uses", "_waiting", "age", "dtype", "height"),
-        *("is_dropped", "is_overwritten", "nbytes", "place", "recipe", "version"),
+        *("is_dropped", "is_overwritten", "nbytes", "recipe", "version"),
     )
 
     def __init__(self, dtype: torch.dtype, nbytes: int, version: int) -> None:
         self.dtype, self.nbytes, self.version = dtype, nbytes, version
         self.recipe: Recipe | None = None
-        self.place = self.age = self.height = 0
+        self.age = self.height = 0
         self.is_overwritten = self.is_dropped = False
         self._uses: list[weakref.ref[Use]] = []
         self._cache: Tensor | None = None  # in a backward, the value is kept for the uses that will fetch it soon
@@ -87,8 +88,7 @@ class Value:
         """Return a tensor in a storage with this value, and whether no other use will get the same storage."""
         if is_new := (tensor := self._cache) is None:
             assert self.recipe is not None
-            result = self.recipe.run(now)
-            tensor = result if isinstance(result, Tensor) else result[self.place]
+            tensor = self.recipe.run(now)
             soon = [one for one in self.uses if now - _SOON <= one.time <= now]
             self._waiting = {id(one) for one in soon if one.is_needed and one.tensor is None}
         self._waiting.discard(id(use))
