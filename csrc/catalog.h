@@ -2,11 +2,12 @@
 #pragma once
 
 #include "coded_update.h"
+#include "convert.h"
 
 namespace pp {
 
 struct KernelId {
-  enum Task { measure, sum_chunks, sum_rows, prepare, update } task;
+  enum Task { measure, sum_chunks, sum_rows, prepare, update, join, split } task;
   int rule = 0, stage = 0, format = 0;  // places in Rules and Formats
   bool coded = false;
 };
@@ -48,9 +49,14 @@ void with_kernel(KernelId id, Visit visit) {
   with_item(Formats{}, id.format, [&](auto format) {
     using Format = decltype(format);
     if (id.task == KernelId::measure) return visit(Measure<typename Format::Grad>{});
+    if constexpr (Format::Weight::bytes < Format::Grad::bytes) {
+      if (id.task == KernelId::join) return visit(Convert<typename Format::Weight, true>{});
+      if (id.task == KernelId::split) return visit(Convert<typename Format::Weight, false>{});
+    }
     with_item(Rules{}, id.rule, [&](auto rule) {
       using Rule = decltype(rule);
-      id.task == KernelId::prepare ? visit(Prepare<Rule>{}) : with_stage<Rule, Format>(id, visit);
+      if (id.task == KernelId::prepare) visit(Prepare<Rule>{});
+      if (id.task == KernelId::update) with_stage<Rule, Format>(id, visit);
     });
   });
 }

@@ -62,6 +62,12 @@ inline Launches pass_two(const Plan& plan, const Job& job) {
   return launches;
 }
 
+inline Launches conversion(const Plan& plan, const Job& job, bool joins) {
+  Launches launches{{}, plan.values};
+  launches.add_for_each_format({joins ? KernelId::join : KernelId::split}, plan, job);
+  return launches;
+}
+
 // The table in pieces that each fit a kernel's arguments.
 inline std::vector<Launch<Parcel>> parcels(const Plan& plan, uint64_t* block) {
   std::vector<uint64_t> words(plan.table_bytes() / sizeof(uint64_t));
@@ -84,6 +90,10 @@ template <class Grad>
 std::string spell(Measure<Grad>) {
   return std::string("Measure<") + Grad::name + ">";
 }
+template <class Weight, bool Joins>
+std::string spell(Convert<Weight, Joins>) {
+  return std::string("Convert<") + Weight::name + (Joins ? ", true>" : ", false>");
+}
 template <class Rule>
 std::string spell(Prepare<Rule>) {
   return std::string("Prepare<") + Rule::name + ">";
@@ -105,7 +115,9 @@ inline std::string name_of(KernelId id) {
 
 inline std::set<std::string> shared_kernels() {
   std::set<std::string> names{"Parcel", name_of({KernelId::sum_chunks}), name_of({KernelId::sum_rows})};
-  for_each(Formats{}, [&](int format, auto) { names.insert(name_of({KernelId::measure, 0, 0, format})); });
+  for (const auto task : {KernelId::measure, KernelId::join, KernelId::split})
+    for_each(Formats{}, [&](int format, auto) { names.insert(name_of({task, 0, 0, format})); });
+  names.erase("");  // not every format has a conversion
   return names;
 }
 

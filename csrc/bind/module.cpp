@@ -1,4 +1,5 @@
 // The Python bindings, for precision_plugin._kernels. Device memory comes as addresses.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -59,6 +60,13 @@ NB_MODULE(_native, m) {
   nb::class_<Viewer>(m, "Viewer")
       .def(nb::init<nb::handle, nb::set, std::pair<int, int>, nb::callable>())
       .def("plan_grads", [](const Viewer& viewer, nb::list grads) { return Plan(viewer, grads); })
+      .def("plan_conversion",  // `at_random` is a seed and a count of steps, or None
+           [](const Viewer& viewer, nb::handle values, nb::handle weight, nb::handle master,
+              std::optional<std::pair<uint32_t, float>> at_random) {
+             const auto counter = at_random ? std::optional(first_counter(at_random->first, at_random->second)) : std::nullopt;
+             return Plan(viewer, values, weight, master, counter);
+           },
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("plan_step", [](const Viewer& viewer, const std::string& name, nb::list groups, nb::dict state, nb::str master) {
         const KnownRule rule = find_rule(name);
         return Plan(viewer, rule.index, rule.settings, groups, state, master);
@@ -76,6 +84,8 @@ NB_MODULE(_native, m) {
            [](const Plan& plan, uintptr_t block, nb::callable launch) {
              for (auto& parcel : parcels(plan, pointer<uint64_t>(block))) launch("Parcel", parcel.blocks, parcel.parameters());
            })
+      .def("conversion",
+           [](const Plan& plan, uintptr_t block, bool joins) { return conversion(plan, plan.job(pointer<char>(block), {}), joins); })
       .def("pass_one",  // the rows' sums follow the total, if they are wanted
            [](const Plan& plan, uintptr_t block, uintptr_t total, bool rows, double unscale, uintptr_t factor) {
              Job job = plan.job(pointer<char>(block), {nullptr, nullptr, nullptr, pointer<float>(factor), unscale, 0, 0, false});

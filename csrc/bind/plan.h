@@ -46,9 +46,18 @@ class Plan {
       weights.append(row.weight);
       grads.append(row.grad);
       Entry& e = add(row.group);
-      const Outcome format = read_row(viewer, e, row, master_name);
+      const Outcome format = read_row(viewer, e, row, [&] { return nb::getattr(row.weight, master_name, nb::handle()); });
       conclude(e, group_fits[row.group] ? format : std::nullopt);
     }
+    arrange();
+  }
+
+  // For the conversion between float32 values and a half weight. With a counter, the weight is rounded at random.
+  Plan(const Viewer& viewer, nb::handle values, nb::handle weight, nb::handle master, std::optional<uint32_t> counter) {
+    const Row row{0, nb::borrow(weight), nb::borrow(values), {}, {}, {}, counter.value_or(0), counter.has_value()};
+    Entry& e = add(0);
+    const Outcome format = read_row(viewer, e, row, [&] { return master.is_none() ? nb::object() : nb::borrow(master); });
+    conclude(e, format == format_of(Dtype::f16, Dtype::f32) || format == format_of(Dtype::bf16, Dtype::f32) ? format : std::nullopt);
     arrange();
   }
 
@@ -148,13 +157,14 @@ class Plan {
     return true;
   }
 
-  Outcome read_row(const Viewer& viewer, Entry& e, const Row& row, nb::handle master_name) {
+  template <class Find>
+  Outcome read_row(const Viewer& viewer, Entry& e, const Row& row, Find find_master) {
     const View weight = viewer.plain_or_local(row.weight), grad = viewer.plain_or_local(row.grad);
     may_write(e, weight);
     const Outcome format = read_grad(e, grad) ? format_of(weight.type, grad.type) : std::nullopt;
     if (!format || !grad.laid_out_like(weight) || viewer.is_negated(row.grad)) return std::nullopt;
     e.weight = weight.data();
-    const nb::object master = weight.type == Dtype::f32 ? nb::object() : nb::getattr(row.weight, master_name, nb::handle());
+    const nb::object master = weight.type == Dtype::f32 ? nb::object() : find_master();
     bool fits = read_beside(viewer, e.master, master, weight.type == Dtype::bf16 ? Dtype::i16 : Dtype::f32, &weight) &&
                 read_beside(viewer, e.step, row.step_and_state[0], Dtype::f32, nullptr);
     uintptr_t bits = uintptr_t(e.weight) | uintptr_t(e.grad) | uintptr_t(e.master);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "coded_update.h"
+#include "convert.h"
 
 namespace pp {
 namespace {

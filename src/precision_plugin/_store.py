@@ -4,7 +4,8 @@ The stored parts are the 16-bit tensor and its master, which holds the digits th
 `_kernels/formats.py`). A weight is *packed* while these parts hold its value. Matrix products and our kernels need it
 in that form. User code needs real float32 memory, so a weight that user code touches is *materialized*: the parts are
 joined, and the resulting tensor holds the value until the weight is packed again. If someone still holds a view of that
-tensor by then, the weight stays materialized, and each packing only brings the stored parts up to date.
+tensor by then, the weight stays materialized, and each packing only brings the stored parts up to date. An
+operation that is known only to read a weight leaves it packed.
 
 Only this file sets masters. Materializing and packing hold the lock of the weight's Store, so any thread may read a
 weight.
@@ -21,9 +22,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from precision_plugin._kernels import layouts, noise
-from precision_plugin._kernels.formats import ATTRIBUTE, belongs, blank_master, join, master_of, split, unrounded
-from precision_plugin._kernels.torch_lists import bucket_size
+from precision_plugin import _kernels
+from precision_plugin._kernels import layouts
+from precision_plugin._kernels.formats import ATTRIBUTE, belongs, blank_master, master_of, split
 from precision_plugin._shims.tensors import as_stored, is_aliased, on_stored, unobserved, version
 from precision_plugin._trees import HALF
 
@@ -56,14 +57,19 @@ class Store:
         self.steps = self.backwards = 0
         self.before_grad_is_read: Callable[[], None] | None = None  # set while an unscale is pending
         self._materialized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # The memory of each weight's latest copy, for as long as any tensor uses it. See `materialize`.
+        self._copies: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         # For each thread that is inside `one_at_a_time`, the weights of its latest operation.
         self._latest: dict[int, list[Tensor]] = {}
         self._untouched: dict[int, tuple[Tensor, tuple[int, int]]] = {}  # see `refusing_unseen_writes`
 
-    def materialize(self, p: Tensor, beside: list[Tensor]) -> Tensor:
+    def materialize(self, p: Tensor, beside: list[Tensor], only_reads: bool = False) -> Tensor:
         """Materialize the weight and return a view of its float32 memory. It stays materialized while the view lives.
 
         `beside` lists all weights that the current operation needs, so that `one_at_a_time` packs none of them.
+
+        An operation that `only_reads`, and hands out no view, gets a copy instead, and the weight stays packed. That is
+        not done while autograd still holds an earlier copy, since a weight that is read often would pile them up.
         """
         with self.lock:
             if (latest := self._latest.get(threading.get_ident())) is not None:
@@ -71,11 +77,14 @@ class Store:
                 latest[:] = beside
             if (value := materialized_value(p)) is None:
                 with unobserved():
-                    value = fitted_master(p)
+                    value = master = fitted_master(p)
                     if value is None or not value.is_floating_point():
                         value = torch.empty_like(p, dtype=torch.float32)
-                    _join_into(value, p)
-                    self.hold(p, value)
+                    _kernels.join(value, p.data, master)
+                    if not only_reads or id(p) in self._copies:
+                        self.hold(p, value)
+                    elif value is not master:
+                        self._copies[id(p)] = value.untyped_storage()
             return value.data
 
     def hold(self, p: Tensor, value: Tensor) -> None:
@@ -105,12 +114,9 @@ class Store:
 
     @unobserved()
     def _split(self, p: Tensor, value: Tensor) -> None:
-        for part, weight, master in _pieces(value, p.data, fitted_master(p)):
-            # Random rounding changes no value that bfloat16 holds exactly, so a weight that was only read stays the
-            # same.
-            if self.stochastic and master is None:
-                part.copy_(noise.written_at_random(part, self.steps, self.backwards))
-            split(part, weight, master)
+        master = fitted_master(p)
+        at_random = (2**32 - 1 - self.backwards, self.steps) if self.stochastic and master is None else None
+        _kernels.split(value, p.data, None if master is value else master, at_random)
 
     @contextmanager
     def packed(self, weights: list[Tensor]) -> Iterator[None]:
@@ -126,7 +132,7 @@ class Store:
             for p in weights if self._materialized else ():
                 if id(p) in self._materialized:
                     with unobserved():
-                        _join_into(vars(p)[VALUE], p)
+                        _kernels.join(vars(p)[VALUE], p.data, fitted_master(p))
 
     @contextmanager
     def packed_again(self) -> Iterator[None]:
@@ -235,20 +241,6 @@ def is_in_use(p: Tensor) -> bool:
     return is_aliased(p) or _is_held(p)
 
 
-def _pieces(value: Tensor, weight: Tensor, master: Tensor | None) -> Iterable[tuple[Any, Any, Any]]:
-    """Cut the three tensors into matching pieces, so that joining and splitting need only small temporaries."""
-    size, tensors = bucket_size(weight.device), [value, weight, *([] if master is None else [master])]
-    if weight.numel() <= size or not layouts.all_dense_alike(*([tensor] for tensor in tensors)):
-        return [(value, weight, master)]
-    values, weights, *masters = (layouts.flat(tensor).split(size) for tensor in tensors)
-    return zip(values, weights, masters[0] if masters else [None] * len(values), strict=True)
-
-
-def _join_into(value: Tensor, p: Tensor) -> None:
-    for part, weight, master in _pieces(value, p.data, fitted_master(p)):
-        part.copy_(join(weight, master))
-
-
 def _set_master(p: Tensor, master: Tensor | None) -> None:
     vars(p).pop(ATTRIBUTE, None) if master is None else vars(p).update({ATTRIBUTE: master})
 
@@ -288,11 +280,20 @@ def drop_masters(params: list[Tensor]) -> None:
 
 
 def unrounded_copy(p: Tensor, device: torch.device | None = None) -> Tensor:
-    """Return a copy of any tensor, with the digits of its master if it has one. No weight is materialized."""
+    """Return a copy of any tensor, with the digits of its master if it has one. No weight is materialized.
+
+    The master itself is not moved, because the master of a frozen weight never needs to be kept on the GPU.
+    """
     with as_stored(), _lock_of(p):
-        if (value := materialized_value(p)) is None and p.dtype in HALF:
-            return unrounded(p, device)
-        return (p if value is None else value).detach().to(device or p.device, copy=True)
+        device = device or p.device
+        if (value := materialized_value(p)) is not None or p.dtype not in HALF:
+            return (p if value is None else value).detach().to(device, copy=True)
+        if (master := master_of(p)) is None or not belongs(master, p):
+            return p.detach().to(device).float()
+        with unobserved():
+            value = torch.empty_like(p, dtype=torch.float32, device=device)
+            _kernels.join(value, p.data.to(device), master.to(device))
+        return value
 
 
 def write(p: Tensor, value: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from precision_plugin import _kernels
 from precision_plugin._kernels import choice
-from precision_plugin._kernels.formats import unrounded
+from precision_plugin._store import unrounded_copy
 from precision_plugin.optim import FusedAdamW, FusedLAMB, FusedSGD
 
 OPTIMIZERS = {"adamw": adamw, "sgd": sgd, "lamb": FusedLAMB}
@@ -120,7 +120,7 @@ def test_tensors_larger_than_a_bucket(monkeypatch, name, dtype):
             for p in params:
                 p.grad = torch.randn_like(p)
             optimizer.step()
-        results.append([[unrounded(p) for p in params], optimizer.state_dict()["state"]])
+        results.append([[unrounded_copy(p) for p in params], optimizer.state_dict()["state"]])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""How a handler gets at a weight's values. This file holds all that differs between eager and compiled code.
+"""How a handler gets at a weight's values, in eager and in compiled code.
 
 Eager code materializes a weight (see `_store.py`), and then reads and writes its float32 memory. A compiled graph
 cannot do that. It joins the stored parts into a float32 copy, and splits that copy again if it has written into it.
@@ -18,7 +18,7 @@ from precision_plugin._half_weights.loaded_weights import Loaded
 from precision_plugin._half_weights.parameters import Call, HalfView, HalfWeight, LoadedView, root_of
 from precision_plugin._kernels.formats import join, master_of, split
 from precision_plugin._shims.autograd import writes_an_argument
-from precision_plugin._shims.tensors import as_stored, base_of, is_view_of, not_recorded, with_version_of
+from precision_plugin._shims.tensors import as_stored, base_of, is_recorded, is_view_of, not_recorded, with_version_of
 from precision_plugin._store import STORE, VALUE
 from precision_plugin._trees import identity, mapped, tensors_in
 
@@ -62,7 +62,7 @@ def with_unrounded(call: Call, run: Callable[[Any], Any]) -> Any:
     written = _written_in_graph(call) if is_dynamo_compiling() else []
     if written is None:
         return outside_graph(call)
-    wholes = {key: _float32_memory(root, list(roots.values())) for key, root in roots.items()}
+    wholes = _float32_memories(call, roots)
     values = {identity(weight): _standing_for(weight, wholes[identity(root_of(weight))]) for weight in call.weights}
     arguments = call.args, call.kwargs
     result = run(mapped(arguments, lambda tensor: values.get(identity(tensor), tensor)) if values else arguments)
@@ -95,11 +95,22 @@ def _may_write(operator: Any) -> bool:
     return writes_an_argument(operator)
 
 
-def _float32_memory(root: Any, roots: list[Tensor]) -> Any:
-    if not is_dynamo_compiling():
+def _float32_memories(call: Call, roots: dict[Any, Any]) -> dict[Any, Any]:
+    if is_dynamo_compiling():
+        return {key: _joined_in_graph(root) for key, root in roots.items()}
+    # A subclass of the user's may do anything with its arguments, and a trace keeps the memory that it was shown.
+    is_unknown = call.others or is_recorded()
+    at_risk = call.weights if is_unknown else tensors_in(functions.may_be_written(call.name, call.args, call.kwargs))
+    written, beside, found = {id(root_of(one)) for one in at_risk}, list(roots.values()), {}
+    for key, root in roots.items():
         lock = getattr(vars(root).get(STORE), "lock", nullcontext())  # another thread may be ending the run
         with lock, not_recorded():
-            return root._amp_store.materialize(root, roots) if isinstance(root, HalfWeight) else root.data
+            is_half = isinstance(root, HalfWeight)
+            found[key] = root._amp_store.materialize(root, beside, key not in written) if is_half else root.data
+    return found
+
+
+def _joined_in_graph(root: Any) -> Any:
     if not isinstance(root, HalfWeight):
         return root.detach()
     if root._amp_value is not None:

@@ -49,6 +49,16 @@ COPIES = _group("clone cat concat concatenate stack")
 # These are in place, but compute no values.
 RESHAPING = _group("as_strided_ detach_ resize_ resize_as_ set_ share_memory_ squeeze_ t_ transpose_ unsqueeze_")
 
+# These write into no argument and return no view of one. Their in-place forms write only into the first argument.
+_READS = (
+    ARITHMETIC
+    | COPIES
+    | _group("""
+    abs __abs__ neg __neg__ square pow __pow__ sqrt exp log log1p sign tanh sigmoid clamp where copy sum mean std var
+    min max amin amax norm linalg_norm linalg_vector_norm linalg_matrix_norm dot dist mse_loss l1_loss normalize histc
+    isfinite isnan isinf count_nonzero equal allclose eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__
+""")
+)
 _ASSIGNMENTS = _group("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__ __ifloordiv__")
 _NEED_MORE_THAN_METADATA = DTYPE | MEMORY | VIEWS | DETACHING | GRAD | SET_GRAD | {".data=", ".real"}
 
@@ -73,6 +83,14 @@ def is_metadata(name: str) -> bool:
 
 def is_in_place(name: str) -> bool:
     return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__") and "::" not in name)
+
+
+def may_be_written(name: str, args: Any, kwargs: Any) -> Any:
+    """Return the arguments that the call may write, or hand out a view of. For a function that is not listed, all."""
+    is_writer = is_in_place(name)
+    if (name.removesuffix("_") if is_writer else name).removeprefix("_foreach_") not in _READS:
+        return args, kwargs
+    return args[:is_writer], kwargs  # an operator may call its `out` by any name
 
 
 def target_of(name: str, args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs the two passes of a step on any tensors.
+"""Runs the two passes of a step on any tensors, and converts between half weights and their float32 values.
 
 Pass one measures the gradients, and pass two updates the weights. Each tensor goes to the back end of its device.
 Tensors that the back end rejects are handled with plain torch operations.
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from precision_plugin._kernels.backend import COLUMNS, Control, Grads, Plan, with_total
+from precision_plugin._kernels.backend import COLUMNS, AtRandom, Control, Grads, Plan, with_total
 from precision_plugin._kernels.choice import backend_for, choice_for
 from precision_plugin._kernels.rules import Group, Rule, State
+from precision_plugin._kernels.torch_lists import in_pieces
 from precision_plugin._kernels.torch_step import update_each
 from precision_plugin._shims.tensors import local
 
@@ -46,6 +47,26 @@ def measure(
                 rows[on_device(indices, sums.device)] = part[1:].to(sums)
                 own = {indices[i]: own[indices[i]] for i in left}
     return with_total(rows)
+
+
+def join(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
+    """Write the unrounded value of a weight and its master into `value`.
+
+    Autograd, modes and tracers do not see a kernel, so call this function and the next inside `unobserved()`.
+    """
+    if not backend_for(weight.device).join(value, weight, master):
+        choice_for(weight.device).reference.join(value, weight, master)
+
+
+def split(value: Tensor, weight: Tensor, master: Tensor | None, at_random: AtRandom | None = None) -> None:
+    """Write `value` into a weight and its master, as `Backend.split` describes it."""
+    # The random bits start anew in each piece, and follow its indices and not its memory. Stored runs resume with them.
+    for part, half, rest in [(value, weight, master)] if at_random is None else in_pieces(value, weight, master):
+        if at_random is not None and not (part.is_contiguous() and half.dtype is torch.bfloat16):
+            split(ordered := part.contiguous(), torch.empty_like(ordered, dtype=torch.bfloat16), None, at_random)
+            half.copy_(part.copy_(ordered))
+        elif not backend_for(half.device).split(part, half, rest, at_random):
+            choice_for(half.device).reference.split(part, half, rest, at_random)
 
 
 def on_device(indices: list[int], device: torch.device) -> Tensor:

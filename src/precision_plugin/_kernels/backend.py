@@ -15,6 +15,7 @@ FLOAT32_MAX = torch.finfo(torch.float32).max
 SQUARES, LARGEST, COLUMNS = 0, 1, 3
 
 Grads = Sequence[Tensor | None]
+AtRandom = tuple[int, int]  # a seed of 32 bits and a count of steps, from which random bits are derived
 
 
 class Control(NamedTuple):
@@ -60,7 +61,7 @@ class Plan(Protocol):
 
 
 class Backend(Protocol):
-    """One way to run the two passes on one device. It never waits for that device."""
+    """One way to run the two passes on one device, and to convert half weights. It never waits for that device."""
 
     name: str
     device: torch.device
@@ -73,6 +74,16 @@ class Backend(Protocol):
         """
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> Plan: ...
+
+    def join(self, value: Tensor, weight: Tensor, master: Tensor | None) -> bool:
+        """Write the unrounded value of a weight and its master into `value`. Return False to reject the tensors."""
+
+    def split(self, value: Tensor, weight: Tensor, master: Tensor | None, at_random: AtRandom | None) -> bool:
+        """Write `value` into a weight and its master. Return False to reject the tensors.
+
+        `at_random` is for a bfloat16 weight without a master, and contiguous tensors. `value` itself is then rounded at
+        random, which changes no value that bfloat16 holds exactly.
+        """
 
 
 def with_total(rows: Tensor) -> Tensor:

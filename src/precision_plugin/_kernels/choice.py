@@ -92,7 +92,7 @@ class Choice:
                 self.reason, self._failed = str(error), True
 
     def checked(self, rule: Rule | None) -> Backend:
-        """Return the first back end that passes the self-check for this update rule, or for pass one if it is None.
+        """Return the first back end that passes the self-check for this update rule, or for all else if it is None.
 
         Each update rule is checked, and on CUDA compiled, when it is first used.
         """

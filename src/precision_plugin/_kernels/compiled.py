@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts
-from precision_plugin._kernels.backend import COLUMNS, Control, Grads
+from precision_plugin._kernels.backend import COLUMNS, AtRandom, Control, Grads
 from precision_plugin._kernels.formats import ATTRIBUTE
 from precision_plugin._kernels.rules import Group, Rule, State
 from precision_plugin._shims.tensors import settled_shard
@@ -45,6 +45,19 @@ class Compiled(ABC):
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> "CompiledPlan":
         return CompiledPlan(self, self._viewer.plan_step(rule.name, groups, state, ATTRIBUTE), groups)
+
+    def join(self, value: Tensor, weight: Tensor, master: Tensor | None) -> bool:
+        return self._convert(self._viewer.plan_conversion(value, weight, master, None), joins=True)
+
+    def split(self, value: Tensor, weight: Tensor, master: Tensor | None, at_random: AtRandom | None) -> bool:
+        return self._convert(self._viewer.plan_conversion(value, weight, master, at_random), joins=False)
+
+    def _convert(self, table: Any, joins: bool) -> bool:
+        if table.rejected:
+            return False
+        block = self.upload(table)
+        self.run(table.conversion(block.data_ptr(), joins))
+        return True
 
 
 class CompiledPlan:

@@ -45,16 +45,6 @@ def join(weight: Tensor, master: Tensor | None) -> Tensor:
     return value
 
 
-def unrounded(weight: Tensor, device: torch.device | None = None) -> Tensor:
-    """Return the weight's unrounded value on `device`.
-
-    The master itself is not moved, because the master of a frozen weight never needs to be kept on the GPU.
-    """
-    master, device = master_of(weight), device or weight.device
-    master = master.to(device) if master is not None and belongs(master, weight) else None
-    return join(weight.detach().to(device), master)
-
-
 def split(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
     """Write a float32 value into a weight and its master."""
     weight = weight.detach()

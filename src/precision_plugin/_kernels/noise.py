@@ -30,11 +30,7 @@ def rounded_at_random(values: Tensor, bits: Tensor) -> Tensor:
     return plain.add_(bits & 0xFFFF).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
-def written_at_random(values: Tensor, steps: int, backwards: int) -> Tensor:
-    """Stochastically round values that user code has written into a weight.
-
-    The random bits depend on the run's count of `steps`, and on the count of `backwards` since the last step. Each
-    value's own bits are mixed in, so that two different writes at the same point get different random bits.
-    """
-    bits = noise(-1 - backwards, values.new_full((), steps), 0, values.numel()).view(values.shape)
+def written_at_random(values: Tensor, seed: int, steps: int) -> Tensor:
+    """Stochastically round values that user code has written into a weight, as csrc/convert.h does."""
+    bits = noise(seed, values.new_full((), steps), 0, values.numel()).view(values.shape)
     return rounded_at_random(values, _scramble(bits.bitwise_xor_(values.view(torch.int32))))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from precision_plugin._kernels import codes
 from precision_plugin._kernels.backend import LARGEST, SQUARES, Backend, Control
-from precision_plugin._kernels.formats import ATTRIBUTE, blank_master, unrounded
+from precision_plugin._kernels.formats import ATTRIBUTE, blank_master, join, master_of, split
+from precision_plugin._kernels.noise import written_at_random
 from precision_plugin._kernels.rules import Group, Rule, State, with_random_bits
 from precision_plugin._kernels.torch_step import update_each
 
@@ -59,6 +60,20 @@ def _check_pass_one(backend: Backend) -> None:
         raise ArithmeticError("the gradient norm differs from torch's")
 
 
+def _check_conversions(backend: Backend) -> None:
+    exact = torch.arange(1, 16_422, dtype=torch.float32, device=_CPU) / 7
+    for dtype, at_random in ((torch.float16, None), (torch.bfloat16, None), (torch.bfloat16, (5, 3))):
+        value = exact.to(backend.device, copy=True)
+        weight, joined = torch.zeros_like(value, dtype=dtype), torch.zeros_like(value)
+        master = None if at_random else blank_master(weight)
+        if not (backend.split(value, weight, master, at_random) and backend.join(joined, weight, master)):
+            raise ArithmeticError("ordinary tensors are not taken")
+        expected = written_at_random(exact, *at_random).float() if at_random else exact
+        split(expected, half := torch.zeros_like(exact, dtype=dtype), blank_master(half))
+        if not all(map(torch.equal, (value.cpu(), joined.cpu(), weight.cpu()), (expected, expected, half))):
+            raise ArithmeticError(f"a weight in {dtype} is stored differently than by torch")
+
+
 def _check_pass_two(backend: Backend, rule: Rule) -> None:
     ours, theirs = _optimizer(rule, backend.device), _optimizer(rule, _CPU)
     plan = backend.plan(rule, *ours)
@@ -74,7 +89,7 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
     # The second stage of a kernel for whole tensors reads the moments after they were rounded to 8 bits.
     tolerance = 0.02 if rule.coded and rule.needs_whole_tensors else 1e-5
     for mine, other in zip(ours[0][0].params, theirs[0][0].params, strict=True):
-        if not torch.allclose(unrounded(mine).cpu(), unrounded(other), atol=tolerance):
+        if not torch.allclose(join(mine, master_of(mine)).cpu(), join(other, master_of(other)), atol=tolerance):
             raise ArithmeticError(f"the {rule.name} update of {mine.dtype} differs from torch's")
     if rule.coded:
         found, expected = (torch.cat([own[codes.KEY].cpu() for own in one[1].values()]) for one in (ours, theirs))
@@ -85,8 +100,12 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def check(backend: Backend, rule: Rule | None) -> None:
-    """Raise if the back end computes this update rule wrongly. If `rule` is None, check pass one instead.
+    """Raise if the back end computes this update rule wrongly. If `rule` is None, check all else instead.
 
     The check does not depend on torch's default device or dtype.
     """
-    _check_pass_one(backend) if rule is None else _check_pass_two(backend, rule)
+    if rule is None:
+        _check_pass_one(backend)
+        _check_conversions(backend)
+    else:
+        _check_pass_two(backend, rule)

@@ -17,6 +17,15 @@ def bucket_size(device: torch.device) -> int:
     return 2**18 if device.type == "cpu" else 2**25
 
 
+def in_pieces(value: Tensor, weight: Tensor, master: Tensor | None) -> Iterable[tuple[Any, Any, Any]]:
+    """Cut the three tensors into matching pieces of one bucket each, unless they are small or laid out differently."""
+    size, tensors = bucket_size(weight.device), [value, weight, *([] if master is None else [master])]
+    if weight.numel() <= size or not layouts.all_dense_alike(*([tensor] for tensor in tensors)):
+        return [(value, weight, master)]
+    values, weights, *masters = (layouts.flat(tensor).split(size) for tensor in tensors)
+    return zip(values, weights, masters[0] if masters else [None] * len(values), strict=True)
+
+
 class Lists(NamedTuple):
     """The tensors of parameters that are stored alike. A list is empty if the parameters have no such tensors."""
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._kernels import layouts
-from precision_plugin._kernels.backend import Grads, with_total
+from precision_plugin._kernels import formats, layouts
+from precision_plugin._kernels.backend import AtRandom, Grads, with_total
+from precision_plugin._kernels.noise import written_at_random
 from precision_plugin._kernels.rules import Group, Rule, State
-from precision_plugin._kernels.torch_lists import bucket_size
+from precision_plugin._kernels.torch_lists import bucket_size, in_pieces
 from precision_plugin._kernels.torch_step import TorchPlan
 from precision_plugin._shims.tensors import foreach, is_sharded
 from precision_plugin._trees import HALF
@@ -73,6 +74,18 @@ class TorchOps:
 
     def plan(self, rule: Rule, groups: list[Group], state: State) -> TorchPlan:
         return TorchPlan(self.device, self._fused, rule, groups, state)
+
+    def join(self, value: Tensor, weight: Tensor, master: Tensor | None) -> bool:
+        for part, half, rest in in_pieces(value, weight, master):
+            part.copy_(formats.join(half, rest))
+        return True
+
+    def split(self, value: Tensor, weight: Tensor, master: Tensor | None, at_random: AtRandom | None) -> bool:
+        if at_random is not None:
+            value.copy_(written_at_random(value, *at_random))
+        for piece in in_pieces(value, weight, master):
+            formats.split(*piece)
+        return True
 
     @torch.no_grad()
     def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:

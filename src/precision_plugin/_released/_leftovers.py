@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_swa_multi_avg_fn
 from precision_plugin import _policy
 from precision_plugin._autocast.regions import in_weight_dtype
 from precision_plugin._half_weights.parameters import give_back
-from precision_plugin._kernels.formats import unrounded
+from precision_plugin._store import unrounded_copy
 from precision_plugin._trees import HALF
 
 __all__ = ["Policy", "_Fitting", "_Masters", "_OneByOne", "_Wrapped", "_load", "_save", "saved_to_host"]
@@ -46,7 +46,7 @@ class _Masters(_Leftover):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for p in state["params"]:
             if p.dtype in HALF:
-                give_back(p, unrounded(p))
+                give_back(p, unrounded_copy(p))
 
 
 def _does_nothing(*_: object) -> None:
