@@ -77,6 +77,7 @@ NB_MODULE(_native, m) {
       .def_ro("weights", &Plan::weights)
       .def("__len__", &Plan::size)
       .def("group_of", &Plan::group_of)
+      .def_prop_ro("has_float16_grad", &Plan::has_float16_grad)
       .def_prop_ro("table_bytes", &Plan::table_bytes)
       .def_prop_ro("block_bytes", &Plan::block_bytes)
       .def("copy_table", [](const Plan& plan, uintptr_t to) { plan.copy_table(pointer<void>(to)); })

@@ -62,6 +62,10 @@ class Plan {
   }
 
   int64_t size() const { return int64_t(entries_.size()); }
+  bool has_float16_grad() const {
+    const auto has = [](const Span& span) { return span.format == format_of(Dtype::f16, Dtype::f16); };
+    return std::any_of(spans.begin(), spans.end(), has);
+  }
   int32_t group_of(int32_t row) const { return readings_.at(row).group; }
 
   // The kernels work in one block of their device's memory: first the table, then room for what they work out.

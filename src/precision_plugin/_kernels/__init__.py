@@ -87,10 +87,12 @@ class Step:
                 break
             self._plans[device] = plan = backend_for(device, rule).plan(rule, self.rest, state)
             self.rest = plan.rest
+        # The plan that holds every gradient, if one does. Asking it saves a visit to each tensor.
+        self.only_plan = next(iter(self._plans.values())) if len(self._plans) == 1 and not self.rest else None
 
     def total(self, factor: float = 1.0) -> Tensor | None:
         """Run pass one and return its row 0, or return None if that would require checking the gradients again."""
-        return next(iter(self._plans.values())).total(factor) if len(self._plans) == 1 and not self.rest else None
+        return None if self.only_plan is None else self.only_plan.total(factor)
 
     def update(self, control: Control) -> None:
         for plan in self._plans.values():

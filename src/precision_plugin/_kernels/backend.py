@@ -51,6 +51,8 @@ class Control(NamedTuple):
 class Plan(Protocol):
     """The tensors of one step that a back end accepts. The plan holds their addresses, so none may be replaced."""
 
+    device: torch.device
+    has_float16_grad: bool  # this is valid only if `rest` is empty
     rest: list[Group]  # the rejected parameters, which include all those whose state is missing
 
     def total(self, factor: float) -> Tensor | None:

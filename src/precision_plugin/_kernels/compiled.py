@@ -65,6 +65,7 @@ class CompiledPlan:
 
     def __init__(self, backend: Compiled, table: Any, groups: list[Group]) -> None:
         self._backend, self._table, self._block = backend, table, backend.upload(table)
+        self.device, self.has_float16_grad = backend.device, table.has_float16_grad
         rejected = defaultdict(list)
         for row in table.rejected:
             rejected[table.group_of(row)].append(table.weights[row])

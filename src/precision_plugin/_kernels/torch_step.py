@@ -83,7 +83,7 @@ def _zeros_if_skipped(o: Operands, fused: bool) -> Operands:
     return o._replace(grads=zeros)
 
 
-def _by_dtypes(params: Sequence[Tensor]) -> list[list[Tensor]]:
+def _by_dtypes(params: Sequence[Tensor]) -> list[list[Any]]:
     """Group the parameters that have a gradient by dtype, by gradient dtype, and by whether they have a master."""
     found = defaultdict(list)
     for p in params:
@@ -96,7 +96,7 @@ class TorchPlan:
     """The torch back end's plan, which accepts the dense float32 and half tensors of one device, in lists."""
 
     def __init__(self, device: torch.device, fused: bool, rule: Rule, groups: list[Group], state: State) -> None:
-        self._device, self._fused, self._rule, self._state = device, fused, rule, state
+        self.device, self._fused, self._rule, self._state = device, fused, rule, state
         self._singly: list[Group] = []  # groups of one parameter each, whose update needs random bits
         self._lists: list[tuple[Group, Lists]] = []
         self._params: list[Tensor] = []
@@ -111,6 +111,7 @@ class TorchPlan:
             written += [p.grad if type(p) in layouts.PLAIN else local(p.grad) for p in params]
             written += params if params[0].dtype in HALF else []
             owners += params * (2 if params[0].dtype in HALF else 1)
+        self.has_float16_grad = any([own[0].grad.dtype is torch.float16 for _, lists in alike for own in lists])
         shared = {id(owners[index]) for index in layouts.overlapping(written)}
         for group, lists in alike:
             rest = [p for params in lists for p in params if id(p) in shared] if shared else []
@@ -126,7 +127,7 @@ class TorchPlan:
         if group.seeds:
             drawing = {id(p): p for p in params if torch_rounding.draws_bits(group, p, state)}
             for p in drawing.values():
-                if Lists.of([p], group, state, settled_shard).fit(self._device):
+                if Lists.of([p], group, state, settled_shard).fit(self.device):
                     self._singly.append(group._replace(params=[p]))
                 else:
                     rest.append(p)
@@ -135,10 +136,10 @@ class TorchPlan:
 
     def _take_together(self, group: Group, params: list[Tensor], state: State) -> list[Tensor]:
         lists = Lists.of(params, group, state, settled_shard)
-        if lists.fit(self._device):
+        if lists.fit(self.device):
             self._lists.append((group, lists))
             return []
-        fits = [lists.take([index]).fit(self._device) for index in range(len(params))]
+        fits = [lists.take([index]).fit(self.device) for index in range(len(params))]
         if any(fits):
             self._lists.append((group, lists.take([index for index, fit in enumerate(fits) if fit])))
         return [p for p, fit in zip(params, fits, strict=True) if not fit]
@@ -148,7 +149,7 @@ class TorchPlan:
 
     @torch.no_grad()
     def update(self, control: Control) -> None:
-        treatment, size = _Treatment(control, self._device), bucket_size(self._device)
+        treatment, size = _Treatment(control, self.device), bucket_size(self.device)
         whole = self._rule.needs_whole_tensors
         increment_version(self._params)
         for group in self._singly:

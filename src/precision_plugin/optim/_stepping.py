@@ -76,7 +76,7 @@ class Update:
                 _coded_state.encode_again(group, optimizer.state)
         self._step = _kernels.Step(self._rule, self._groups, optimizer.state, self._differentiable)
         # Runs pass one over the existing gradients, or returns None unless a single plan covers them all.
-        self.total = self._step.total
+        self.total, self.only_plan = self._step.total, self._step.only_plan
 
     def _read_groups(self) -> list[Group]:
         groups = [self._rule.group(options) for options in self._optimizer.param_groups]

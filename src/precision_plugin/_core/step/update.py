@@ -45,14 +45,14 @@ class Updates:
         # Pass two writes the clipped gradients anyway, and can unscale them in the same write. But a skipped pass two
         # writes nothing, so the host must know of a skip, which it does without a wait only on the CPU.
         writes_anyway = can_write and gradients.carried != 1.0 and call.clip != Clip()
-        stats = self.measure(call, update, keeps_scale=writes_anyway and all([p.is_cpu for p in call.params]))
+        stats = self.measure(call, update, keeps_scale=writes_anyway and _is_on_cpu(call, update))
         if to_round and not stats.found_inf_flag:
             store.drop_masters(to_round)
         if (stats.on_host or not call.only_kernels_see_grads) and stats.found_inf:
             call.control = None
         elif fuses:
             # Scaled float16 gradients are not written back either, since their unscaled values may not fit float16.
-            writes = can_write and (stats.unscale == 1.0 or not has_float16_grad(call.params))
+            writes = can_write and (stats.unscale == 1.0 or not _has_float16_grad(call, update))
             call.control = Control(stats.measured, stats.unscale, *call.clip, write_grads=writes)
             call.leaves_grads_unclipped = not writes and call.clip != Clip()
         else:
@@ -64,7 +64,7 @@ class Updates:
         """Run pass one, which measures the gradients. It unscales them too, unless `keeps_scale` or any is float16."""
         gradients, is_unmanaged = self.gradients, call.record.is_unmanaged
         same, skip = call.options.same_grads or is_unmanaged, gradients.must_skip(call.optimizer)
-        unscale = gradients.carried != 1.0 and not (keeps_scale or has_float16_grad(call.params))
+        unscale = gradients.carried != 1.0 and not (keeps_scale or _has_float16_grad(call, update))
         stats = gradients.measure(call.params, skip, same, update.total if update else None, unscale)
         if self.spikes is not None and not is_unmanaged and not stats.found_inf:
             checked = self.spikes.checked(call.optimizer, gradients.before_clip(call.params) or stats, same)
@@ -94,6 +94,14 @@ class Updates:
         if spiked or any([stats.found_inf for stats in found.values()]):
             # An optimizer with a spike is left out, because its own step records the spike and skips.
             self.gradients.overflows.skipped_optimizers.update(one for one in found if one not in spiked)
+
+
+def _is_on_cpu(call: StepCall, update: Update | None) -> bool:
+    return update.only_plan.device.type == "cpu" if update and update.only_plan else all(p.is_cpu for p in call.params)
+
+
+def _has_float16_grad(call: StepCall, update: Update | None) -> bool:
+    return update.only_plan.has_float16_grad if update and update.only_plan else has_float16_grad(call.params)
 
 
 def _has_a_rate(optimizer: Optimizer) -> bool:
