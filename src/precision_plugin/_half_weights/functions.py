@@ -77,6 +77,7 @@ def name_of(function: Callable[..., Any]) -> str:
     return (f"{namespace}::" if home == "torch._ops" and namespace != "aten" else "") + name.partition(".")[0]
 
 
+@functools.lru_cache(maxsize=4096)
 def is_metadata(name: str) -> bool:
     return name in METADATA or (name.startswith(".") and name not in _NEED_MORE_THAN_METADATA)
 

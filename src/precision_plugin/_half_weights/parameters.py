@@ -160,19 +160,31 @@ class Call:
     """One call of a torch function that is given our tensors. It exists only inside `as_stored()`."""
 
     def __init__(self, name: str, function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Each product with a half weight runs this method and `handle`, so both make few calls of their own."""
         self.name, self.function, self.args, self.kwargs = name, function, args, kwargs
-        self.others = [kind for kind in types if not issubclass(kind, Intercepted)]  # subclasses of the user's
+        self.others: list[Any] = []  # subclasses of the user's
+        for kind in types:
+            if not issubclass(kind, Intercepted):
+                self.others.append(kind)
         # These lists are empty if a write has just widened a weight, or another thread has just ended the run.
-        self.ours: list[Any] = [one for one in tensors_in(*args, *kwargs.values()) if isinstance(one, Intercepted)]
-        self.weights: list[Any] = [one for one in self.ours if not isinstance(one, Loaded)]
+        self.ours: list[Any] = []
+        self.weights: list[Any] = []
+        self._is_under_autocast: bool | None = None
+        for one in tensors_in(*args, *kwargs.values()):
+            if isinstance(one, Intercepted):
+                self.ours.append(one)
+                if not isinstance(one, Loaded):
+                    self.weights.append(one)
 
     def handle(self) -> Any:
-        if not self.ours or self._is_the_compilers():
+        is_traced = torch.compiler.is_dynamo_compiling()
+        if not self.ours or self._is_the_compilers(is_traced):
             return self.run()
-        # A view may outlast its run, and a trace outlasts the 16 bits that it would record.
-        has_ended = not all([isinstance(root_of(weight), HalfWeight) for weight in self.weights])
-        if has_ended or (self.weights and not torch.compiler.is_dynamo_compiling() and is_recorded()):
-            return HANDLERS[ANY_OTHER](self)
+        for weight in self.weights:
+            if not (isinstance(weight, HalfWeight) or isinstance(root_of(weight), HalfWeight)):
+                return HANDLERS[ANY_OTHER](self)  # a view has outlasted its run
+        if self.weights and not is_traced and is_recorded():
+            return HANDLERS[ANY_OTHER](self)  # a trace outlasts the 16 bits that it would record
         is_special = self.name in HANDLERS and self.kwargs.get("out") is None
         return HANDLERS[self.name if is_special else ANY_OTHER](self)
 
@@ -180,13 +192,13 @@ class Call:
         """Handle the same function with other arguments."""
         return Call(self.name, self.function, self.others, args, kwargs).handle()
 
-    def _is_the_compilers(self) -> bool:
+    def _is_the_compilers(self, is_traced: bool) -> bool:
         """Return whether this call is to get the tensors as the compiler knows them.
 
         torch.compile knows them as stored, and so do its calls on behalf of code that a handler has already rewritten.
         torch.export is shown float32, so that its program is an ordinary one, and it traces no handler.
         """
-        if torch.compiler.is_dynamo_compiling():
+        if is_traced:
             return _is_exporting() is True
         if self.name in functions.GRAD or (self.name in functions.PRODUCTS and self.is_under_autocast()):
             return False
@@ -194,9 +206,12 @@ class Call:
 
     def is_under_autocast(self) -> bool:
         """Return whether autocast is on, and casts to the dtype in which the first of our tensors is stored."""
-        first = (self.weights or self.ours)[0]
-        device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type  # `device.type` is slow
-        return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is first.dtype
+        if (known := self._is_under_autocast) is None:
+            first = (self.weights or self.ours)[0]
+            device = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type  # `device.type` is slow
+            known = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is first.dtype
+            self._is_under_autocast = known
+        return known
 
     def shows_half(self) -> bool:
         """Return whether user code sees the dtype in which our tensors are stored."""

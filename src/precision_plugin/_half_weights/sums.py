@@ -40,12 +40,11 @@ vars(Alias.forward)["__signature__"] = inspect.signature(Alias.forward)
 
 
 @dataclass(slots=True)
-class _Uses:
-    """The uses of one weight by one thread, since the weight's last backward."""
+class _LaterUses:
+    """The uses of one weight by one thread, beyond the first `FEW`."""
 
-    count: int = 0
-    # A weak reference to a float32 tensor that takes no memory, and in whose node the gradients of the later uses are
-    # summed. The graph of those uses keeps it alive.
+    # A weak reference to a float32 tensor that takes no memory, and in whose node the gradients of these uses are
+    # summed. The graph of these uses keeps it alive.
     total: Callable[[], Tensor | None] = field(default=lambda: None)
     additions: int | None = None  # the version of `.grad` at the last use
 
@@ -58,11 +57,13 @@ def forget_uses(weights: list[Tensor]) -> None:
 
 def _source(weight: Tensor) -> Tensor:
     """Count a use, and return the tensor that its gradient is to go to."""
-    by_thread = vars(weight).setdefault(_USES, {})
-    uses = by_thread.get(threading.get_ident()) or by_thread.setdefault(threading.get_ident(), _Uses())
-    uses.count += 1
-    if uses.count <= FEW:
-        return weight
+    # Each thread has a count of its uses since the weight's last backward, until there are more than a few.
+    by_thread, thread = vars(weight).setdefault(_USES, {}), threading.get_ident()
+    if type(uses := by_thread.get(thread, 0)) is int:
+        if uses < FEW:
+            by_thread[thread] = uses + 1
+            return weight
+        uses = by_thread[thread] = _LaterUses()
     # Only the thread that runs the backward may touch `.grad`.
     if in_backward() and weight.is_leaf and (grad := weight.grad) is not None:
         # Each reentrant checkpoint runs a backward of its own, which adds directly to `.grad`. So `.grad` becomes
@@ -96,9 +97,11 @@ def stand_ins(weights: list[Tensor]) -> dict[int, Tensor]:
 
     The gradients of a weight's stand-ins are summed in float32.
     """
-    if not torch.is_grad_enabled():
-        return {}
-    return {id(p): _alias(source, p.detach()) for p in weights if p.requires_grad and (source := _source(p)) is not p}
+    found = {}
+    for p in weights if torch.is_grad_enabled() else ():
+        if p.requires_grad and (source := _source(p)) is not p:
+            found[id(p)] = _alias(source, p.detach())
+    return found
 
 
 def is_stand_in(tensor: Tensor) -> bool:
