@@ -13,6 +13,7 @@ weight.
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -29,6 +30,7 @@ from precision_plugin._shims.tensors import as_stored, is_aliased, on_stored, un
 from precision_plugin._trees import HALF
 
 STORE, VALUE = "_amp_store", "_amp_value"  # the names of two attributes that we set on a weight
+_FEW_READS = 4  # enough for a penalty, an average and some logging
 _UNSEEN_WRITE = (
     "The optimizer has written into the stored 16 bits of a weight, as a TorchScript function or a C++ extension does "
     "when it is passed the parameter itself. That rounds small updates away. Pass it parameter.data, which is float32, "
@@ -57,7 +59,8 @@ class Store:
         self.steps = self.backwards = 0
         self.before_grad_is_read: Callable[[], None] | None = None  # set while an unscale is pending
         self._materialized: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        # The memory of each weight's latest copy, for as long as any tensor uses it. See `materialize`.
+        self._reads: Counter[int] = Counter()  # each weight's copies since all were last packed, as before a forward
+        # The memory of each weight's latest copy, for as long as any tensor uses it.
         self._copies: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         # For each thread that is inside `one_at_a_time`, the weights of its latest operation.
         self._latest: dict[int, list[Tensor]] = {}
@@ -68,8 +71,7 @@ class Store:
 
         `beside` lists all weights that the current operation needs, so that `one_at_a_time` packs none of them.
 
-        An operation that `only_reads`, and hands out no view, gets a copy instead, and the weight stays packed. That is
-        not done while autograd still holds an earlier copy, since a weight that is read often would pile them up.
+        An operation that `only_reads`, and hands out no view, may get a copy instead, so that the weight stays packed.
         """
         with self.lock:
             if (latest := self._latest.get(threading.get_ident())) is not None:
@@ -81,11 +83,21 @@ class Store:
                     if value is None or not value.is_floating_point():
                         value = torch.empty_like(p, dtype=torch.float32)
                     _kernels.join(value, p.data, master)
-                    if not only_reads or id(p) in self._copies:
+                    if not (only_reads and self._note_copy(p, value)):
                         self.hold(p, value)
-                    elif value is not master:
-                        self._copies[id(p)] = value.untyped_storage()
             return value.data
+
+    def _note_copy(self, p: Tensor, value: Tensor) -> bool:
+        """Return whether `value` is to be a copy. A weight that is read often is better materialized.
+
+        Otherwise it would be joined for each read, and the copies that autograd saves would pile up.
+        """
+        self._reads[id(p)] += 1
+        if self._reads[id(p)] > _FEW_READS or id(p) in self._copies:
+            return False
+        if value is not master_of(p):
+            self._copies[id(p)] = value.untyped_storage()
+        return True
 
     def hold(self, p: Tensor, value: Tensor) -> None:
         """Make `value` the float32 memory of the weight, which materializes it. The two must have the same layout."""
@@ -99,6 +111,8 @@ class Store:
     def pack(self, weights: Iterable[Tensor] | None = None) -> None:
         """Pack these weights, or all materialized weights by default. Weights of other stores are ignored."""
         with self.lock:
+            if weights is None:
+                self._reads.clear()
             for p in (
                 () if not self._materialized else list(self._materialized.values()) if weights is None else weights
             ):

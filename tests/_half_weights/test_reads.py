@@ -104,6 +104,15 @@ def test_a_graph_that_reads_a_weight_often_holds_at_most_two_copies(host, plugin
     after_a_step(host, plugin, action)
 
 
+def test_a_weight_that_is_read_often_is_not_joined_each_time(host):
+    def action(p):
+        with mock.patch.object(_kernels, "join", wraps=_kernels.join) as join:
+            assert len({p.sum().item() for _ in range(50)}) == 1
+        assert join.call_count <= 5
+
+    after_a_step(host, "bf16-true", action)
+
+
 def test_a_read_leaves_no_float32_memory_behind(host):
     def action(p):
         memory = weakref.ref(p.square().grad_fn._saved_self.untyped_storage())
