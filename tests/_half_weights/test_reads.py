@@ -64,6 +64,12 @@ class Writing(Tensor):
         return args[0].fill_(2.0)
 
 
+@torch.overrides.wrap_torch_function(lambda p: (p,))
+def normalize(p):
+    """This has the name of a function of torch that only reads."""
+    p.fill_(2.0)
+
+
 def twos(p):
     return torch.full(p.shape, 2.0, device=DEVICE)
 
@@ -78,6 +84,7 @@ WRITES = {
     "data": lambda p: p.data.fill_(2),
     "numpy": lambda p: p.detach().numpy().fill(2) if p.is_cpu else p.detach().fill_(2),
     "a cast that is no copy": lambda p: p.to(memory_format=torch.preserve_format).data.fill_(2),
+    "a function with a known name": normalize,
     "a subclass": lambda p: torch.add(p, twos(p).as_subclass(Writing)),
 }
 

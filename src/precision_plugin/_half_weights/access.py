@@ -98,8 +98,8 @@ def _may_write(operator: Any) -> bool:
 def _float32_memories(call: Call, roots: dict[Any, Any]) -> dict[Any, Any]:
     if is_dynamo_compiling():
         return {key: _joined_in_graph(root) for key, root in roots.items()}
-    # A subclass of the user's may do anything with its arguments, and a trace keeps the memory that it was shown.
-    is_unknown = call.others or is_recorded()
+    # A function or subclass of the user's may do anything with its arguments, and a trace keeps the memory that it saw.
+    is_unknown = call.others or not functions.is_torchs(call.function) or is_recorded()
     at_risk = call.weights if is_unknown else tensors_in(functions.may_be_written(call.name, call.args, call.kwargs))
     written, beside, found = {id(root_of(one)) for one in at_risk}, list(roots.values()), {}
     for key, root in roots.items():

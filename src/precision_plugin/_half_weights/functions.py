@@ -82,6 +82,11 @@ def is_metadata(name: str) -> bool:
     return name in METADATA or (name.startswith(".") and name not in _NEED_MORE_THAN_METADATA)
 
 
+def is_torchs(function: Callable[..., Any]) -> bool:
+    """A method of `Tensor` that is written in C++ names no module."""
+    return (getattr(function, "__module__", None) or "torch").partition(".")[0] == "torch"
+
+
 def is_in_place(name: str) -> bool:
     return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__") and "::" not in name)
 
