@@ -128,6 +128,8 @@ class Store:
 
     @unobserved()
     def _split(self, p: Tensor, value: Tensor) -> None:
+        if (master := master_of(p)) is not None and not master.numel() and p.dtype is torch.bfloat16:
+            _set_master(p, torch.empty_like(p, dtype=torch.int16))  # a blank master would take a pass to fill
         master = fitted_master(p)
         at_random = (2**32 - 1 - self.backwards, self.steps) if self.stochastic and master is None else None
         _kernels.split(value, p.data, None if master is value else master, at_random)
