@@ -139,3 +139,18 @@ def test_an_input_of_another_layout_gets_an_unscaled_gradient(host, make):
     run, oracle = host.compare("16-mixed", 1, forward=forward)
     found, expected = (one.module.seen[0].grad.values() for one in (run, oracle))
     assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.cpu
+def test_the_gradient_of_a_wrapper_subclass_is_unscaled(host):
+    two_tensors = pytest.importorskip("torch.testing._internal.two_tensor").TwoTensor
+
+    def training_step(self, batch, index):
+        self.seen.append(x := two_tensors(batch[1], batch[1].clone()).requires_grad_())
+        return self.net(x).square().mean()
+
+    def fit(plugin):
+        net = lambda: nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 16)).requires_grad_(False)  # noqa: E731
+        return host.fit(plugin, host.module(net, training_step=training_step), 2).module.seen[-1].grad.a
+
+    torch.testing.assert_close(fit("16-mixed"), fit(None), rtol=0, atol=1e-5)

@@ -330,6 +330,28 @@ def test_evaluation_in_a_plain_loop(kind, compiled):
         assert is_close(model(x), expected) and names() == ["2"]
 
 
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore")
+def test_evaluation_of_a_module_that_is_compiled_as_a_whole(host):
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    graphs, module = [], host.module(energy, predict_step=lambda self, batch, index: self(batch[1]))
+    trainer, data = host.trainer("16-mixed"), torch.utils.data.DataLoader(batches(2), batch_size=None)
+    found = torch.cat(trainer.predict(torch.compile(module, backend=backend), data))
+    assert is_close(found, predictions(host, None)[0]) and trainer.precision_plugin.float32_modules == ["net.2"]
+    assert graphs[-1].count("nn.linear(") == 4
+
+
+@pytest.mark.cpu
+def test_an_evaluation_that_must_be_one_graph_stays_one(host):
+    torch.compiler.reset()
+    step = torch.compile(lambda self, batch, index: self(batch[1]), backend="eager", fullgraph=True)
+    assert is_close(predictions(host, "16-mixed", mlp, predict_step=step)[0], predictions(host, None, mlp)[0])
+
+
 def test_a_list_among_the_arguments_is_written_once(host):
     def forward(self, x, past):
         past.append(x)

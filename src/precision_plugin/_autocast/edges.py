@@ -38,6 +38,8 @@ def method_to_wrap(module: nn.Module, root: nn.Module) -> str:
 def at_edge(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     thread = scope.thread
     if torch.compiler.is_dynamo_compiling():
+        if _is_checked_evaluation(module) and not autograd.traces_whole_graph():
+            autograd.graph_break()  # this wrapper then runs eagerly, around a graph of the model alone
         result = forward(*args, **kwargs)
         return widened_results(result) if thread.place == scope.STEP and _is_traced_edge() else result
     if thread.place != scope.STEP:
@@ -55,6 +57,14 @@ def at_edge(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
         return widened_results(forward(*args, **kwargs) if call is None else call(module, forward, args, kwargs))
     finally:
         thread.place = scope.STEP
+
+
+def _is_checked_evaluation(module: nn.Module) -> bool:
+    """Return whether this is a call in float16 evaluation, which is repeated if it overflows. No graph can do that."""
+    thread = scope.thread
+    if torch.is_grad_enabled() or module.training or thread.in_training_step:
+        return False
+    return thread.place == scope.STEP and thread.call_model is not None
 
 
 # Where a module breaks the graph, Dynamo would otherwise compile this bookkeeping in the place of the module.

@@ -55,6 +55,7 @@ class _Thread(threading.local):
         self.place = OUTSIDE
         # If this is set, the step's calls of a module go through it. It gets the module, `forward`, and the arguments.
         self.call_model: Callable[[Any, Callable[..., Any], Any, Any], Any] | None = None
+        self.in_training_step = False
 
 
 thread = _Thread()

@@ -84,7 +84,6 @@ class Diagnosis(Protocol):
 class Mender(Protocol):
     """Puts a module whose float16 forward overflows into float32. `_extras/mending/` implements this."""
 
-    in_training_step: bool  # the engine sets this, for a host that has training steps
     is_eager: bool  # the next training step is to run without `torch.compile`
 
     def end_batch(self, batch: Batch) -> None: ...

@@ -99,16 +99,15 @@ class CoreEngine:
         self._begin_batch()
         watching: AbstractContextManager[Any]
         watching = self._diagnosis.forward(None, None) if self._diagnosis.is_watching else nullcontext()
-        if (mender := self.mender) is not None:
-            mender.in_training_step = True
-            if mender.is_eager and not self._diagnosis.is_watching:  # the diagnosis runs the step eagerly too
-                watching = torch.compiler.set_stance("force_eager")
+        # The diagnosis runs the step eagerly too.
+        if self.mender is not None and self.mender.is_eager and not self._diagnosis.is_watching:
+            watching = torch.compiler.set_stance("force_eager")
+        scope.thread.in_training_step = True
         try:
             with runs.handled_by(functools.partial(self.own_backward, loss_id=OWN_ID)), watching:
                 yield
         finally:
-            if mender is not None:
-                mender.in_training_step = False
+            scope.thread.in_training_step = False
             if self._steps.hooked.progress is not None:
                 self._steps.hooked.unwind_failed_step()
 

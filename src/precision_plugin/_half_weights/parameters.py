@@ -19,7 +19,7 @@ from precision_plugin._compat.patching import Patch
 from precision_plugin._half_weights import functions, loaded_weights
 from precision_plugin._half_weights.loaded_weights import Loaded
 from precision_plugin._shims import callers
-from precision_plugin._shims.autograd import never_compile
+from precision_plugin._shims.autograd import is_exporting, never_compile
 from precision_plugin._shims.optimizers import allow_foreach
 from precision_plugin._shims.tensors import (
     MakesPlainParameters,
@@ -79,12 +79,6 @@ never_compile(Intercepted.__torch_function__)  # Dynamo still traces it as part 
 @torch.compiler.assume_constant_result
 def _name_unless_metadata(function: Function) -> str | None:
     return None if functions.is_metadata(name := functions.name_of(function)) else name
-
-
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """If Dynamo traced this question, torch 2.11 would answer yes under torch.compile too."""
-    return torch.compiler.is_exporting()
 
 
 class _Weight(Intercepted, NeverPartOfAGraph, StoredParameter):
@@ -199,7 +193,7 @@ class Call:
         torch.export is shown float32, so that its program is an ordinary one, and it traces no handler.
         """
         if is_traced:
-            return _is_exporting() is True
+            return is_exporting() is True
         if self.name in functions.GRAD or (self.name in functions.PRODUCTS and self.is_under_autocast()):
             return False
         return callers.is_compiler() and not callers.is_export()

@@ -110,7 +110,8 @@ class TorchOps:
             values = [torch.zeros((), dtype=torch.float32, device=self.device)] * len(grads)
             for own in by_dtype.values():
                 for row, norm in zip(own, _norms(list(own.values()), order), strict=True):
-                    values[row] = norm
+                    # The norm of a wrapper subclass is of that class, which may not hand out its values.
+                    values[row] = norm if type(norm) is Tensor else values[row].new_tensor(norm.item())
             return torch.stack(values).to(self._dtype)
 
         norms = column(2)

@@ -200,6 +200,17 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+def graph_break() -> None:
+    torch._dynamo.graph_break()
+
+
+@torch.compiler.assume_constant_result
+def traces_whole_graph() -> bool:
+    """Whether a graph break would be an error in the code that Dynamo is tracing."""
+    translator = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")()
+    return bool(translator.one_graph or translator.output.current_tx.error_on_graph_break)
+
+
 def traced_calls_of(function: Any) -> int:
     """Return how many calls of the function Dynamo is in the middle of tracing."""
     frame = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")().output.current_tx

@@ -56,6 +56,7 @@ def _note(tensor: Tensor, note: str) -> Tensor:
 _library = torch.library.Library("precision_plugin", "FRAGMENT")
 _library.define("note(Tensor(a) tensor, str note) -> Tensor(a)")
 _library.impl("note", _note, "CompositeImplicitAutograd")
+_library.impl("note", _note, "FuncTorchBatchedDecomposition")  # `vmap` would otherwise ask for a rule
 
 
 def _after_operator(result: Any, args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from precision_plugin._autocast.promotions import Promotions
+from precision_plugin._compat import scope
 from precision_plugin._core.batch import Batch
 from precision_plugin._core.history import History
 from precision_plugin._core.ranks import Ranks
@@ -35,7 +36,6 @@ class Check(NamedTuple):
 class Mender:
     def __init__(self, promotions: Promotions, history: History, ranks: Ranks, in_plain_loop: bool) -> None:
         self._promotions, self._history, self._ranks, self._in_plain_loop = promotions, history, ranks, in_plain_loop
-        self.in_training_step = False
         self.calls = 0  # this does not count the calls that are part of a compiled graph
         self.start_afresh()
 
@@ -49,7 +49,7 @@ class Mender:
     def call_model(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a call of a module by the user's step. Dynamo may compile `forward`, but none of the code around it."""
         self.calls += 1
-        if self.in_training_step and not self._is_watching:
+        if scope.thread.in_training_step and not self._is_watching:
             return forward(*args, **kwargs)
         if (check := self.begin(module, forward, args, kwargs)) is None:
             return forward(*args, **kwargs)
@@ -61,7 +61,7 @@ class Mender:
     @torch.compiler.disable
     def begin(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Check | None:
         """Prepare to check a call that is about to run, or return None if it needs no check."""
-        evaluates = not self.in_training_step
+        evaluates = not scope.thread.in_training_step
         if self._in_plain_loop:  # a call without gradients may be a teacher's, or that of a reentrant checkpoint
             evaluates = not (torch.is_grad_enabled() or module.training) and autograd.repeatable_region() is None
             evaluates = evaluates and not any([root.training for root in self._promotions.roots])
