@@ -107,7 +107,13 @@ def _precision(precision: object, level: str | None, host_precision: object) -> 
         named[f"precision={host_precision!r} beside the plugin"] = parse_precision(host_precision)
     if len(set(named.values())) > 1:
         both = ", but ".join(f"{source} means {name!r}" for source, name in named.items())
-        raise ValueError(f"The precisions disagree: {both}. Remove one, or make them the same.")
+        advice = "Remove one, or make them the same."
+        if host_precision is not None:
+            advice += (
+                " If a library passes its precision unasked, drop the plugin, and call "
+                f"precision_plugin.enable({next(iter(named.values()))!r}) before the library builds its Trainer."
+            )
+        raise ValueError(f"The precisions disagree: {both}. {advice}")
     return next(iter(named.values()), "16-mixed")
 
 

@@ -5,6 +5,7 @@ import pytorch_lightning as pl
 from precision_plugin._extras.audit_callback import AuditCallback
 from precision_plugin._extras.report import ReportCallback
 from precision_plugin._hosts.lightning.base import DirectSaving
+from precision_plugin._hosts.lightning.safe_loading import allow_loading
 from precision_plugin._hosts.lightning.trainer import CheckedLoading, TrainerPlugin
 
 __all__ = ["AmpPrecision", "PrecisionAudit", "PrecisionReport"]
@@ -21,6 +22,9 @@ class AmpPrecision(TrainerPlugin, pl.plugins.MixedPrecision):  # type: ignore[mi
     _default_io = _CheckpointIO
     # MixedPrecision overrides these two methods for its GradScaler, so the base class's versions are restored.
     pre_backward, clip_gradients = pl.plugins.Precision.pre_backward, pl.plugins.Precision.clip_gradients
+
+
+allow_loading(AmpPrecision)
 
 
 class PrecisionAudit(AuditCallback, pl.Callback):

@@ -17,6 +17,7 @@ from precision_plugin._core.step.calls import StepOptions
 from precision_plugin._engine import check_set_up
 from precision_plugin._hosts import loops
 from precision_plugin._hosts.lightning.base import DirectSaving, PluginBase, refuse_unsupported, unwrap
+from precision_plugin._hosts.lightning.safe_loading import allow_loading
 from precision_plugin._shims.lightning import fabric_allows_backward, shards_later, wrap_strategy
 from precision_plugin._shims.modules import is_distributed
 from precision_plugin._shims.tensors import is_sharded
@@ -145,3 +146,6 @@ class AmpPrecision(PluginBase, *_BASES):  # type: ignore[misc]
                 self._engine.join_ranks(self._device, sharded=True)
             self._engine.add_optimizer(optimizer)
         return optimizer
+
+
+allow_loading(AmpPrecision)

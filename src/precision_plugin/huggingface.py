@@ -31,9 +31,9 @@ __all__ = ["Attachment", "attach"]
 _HOST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARDING = "Launch with plain DDP. For FSDP2, use AmpPrecision under Lightning's Trainer or Fabric"
 _REFUSED = {
-    "DEEPSPEED": "DeepSpeed scales and steps by itself. Drop attach, or launch with plain DDP",
-    "MEGATRON_LM": "Megatron-LM scales and steps by itself. Drop attach, or launch with plain DDP",
-    "XLA": "XLA steps by itself. Drop attach, and use bf16=True",
+    "DEEPSPEED": "DeepSpeed scales and steps by itself. Drop the plugin, or launch with plain DDP",
+    "MEGATRON_LM": "Megatron-LM scales and steps by itself. Drop the plugin, or launch with plain DDP",
+    "XLA": "XLA steps by itself. Drop the plugin, and use bf16=True",
     "FSDP": f"Accelerate's FSDP1 and FSDP2 cast the weights by themselves. {_SHARDING}",
 }
 _NEED_LIGHTNING = {
@@ -147,21 +147,21 @@ def attach(target: Any, precision: str | int | None = None, **plugin_arguments: 
     if not isinstance(accelerator, Accelerator):
         name = f"{type(target).__module__}.{type(target).__qualname__}"
         raise TypeError(f"attach takes a transformers.Trainer or an accelerate.Accelerator, not {name}.")
-    if methods.wrappers(accelerator, "__reduce_ex__"):
+    if _is_attached(accelerator):
         raise ValueError(
             "This is attached already. Call attach once; for other arguments, build a new Trainer or Accelerator."
         )
-    if reason := _REFUSED.get(accelerator.distributed_type.name):
-        raise ValueError(f"attach does not work here: {reason}.")
-    if accelerator.parallelism_config is not None and accelerator.parallelism_config.non_data_parallel_size > 1:
-        raise ValueError(f"attach does not work with tensor, context or sequence parallelism. {_SHARDING}.")
-    policy = _policy(accelerator, precision, plugin_arguments)
-    if is_trainer:
-        _check_trainer(target, policy)
-    elif has_prepared(accelerator):
-        raise ValueError(
-            "attach comes too late: this Accelerator has prepared a model or an optimizer. Call attach before prepare."
-        )
+    _check_host(target, accelerator)
+    return _attach(target, accelerator, _policy(accelerator, accelerator.mixed_precision, precision, plugin_arguments))
+
+
+def _is_attached(accelerator: Accelerator) -> bool:
+    return bool(methods.wrappers(accelerator, "backward"))
+
+
+def _attach(target: Any, accelerator: Accelerator, policy: Policy) -> Attachment:
+    if is_trainer := target is not accelerator:
+        check_set_up(policy, [accelerator.unwrap_model(target.model, keep_torch_compile=False)], [])
     attachment = Attachment(Link(new_engine(policy, steps_end_batches=True), accelerator.device))
     attachment._connect(accelerator)
     if is_trainer:
@@ -171,7 +171,21 @@ def attach(target: Any, precision: str | int | None = None, **plugin_arguments: 
     return attachment
 
 
-def _check_trainer(trainer: Any, policy: Policy) -> None:
+def _check_host(target: Any, accelerator: Accelerator) -> None:
+    """Raise if the plugin cannot serve this Trainer or Accelerator, whatever the plugin's arguments are."""
+    if reason := _REFUSED.get(accelerator.distributed_type.name):
+        raise ValueError(f"The plugin does not work here: {reason}.")
+    if accelerator.parallelism_config is not None and accelerator.parallelism_config.non_data_parallel_size > 1:
+        raise ValueError(f"The plugin does not work with tensor, context or sequence parallelism. {_SHARDING}.")
+    if target is not accelerator:
+        _check_trainer(target)
+    elif has_prepared(accelerator):
+        raise ValueError(
+            "attach comes too late: this Accelerator has prepared a model or an optimizer. Call attach before prepare."
+        )
+
+
+def _check_trainer(trainer: Any) -> None:
     if trainer.is_in_train or isinstance(trainer.optimizer, AcceleratedOptimizer):
         raise ValueError(
             "attach comes too late: this Trainer has begun to train. Call attach before train, on a new Trainer."
@@ -179,15 +193,14 @@ def _check_trainer(trainer: Any, policy: Policy) -> None:
     for name in ("bf16_full_eval", "fp16_full_eval"):
         if getattr(trainer.args, name):
             raise ValueError(
-                f"{name}=True would round the trained weights for good. Drop it: attach evaluates in its precision."
+                f"{name}=True would round the trained weights for good. Drop it: the plugin evaluates in its precision."
             )
     if any(map(is_sharded, trainer.model.parameters())):
-        raise ValueError(f"attach does not work with a model that is loaded in shards. {_SHARDING}.")
-    check_set_up(policy, [trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)], [])
+        raise ValueError(f"The plugin does not work with a model that is loaded in shards. {_SHARDING}.")
 
 
-def _policy(accelerator: Accelerator, precision: object, arguments: dict[str, Any]) -> Policy:
-    host = accelerator.mixed_precision
+def _policy(accelerator: Accelerator, host: str, precision: object, arguments: dict[str, Any]) -> Policy:
+    """Check the plugin's arguments. `host` is the `mixed_precision` with which they have to agree, or "no"."""
     if precision is None and arguments.get("opt_level") is None and host in _HOST_DTYPES:
         precision = host
     build = functools.partial(make_policy, precision, widens=True, **arguments)

@@ -15,7 +15,7 @@ import torch
 
 from precision_plugin import AmpPrecision
 from precision_plugin._autocast import cpu_products
-from precision_plugin._extras import cli
+from precision_plugin._extras import doctor
 from precision_plugin._extras.cli import main
 from precision_plugin._extras.memory import parameter_count
 
@@ -36,7 +36,7 @@ def test_doctor_ends_with_a_line_that_runs(capsys):
 def test_doctor_times_the_products_that_a_run_gets(monkeypatch):
     """On a CPU without half instructions those are float32's. torch's own would take many times as long."""
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
-    monkeypatch.setattr(cli, "_busy_width", lambda _: 64)
+    monkeypatch.setattr(doctor, "_busy_width", lambda _: 64)
     dtypes, is_large = set(), cpu_products._is_large  # which each widened product asks
     monkeypatch.setattr(cpu_products, "_is_large", lambda a, b: dtypes.add(a.dtype) or is_large(a, b))
     assert main(["doctor"]) == 0

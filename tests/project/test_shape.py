@@ -8,7 +8,7 @@ from support import ROOT, TESTS
 
 SOURCE = ROOT / "src/precision_plugin"
 LAYERS = [  # a path belongs to the longest of these that it begins with
-    "__init__ __main__ _pytorch_lightning lightning fabric huggingface amp fp16_utils _released",
+    "__init__ __main__ _pytorch_lightning lightning fabric huggingface amp fp16_utils _released _enable _extras/cli",
     "_hosts _extras",
     "_engine",
     "_extras/__init__ _extras/diagnosis _extras/spikes _extras/in_backward _extras/buckets _extras/rereads "

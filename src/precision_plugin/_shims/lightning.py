@@ -1,4 +1,4 @@
-"""The one patch to Lightning's classes, and every use of its private names.
+"""The patch that lets our plugin stand beside `precision=`, and the uses of Lightning's private names.
 
 Lightning refuses `precision=` beside a precision plugin, yet `Trainer(precision=16,
 plugins=[AmpPrecision()])` is how this package is used. `lift_refusals` wraps the method that
@@ -21,6 +21,7 @@ class Guest:
     """The base class of the plugins that Lightning is made to accept together with `precision=`."""
 
     _default_io: type  # the CheckpointIO to use where the user names none
+    _enabled_in = ""  # the namespace, if `enable` has added the plugin, and not the program
 
     def _join_host(self, precision: object, strategy: object, connector: Any) -> None:
         raise NotImplementedError
@@ -43,9 +44,18 @@ def lift_refusals() -> None:
         _lift_refusal(namespace)
 
 
-def _takes_io(namespace: str, strategy: object) -> bool:
-    """Whether the strategy accepts a CheckpointIO. Fabric's ModelParallelStrategy writes its own files."""
-    return not ("fabric" in namespace and isinstance(strategy, sys.modules[namespace].strategies.ModelParallelStrategy))
+def _supply_io(plugin: Guest, namespace: str, strategy: object, connector: Any) -> None:
+    """Use the plugin's CheckpointIO if the user names none. Fabric's ModelParallelStrategy writes its own files."""
+    refuses = "fabric" in namespace and isinstance(strategy, sys.modules[namespace].strategies.ModelParallelStrategy)
+    if connector.checkpoint_io is None and not refuses:
+        connector.checkpoint_io = plugin._default_io()
+
+
+def _held_plugin(strategy: object, name: str) -> Any:
+    """Return the strategy's plugin. One that `enable` added for an earlier Trainer is no choice of the program's."""
+    if getattr(getattr(strategy, name, None), "_enabled_in", ""):
+        setattr(strategy, name, None)
+    return getattr(strategy, name, None)
 
 
 def _lift_refusal(namespace: str) -> None:
@@ -59,7 +69,7 @@ def _lift_refusal(namespace: str) -> None:
         if isinstance(plugins, Iterable) and not isinstance(plugins, str):
             plugins = list(plugins)
         given = plugins if isinstance(plugins, list) else [plugins]
-        held = [getattr(strategy, name, None) for name in ("_precision_plugin", "_precision")]
+        held = [_held_plugin(strategy, name) for name in ("_precision_plugin", "_precision")]
         ours = [plugin for plugin in (*given, *held) if isinstance(plugin, Guest)]
         for plugin in ours:
             if not isinstance(plugin, sys.modules[namespace].plugins.Precision):
@@ -67,11 +77,34 @@ def _lift_refusal(namespace: str) -> None:
                 raise TypeError(f"This AmpPrecision was not made for {namespace}. Write `{advice}`.")
             plugin._join_host(precision, strategy, self)
         original(self, strategy=strategy, precision=None if ours else precision, plugins=plugins, **others)
-        if ours and self.checkpoint_io is None and _takes_io(namespace, strategy):
-            self.checkpoint_io = ours[0]._default_io()
+        if ours:
+            _supply_io(ours[0], namespace, strategy, self)
 
     check._lifted = True  # type: ignore[attr-defined]
     connector._check_config_and_set_final_flags = check
+
+
+def checkpoint_io(strategy: Any) -> Any:
+    """Return the strategy's CheckpointIO or None. The public property raises under Fabric's ModelParallelStrategy."""
+    return strategy._checkpoint_io
+
+
+def plugin_class(namespace: str) -> Any:
+    return importlib.import_module(_HOSTS[namespace][1]).AmpPrecision
+
+
+def asked_for(connector: Any) -> tuple[str, Any]:
+    """Return the precision that the program has given its Trainer or Fabric, and its precision plugin or None."""
+    if hasattr(connector, "_precision_flag"):
+        return connector._precision_flag, connector._precision_plugin_flag
+    return connector._precision_input, connector._precision_instance
+
+
+def add_enabled(plugin: Guest, namespace: str, connector: Any) -> None:
+    """Join a connector that has chosen its strategy already, whatever precision the program has asked for."""
+    plugin._enabled_in = namespace
+    plugin._join_host(None, connector.strategy, connector)
+    _supply_io(plugin, namespace, connector.strategy, connector)
 
 
 # The methods of a strategy that we wrap. Lightning calls no hook before it collects the weights for a checkpoint, and

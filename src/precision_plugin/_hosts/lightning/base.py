@@ -1,6 +1,8 @@
 """What the Trainer's and Fabric's plugins share: their arguments, their state, and the methods that users call."""
 
+import copy
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,7 +40,16 @@ def refuse_unsupported(strategy: object) -> None:
             raise ValueError(f"AmpPrecision does not support this strategy: {reason}.")
 
 
-class DirectSaving:
+class _Replaceable:
+    """An object that can leave one of Lightning's own in its place in a pickle."""
+
+    _stand_in: type | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (self._stand_in, ()) if self._stand_in else super().__reduce_ex__(protocol)
+
+
+class DirectSaving(_Replaceable):
     """A CheckpointIO mixin that writes straight to the file. Lightning's own builds the whole file in memory first."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -66,7 +77,7 @@ def unwrap(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if wrapped else optimizer  # type: ignore[no-any-return]
 
 
-class PluginBase(shim.Guest):
+class PluginBase(_Replaceable, shim.Guest):
     _steps_end_batches = False
     _connector: Any = None  # Lightning's connector, which holds the strategy
     _choice: tuple[str, str] | None = None  # the precision that "auto" has chosen in this process, and the reason
@@ -148,6 +159,12 @@ class PluginBase(shim.Guest):
         shim.lift_refusals()
         vars(self).update(state, _own_engine=unpickled_engine(*state["_own_engine"]))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PluginBase":
+        """Keep the plugin in a copy, even where a pickle would hold its stand-in."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
     @property
     def _engine(self) -> Engine:
         if self._mailbox is not None and (state := self._mailbox.collect()):
@@ -170,11 +187,24 @@ class PluginBase(shim.Guest):
             self._own_engine = self._engine.successor(policy)
 
     def _wrap_saving(self, strategy: Any) -> None:
+        if self._enabled_in:
+            self._stay_out_of_pickles(strategy)
         if self._engine.policy.compute_dtype is not torch.float32:
             shim.wrap_strategy(strategy, shim.COLLECT_WEIGHTS, self._collect_weights)
         if self._engine.policy.compact_checkpoints:
             shim.wrap_strategy(strategy, shim.COLLECT_OPTIMIZER, self._collect_optimizer)
         shim.wrap_strategy(strategy, ["load_checkpoint"], _explained_loading)
+
+    def _stay_out_of_pickles(self, strategy: Any) -> None:
+        """Keep what `enable` has added out of a library's files, so that they load without this package.
+
+        Once a Trainer has run, it is pickled along with its callbacks, as pytorch-tabular saves them. Until then the
+        plugin has to stay in a pickle, which is how it reaches spawned workers.
+        """
+        plugins = sys.modules[self._enabled_in].plugins
+        self._stand_in = plugins.Precision
+        if isinstance(io := shim.checkpoint_io(strategy), DirectSaving):
+            io._stand_in = plugins.TorchCheckpointIO
 
     def _collect_weights(self, _: Any, collect: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._engine.weights_to_save(functools.partial(collect, *args, **kwargs))
