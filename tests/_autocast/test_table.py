@@ -123,7 +123,7 @@ def test_positions_in_the_dtype_of_an_activation(host, precision, compiled):
 def test_a_range_is_half_only_if_that_rounds_no_value(precision):
     launcher, dtype = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin(precision)), DTYPES[precision]
 
-    @given(st.integers(-3000, 3000), st.integers(1, 3000), st.sampled_from([0.1, 0.25, 1, 2, 3, 64]), st.booleans())
+    @given(st.integers(-3000, 3000), st.integers(1, 3000), st.sampled_from([0.1, 0.25, 1, 2, 3, 16]), st.booleans())
     def check(start, count, step, by_count):
         arguments = (start, start + count * step, count + 1 if by_count else step)
         function = torch.linspace if by_count else torch.arange

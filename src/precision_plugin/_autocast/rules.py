@@ -65,7 +65,11 @@ def _float32(value: Any) -> Any:
     return widened(value) if isinstance(value, list | tuple) and tensors_in(*value) else value
 
 
-def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
+def in_float32(operator: Any, args: Any, kwargs: Any, saves_half_on_cpu: bool = False) -> Any:
+    """With `saves_half_on_cpu`, the first operand is saved for backward in 16 bits, as under the CPU's autocast."""
+    is_half = saves_half_on_cpu and getattr(args[0], "dtype", None) in HALF
+    if is_half and args[0].is_cpu and saved_casts.is_worth_it(args[0]):
+        return saved_casts.call_on_copy(operator, args[0], *map(_float32, args[1:]), **kwargs)
     if kwargs.get("dtype") in HALF:
         return cast(in_float32(operator, args, {**kwargs, "dtype": torch.float32}), kwargs["dtype"])
     args, kwargs = [*map(_float32, args)], {name: _float32(value) for name, value in kwargs.items()}
@@ -78,13 +82,6 @@ def in_float32(operator: Any, args: Any, kwargs: Any) -> Any:
         return operator(*args, **kwargs)
     finally:
         torch.set_autocast_dtype(device, dtype)
-
-
-def in_float32_from_half(operator: Any, args: Any, kwargs: Any) -> Any:
-    """Run the call in float32, and save its first operand for backward in 16 bits, as the CPU's autocast does."""
-    if not (saved_casts.is_worth_it(args[0]) and args[0].is_cpu):
-        return in_float32(operator, args, kwargs)
-    return saved_casts.call_on_copy(operator, args[0], *map(_float32, args[1:]), **kwargs)
 
 
 def in_half_on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -292,7 +289,7 @@ def by_name() -> Iterable[tuple[str, OperatorRule]]:
     families = autograd.operators_matching("|".join(table.FLOAT32_FAMILIES.values()))
     rows: list[tuple[list[str], OperatorRule]] = [
         (" ".join(table.FLOAT32.values()).split() + families, in_float32),
-        (table.SAVED_IN_HALF_ON_CPU, in_float32_from_half),
+        (table.SAVED_IN_HALF_ON_CPU, functools.partial(in_float32, saves_half_on_cpu=True)),
         (table.HALF_ON_CPU, in_half_on_cpu),
         (table.CROSS_ENTROPY, _or_else(lambda _, args, kwargs: cross_entropy.in_pieces(*args, **kwargs), in_float32)),
         (table.SCATTER_SUMS, _or_else(scatters.summed, in_float32)),

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from precision_plugin._core.grads import unscaled
-from precision_plugin._shims.tensors import force_grad
+from precision_plugin._shims.tensors import as_stored, force_grad
 
 
 class _Thread(threading.local):
@@ -37,7 +37,9 @@ class Retained:
         A running backward may recompute a forward on another thread. So the tensor goes into that backward's table if
         there is one, and else into this thread's.
         """
-        if not tensor.is_leaf:
+        with as_stored():  # a subclass may have passed the call on to another tensor
+            retains = tensor.retains_grad
+        if retains:
             (running or _thread).tensors[id(tensor)] = tensor
 
     @contextmanager

@@ -162,6 +162,8 @@ class _Call:
         """Hooks and `autograd.grad` need the tensor that all of the gradient passes through."""
         with as_stored():
             has_own_history = any([one._has_own_history() for one in self.ours])
+        if self.name == "retain_grad" and not has_own_history:
+            return self.ours[0]._amp_source.retain_grad()  # a loss scale must hear of this call
         return self._on_16_bits() if has_own_history else self._run(lambda one: one._amp_source)
 
     def _casts_to_16_bits(self) -> bool:
