@@ -1,6 +1,5 @@
 """Has autograd sum a half weight's gradient in float32 where one batch adds to it many times."""
 
-import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._shims.autograd import in_backward
+from precision_plugin._shims.autograd import in_backward, in_transform
 from precision_plugin._shims.tensors import is_view, unobserved, version
 
 _USES = "_amp_uses"  # an attribute of the weight, so that a backward finds it from any thread
@@ -34,9 +33,10 @@ class Alias(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
-
-# Cache the signature, which each `apply` would otherwise work out anew.
-vars(Alias.forward)["__signature__"] = inspect.signature(Alias.forward)
+    @classmethod
+    def apply(cls, source: Tensor, value: Tensor) -> Any:
+        """Outside `torch.func`, skip torch's Python wrapper, whose look at the signature costs more than the rest."""
+        return super(Alias if in_transform() else torch.autograd.Function, cls).apply(source, value)  # type: ignore[misc]
 
 
 @dataclass(slots=True)
@@ -108,7 +108,7 @@ def is_stand_in(tensor: Tensor) -> bool:
     return tensor.dtype is not torch.float32 and "source" in getattr(tensor.grad_fn, "metadata", ())
 
 
-def embedding(call: Callable[[Any], Tensor], args: Any, kwargs: Any) -> Tensor:
+def embedding(call: Callable[[Any], Tensor], args: Any, kwargs: Any) -> Any:
     """Look up an embedding so that the gradients of a repeated row are summed in float32.
 
     The rows are first looked up in the sorted order of the indices, and widened. Each index then reads the first copy
@@ -117,6 +117,10 @@ def embedding(call: Callable[[Any], Tensor], args: Any, kwargs: Any) -> Tensor:
     if len(args) < 2 or args[0].is_floating_point() or not (args[1].requires_grad and torch.is_grad_enabled()):
         return call((args, kwargs))
     indices, weight = args[0].contiguous(), args[1]
+    has_options = kwargs.get("padding_idx") is not None or kwargs.get("sparse") or kwargs.get("scale_grad_by_freq")
+    if weight.is_cpu and type(indices) is Tensor and indices.dtype is torch.int64 and not (has_options or args[2:]):
+        # On a CPU the backward of this operator sums in float32 by itself, which its operator rule checks.
+        return weight[...].index_select(0, indices.flatten()).view(*indices.shape, weight.shape[1])
     ordered = indices.flatten().sort().values
     rows = call(((ordered, *args[1:]), kwargs)).float()
     return torch.nn.functional.embedding(torch.searchsorted(ordered, indices), rows).to(weight.dtype)

@@ -20,6 +20,12 @@ as_stored, as_shown = private("torch._C:DisableTorchFunctionSubclass"), private(
 are_subclasses_heard = private("torch._C:_is_torch_function_enabled")  # this is false inside `as_stored`
 without_torch_function = private("torch._C:DisableTorchFunction")  # disables it for both subclasses and modes
 _active_mode, _PROXY_MODE = private("torch._C:_get_dispatch_mode"), private("torch._C:_TorchDispatchModeKey.PROXY")
+_count_of_modes, _is_tracing = private("torch._C:_len_torch_dispatch_stack"), private("torch._C:_is_tracing")
+_has_pre_dispatch_mode = functools.partial(
+    private("torch._C:_dispatch_tls_is_dispatch_key_included"), private("torch._C:DispatchKey").PreDispatch
+)
+_no_transform, _inference_mode = private("torch._C:_DisableFuncTorch"), private("torch._C:_InferenceMode")
+_set_grad_enabled = private("torch._C:_set_grad_enabled")
 GRAD_ATTRIBUTES = (Tensor.grad, Tensor._grad)  # `__torch_function__` is given the accessors of these descriptors
 
 
@@ -36,23 +42,20 @@ def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide our own bookkeeping from autograd, transforms, modes and subclasses, which would take it for a forward's."""
-    no_modes = private("torch.utils._python_dispatch:_disable_current_modes")
-    no_transform = private("torch._C:_DisableFuncTorch")
-    with (
-        without_torch_function(),
-        no_transform(),
-        no_modes(),
-        not_recorded(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
+    """Hide our own bookkeeping from autograd, transforms, modes and subclasses, which would take it for a forward's.
+
+    Each use of a half weight enters this several times, so it takes torch's guards that are written in C++.
+    """
+    is_watched = _count_of_modes() or _is_tracing() or _has_pre_dispatch_mode()
+    no_recorders = _without_recorders() if is_watched else nullcontext()
+    with without_torch_function(), _no_transform(), no_recorders, _inference_mode(False):
+        _set_grad_enabled(False)  # the last guard puts the grad mode back too
         yield
 
 
 def is_recorded() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is recording this thread's operations on real tensors."""
-    return torch.jit.is_tracing() or _active_mode(_PROXY_MODE) is not None
+    return bool(_is_tracing()) or _active_mode(_PROXY_MODE) is not None
 
 
 def not_recorded() -> AbstractContextManager[None]:
@@ -138,8 +141,7 @@ def force_grad(tensor: Tensor, grad: Tensor | None) -> None:
 
 def with_version_of(tensor: Tensor, value: Tensor) -> Tensor:
     """Return an alias of `value` such that autograd takes writes to the alias for writes to `tensor`."""
-    no_transform = private("torch._C:_DisableFuncTorch")
-    with without_torch_function(), no_transform(), not_recorded(), torch.inference_mode(False):
+    with without_torch_function(), _no_transform(), not_recorded(), _inference_mode(False):
         view = tensor.detach()
         view.data = value
     return view
