@@ -38,6 +38,7 @@ def compiled(network: nn.Module) -> None:
 SETTINGS = {
     "plugin": Contender("bf16-mixed", {}),
     "recomputed": Contender("bf16-mixed", dict(recompute_activations=True)),
+    "8-bit": Contender("bf16-mixed", dict(activation_bits=8)),
     "checkpointed": Contender("bf16-mixed", change=checkpointed),
     "compiled": Contender("bf16-mixed", change=compiled),
 }

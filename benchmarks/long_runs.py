@@ -25,6 +25,10 @@ from precision_plugin import AmpPrecision
 SEEDS = range(3)
 TEXT = " ".join(" ".join(topics.values()).split())
 half = functools.partial(functools.partial, AmpPrecision, "bf16-true")
+ACTIVATIONS = {  # coded_activations.py compares these
+    "bf16-mixed": functools.partial(AmpPrecision, "bf16-mixed"),
+    "8-bit activations": functools.partial(AmpPrecision, "bf16-mixed", activation_bits=8),
+}
 SETTINGS: dict[str, Callable[[], Precision]] = {
     "float32": Precision,
     "bf16-true": half(),
@@ -32,6 +36,7 @@ SETTINGS: dict[str, Callable[[], Precision]] = {
     "stochastic": half(stochastic_rounding=True),
     "both": half(state_bits=8, stochastic_rounding=True),
     "Lightning's bf16-true": functools.partial(HalfPrecision, "bf16-true"),
+    **ACTIVATIONS,
 }
 
 
@@ -92,7 +97,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(measuring.hardware(), end="\n\n")
-    settings = list(SETTINGS) if part == "scratch" else ["float32", "8 bits", "both"]
+    settings = [name for name in SETTINGS if name not in ACTIVATIONS] if part == "scratch" else ["float32", "8 bits", "both"]
     for row in (["", *settings], ["---"] * (1 + len(settings))):
         measuring.print_row(row)
     for accumulation, steps in ((1, 2000), (8, 400), (64, 80)) if part == "scratch" else ():

@@ -1,13 +1,14 @@
 // Finds the type of a kernel from the numbers that the host knows it by.
 #pragma once
 
+#include "activations.h"
 #include "coded_update.h"
 #include "convert.h"
 
 namespace pp {
 
 struct KernelId {
-  enum Task { measure, sum_chunks, sum_rows, prepare, update, join, split } task;
+  enum Task { measure, sum_chunks, sum_rows, prepare, update, join, split, survey, encode, decode } task;
   int rule = 0, stage = 0, format = 0;  // places in Rules and Formats
   bool coded = false;
 };
@@ -49,6 +50,9 @@ void with_kernel(KernelId id, Visit visit) {
   with_item(Formats{}, id.format, [&](auto format) {
     using Format = decltype(format);
     if (id.task == KernelId::measure) return visit(Measure<typename Format::Grad>{});
+    if (id.task == KernelId::survey) return visit(Coding<Survey, typename Format::Grad>{});
+    if (id.task == KernelId::encode) return visit(Coding<Encode, typename Format::Grad>{});
+    if (id.task == KernelId::decode) return visit(Coding<Decode, typename Format::Grad>{});
     if constexpr (Format::Weight::bytes < Format::Grad::bytes) {
       if (id.task == KernelId::join) return visit(Convert<typename Format::Weight, true>{});
       if (id.task == KernelId::split) return visit(Convert<typename Format::Weight, false>{});

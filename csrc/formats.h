@@ -21,6 +21,7 @@ struct Float32 {
   static constexpr const char* name = "Float32";
   static constexpr Dtype dtype = Dtype::f32;
   static constexpr int bytes = 4, master_bytes = 0;
+  static constexpr float highest = 0x1.fffffep127f;
 
   template <class L>
   static PP_INLINE typename L::F load(const void* base, int64_t i) {
@@ -36,6 +37,7 @@ struct Float16 {
   static constexpr const char* name = "Float16";
   static constexpr Dtype dtype = Dtype::f16;
   static constexpr int bytes = 2, master_bytes = 4;
+  static constexpr float highest = 65504.0f;
 
   template <class L>
   static PP_INLINE typename L::F load(const void* base, int64_t i) {
@@ -61,6 +63,7 @@ struct BFloat16 {
   static constexpr const char* name = "BFloat16";
   static constexpr Dtype dtype = Dtype::bf16;
   static constexpr int bytes = 2, master_bytes = 2;
+  static constexpr float highest = 0x1.fep127f;
 
   // Adding to a NaN's bits could carry into the sign, so all NaNs become the plain one first.
   template <class L, class U = typename L::U>

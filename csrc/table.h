@@ -54,6 +54,15 @@ struct Control {
   bool write_grads;
 };
 
+// An activation and its codes. The kernels of activations.h take this, and no table.
+struct Matrix {
+  void* values;
+  uint8_t* codes;
+  uint32_t* ranges;
+  float* columns;
+  int64_t rows, width;
+};
+
 // The argument of every kernel. A launch covers `count` entries from `first` on.
 struct Job {
   const Group* groups;
@@ -62,6 +71,7 @@ struct Job {
   Sums *total, *per_row, *per_chunk;
   int64_t first, count;
   Control control;
+  Matrix matrix{};
 };
 
 // A piece of a table that travels as a kernel's argument, which may take 4,096 bytes.

@@ -68,6 +68,19 @@ inline Launches conversion(const Plan& plan, const Job& job, bool joins) {
   return launches;
 }
 
+// One step of activations.h. The caller has made the three arrays to fit the values.
+inline Launches coding(KernelId::Task task, const View& values, uint8_t* codes, uint32_t* ranges, float* columns) {
+  const auto format = format_of(values.type, values.type);
+  const auto& raw = values.raw;
+  if (!format || raw.ndim != 2 || raw.strides[1] != 1 || !values.dense())
+    throw std::invalid_argument("only a contiguous matrix of floats on the kernels' device can be coded");
+  Job job{};
+  job.matrix = {values.data(), codes, ranges, columns, raw.shape[0], raw.shape[1]};
+  Launches launches{{}, values.size};
+  launches.add({task, 0, 0, *format}, (items_of(job.matrix, task == KernelId::survey ? kBand : 1) + kThreads - 1) / kThreads, job);
+  return launches;
+}
+
 // The table in pieces that each fit a kernel's arguments.
 inline std::vector<Launch<Parcel>> parcels(const Plan& plan, uint64_t* block) {
   std::vector<uint64_t> words(plan.table_bytes() / sizeof(uint64_t));
@@ -94,6 +107,10 @@ template <class Weight, bool Joins>
 std::string spell(Convert<Weight, Joins>) {
   return std::string("Convert<") + Weight::name + (Joins ? ", true>" : ", false>");
 }
+template <template <class> class Step, class Type>
+std::string spell(Coding<Step, Type>) {
+  return std::string("Coding<") + Step<Type>::name + ", " + Type::name + ">";
+}
 template <class Rule>
 std::string spell(Prepare<Rule>) {
   return std::string("Prepare<") + Rule::name + ">";
@@ -115,7 +132,7 @@ inline std::string name_of(KernelId id) {
 
 inline std::set<std::string> shared_kernels() {
   std::set<std::string> names{"Parcel", name_of({KernelId::sum_chunks}), name_of({KernelId::sum_rows})};
-  for (const auto task : {KernelId::measure, KernelId::join, KernelId::split})
+  for (const auto task : {KernelId::measure, KernelId::join, KernelId::split, KernelId::survey, KernelId::encode, KernelId::decode})
     for_each(Formats{}, [&](int format, auto) { names.insert(name_of({task, 0, 0, format})); });
   names.erase("");  // not every format has a conversion
   return names;

@@ -67,6 +67,11 @@ NB_MODULE(_native, m) {
              return Plan(viewer, values, weight, master, counter);
            },
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("coding",
+           [](const Viewer& viewer, const std::string& step, nb::handle values, uintptr_t codes, uintptr_t ranges, uintptr_t columns) {
+             const auto task = step == "survey" ? KernelId::survey : step == "encode" ? KernelId::encode : KernelId::decode;
+             return coding(task, viewer.plain(values), pointer<uint8_t>(codes), pointer<uint32_t>(ranges), pointer<float>(columns));
+           })
       .def("plan_step", [](const Viewer& viewer, const std::string& name, nb::list groups, nb::dict state, nb::str master) {
         const KnownRule rule = find_rule(name);
         return Plan(viewer, rule.index, rule.settings, groups, state, master);

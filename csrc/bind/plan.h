@@ -18,6 +18,15 @@ struct Span {
   int64_t first, count, chunks;
 };
 
+// The place in Formats, or nothing if no kernel fits.
+inline std::optional<int> format_of(Dtype weight, Dtype grad) {
+  std::optional<int> found;
+  for_each(Formats{}, [&](int index, auto format) {
+    if (decltype(format)::Weight::dtype == weight && decltype(format)::Grad::dtype == grad) found = index;
+  });
+  return found;
+}
+
 class Plan {
  public:
   std::vector<int32_t> rejected;  // rows that the kernels leave alone; they keep an empty entry
@@ -86,7 +95,7 @@ class Plan {
   }
 
  private:
-  using Outcome = std::optional<int>;  // the place in Formats, or nothing if no kernel fits
+  using Outcome = std::optional<int>;  // of format_of
   struct Reading {
     int32_t group;
     Outcome format;
@@ -99,14 +108,6 @@ class Plan {
   template <class T>
   static size_t bytes_of(const std::vector<T>& items) {
     return items.size() * sizeof(T);
-  }
-
-  static Outcome format_of(Dtype weight, Dtype grad) {
-    Outcome found;
-    for_each(Formats{}, [&](int index, auto format) {
-      if (decltype(format)::Weight::dtype == weight && decltype(format)::Grad::dtype == grad) found = index;
-    });
-    return found;
   }
 
   void reserve(size_t rows) {

@@ -4,6 +4,7 @@
 //   block.phase(f)    f(thread) on each of kThreads threads, then a barrier
 #pragma once
 
+#include "activations.h"
 #include "coded_update.h"
 #include "convert.h"
 

@@ -56,10 +56,14 @@ def parse_flag(name: str, value: object) -> bool:
     return flag
 
 
-def parse_state_bits(value: object) -> int:
-    if (bits := _number(value)) not in (8, 32):
-        raise ValueError(f"state_bits={value!r} is invalid. Pass 8 or 32.")
+def parse_bits(name: str, value: object, full: int) -> int:
+    if (bits := _number(value)) not in (8, full):
+        raise ValueError(f"{name}={value!r} is invalid. Pass 8 or {full}.")
     return int(bits)
+
+
+def parse_state_bits(value: object) -> int:
+    return parse_bits("state_bits", value, 32)
 
 
 def _parse_betas(name: str, value: Any) -> tuple[Any, ...]:

@@ -118,7 +118,7 @@ class Engine(CoreEngine):
         self._models.add(model)
         self.promotions.add_model(model)
         if self.policy.recompute_activations and training:
-            tracer.prepare(model)
+            tracer.prepare(model, rounds=self.policy.activation_bits == 8)
         self._weights.settle()
 
     def add_copy(self, model: nn.Module) -> None:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 
-from precision_plugin._arguments import parse_count, parse_flag, parse_positive, parse_scale, parse_state_bits
+from precision_plugin._arguments import parse_bits, parse_count, parse_flag, parse_positive, parse_scale, parse_state_bits
 
 INIT_SCALE, MIN_SCALE, MAX_SCALE = 65536.0, 2.0**-14, 2.0**64
 OPT_LEVELS = {"O0": "32-true", "O1": "16-mixed", "O2": "16-true", "O3": "16-true"}
@@ -68,6 +68,7 @@ class Policy:
     half_operators: tuple[str, ...] = ()  # sorted, and without duplicates
     auto_float32: bool = True
     recompute_activations: bool = False
+    activation_bits: int = 16
 
     @cached_property
     def compute_dtype(self) -> torch.dtype:
@@ -164,6 +165,7 @@ def make_policy(
     half_operators: Sequence[str] | str | None = None,
     auto_float32: object = True,
     recompute_activations: object = False,
+    activation_bits: object = 16,
     float32_norms: bool = True,
     shows_half: bool = False,
     widens: bool = False,
@@ -189,6 +191,7 @@ def make_policy(
     limit = max_consecutive_skips
     bits, stochastic = parse_state_bits(state_bits), parse_flag("stochastic_rounding", stochastic_rounding)
     in_backward = parse_flag("step_in_backward", step_in_backward)
+    saved_bits = parse_bits("activation_bits", activation_bits, 16)
     needs_kernels = bits == 8 or stochastic or in_backward
     masters = (level != "O3" and not stochastic) if master_weights is None else master_weights
     fuses = (name != "32-true" or needs_kernels) if fuse_optimizers is None else fuse_optimizers
@@ -216,7 +219,8 @@ def make_policy(
         compact_checkpoints=parse_flag("compact_checkpoints", compact_checkpoints),
         step_in_backward=in_backward,
         auto_float32=parse_flag("auto_float32", auto_float32),
-        recompute_activations=parse_flag("recompute_activations", recompute_activations),
+        recompute_activations=parse_flag("recompute_activations", recompute_activations) or saved_bits == 8,
+        activation_bits=saved_bits,
         is_auto=wanted == AUTO,
         widens=name == "32-true" and (widens or wanted == AUTO),
     )

@@ -1,26 +1,24 @@
 """Decides which saved values are dropped."""
 
+from precision_plugin._activations.needs import Need
 from precision_plugin._activations.values import Value
 
 LONGEST_CHAIN = 10  # the most operators in a row that make one value again
 
 
-def is_decided(value: Value) -> bool:
-    """Drop this saved value, or keep it for good. Return False if it is too early to tell."""
-    if value.is_overwritten or not value.held():
-        return True
-    if not value.is_private():
-        return False
+def decide(value: Value) -> set[Value] | None:
+    """Drop this private value if that saves bytes. Return the values to keep for it, or None if it is too early."""
     if value.is_dropped:
         _release(value)
-        return True
-    roots = _roots(value, LONGEST_CHAIN - value.height)
+        return set()
+    is_exact = any([use.need not in (None, Need.ROUNDED) for use in value.uses])
+    roots = _roots(value, LONGEST_CHAIN - value.height, is_exact)
     if roots is None or _cost(roots) >= value.nbytes:
-        return True
-    if not all([root.is_private() for root in roots]):
-        return False
-    _drop(value, roots)
-    return True
+        return {value}
+    if not all([root.unpack or root.is_private() for root in roots]):
+        return None
+    _drop(value, roots, is_exact)
+    return roots
 
 
 def keep(value: Value) -> None:
@@ -29,22 +27,25 @@ def keep(value: Value) -> None:
         value.recipe, value.age = None, 0
 
 
-def _is_needed(value: Value) -> bool:
-    return any([use.is_needed for use in value.uses])
-
-
 def _cost(roots: set[Value]) -> int:
-    return sum([root.nbytes for root in roots if not _is_needed(root)])
+    return sum([root.nbytes for root in roots if not root.is_needed()])
 
 
-def _roots(value: Value, length: int) -> set[Value] | None:
+def _can_be_root(value: Value, is_exact: bool) -> bool:
+    if value.unpack is not None:
+        return not (is_exact and value.is_rounded)
+    return bool(value.held()) and not (value.is_dropped or value.is_overwritten)
+
+
+def _roots(value: Value, length: int, is_exact: bool) -> set[Value] | None:
     """Return the cheapest values to keep so that at most `length` operators in a row make this one, or else None."""
     if value.recipe is None or length <= 0:
         return None
     roots: set[Value] = set()
+    is_exact = is_exact or not value.recipe.is_smooth
     for source in {use.value for use in value.recipe.sources}:
-        choices = [{source}] if source.held() and not (source.is_dropped or source.is_overwritten) else []
-        if not (choices and _is_needed(source)) and (deeper := _roots(source, length - 1)) is not None:
+        choices = [{source}] if _can_be_root(source, is_exact) else []
+        if not (choices and source.is_needed()) and (deeper := _roots(source, length - 1, is_exact)) is not None:
             choices.insert(0, deeper)
         if not choices:
             return None
@@ -52,25 +53,30 @@ def _roots(value: Value, length: int) -> set[Value] | None:
     return roots
 
 
-def _drop(value: Value, roots: set[Value]) -> None:
+def _drop(value: Value, roots: set[Value], is_exact: bool) -> None:
+    """With `is_exact`, all that the value is made from is needed exactly from now on."""
     assert value.recipe is not None
+    is_exact = is_exact or not value.recipe.is_smooth or (value.is_dropped and not value.is_rounded)
     for use in value.recipe.sources:
         source = use.value
         source.height = max(source.height, value.height + 1)
         if source in roots:
-            if not _is_needed(source):
+            if not source.is_needed():
                 keep(source)
-            use.tensor = source.held()[0]
+            use.tensor = None if source.unpack else source.held()[0]
         else:
-            _drop(source, roots)
-        use.is_needed = True
-    value.is_dropped = True
+            _drop(source, roots, is_exact)
+        use.need = Need.EXACT if is_exact else Need.ROUNDED
+    value.is_dropped, value.is_rounded = True, not is_exact
     _release(value)
 
 
 def _release(value: Value) -> None:
-    """Let go of the storage. While others hold it too, what autograd has saved must still see their writes."""
+    """Let go of the storage. While others hold it too, what autograd has saved must still see their writes.
+
+    A value that was dropped for rounded uses may have exact ones too, and those hold on to it.
+    """
     is_private = value.is_private()
     for use in value.uses:
-        if is_private or not use.is_needed:
+        if use.need is None or (is_private and (use.need is Need.ROUNDED or not value.is_rounded)):
             use.tensor = None

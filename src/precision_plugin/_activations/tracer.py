@@ -1,5 +1,6 @@
 """Watches a model's forward, to learn how its large tensors were made and which of them autograd has saved."""
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin._activations import operators, planning
+from precision_plugin._activations import operators, packing, planning
+from precision_plugin._activations.needs import Need, need_of
 from precision_plugin._activations.values import Recipe, Use, Value
 from precision_plugin._autocast import module_hooks
 from precision_plugin._autocast.edges import may_be_a_model, method_to_wrap
@@ -15,7 +17,7 @@ from precision_plugin._hardware import is_capturing
 from precision_plugin._kernels.layouts import span
 from precision_plugin._shims import autograd, saved
 from precision_plugin._shims.modules import is_compiled
-from precision_plugin._shims.tensors import as_stored, base_of, has_storage, is_recorded, is_view, version
+from precision_plugin._shims.tensors import as_stored, base_of, current_stream, has_storage, is_recorded, is_view, version
 from precision_plugin._trees import tensors_in
 
 LARGE = 2**13  # a tensor with fewer values is not worth the host's time
@@ -29,24 +31,27 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def prepare(root: nn.Module) -> None:
-    """Trace each call of the model, or of a part of it that the user's step calls."""
+def prepare(root: nn.Module, rounds: bool) -> None:
+    """Trace each call of the model, or of a part of it that the user's step calls. `rounds` allows 8 bits."""
     for module in root.modules():
         if may_be_a_model(module) and not (is_compiled(module) or isinstance(module, torch.jit.ScriptModule)):
-            module_hooks.wrap_forward(module, _traced, method_to_wrap(module, root))
+            module_hooks.wrap_forward(module, _WRAPPERS[rounds], method_to_wrap(module, root))
     module_hooks.conceal(root)
 
 
-def _traced(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _traced(rounds: bool, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or _thread.is_tracing or not _can_trace():
         return forward(*args, **kwargs)
-    tracer, _thread.is_tracing = Tracer(), True
+    tracer, _thread.is_tracing = Tracer(rounds), True
     try:
         with tracer:
             return forward(*args, **kwargs)
     finally:
         _thread.is_tracing = False
         tracer.finish()
+
+
+_WRAPPERS = {rounds: functools.partial(_traced, rounds) for rounds in (False, True)}
 
 
 def _can_trace() -> bool:
@@ -61,10 +66,12 @@ def _is_large(tensor: Any) -> bool:
 class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, rounds: bool) -> None:
         super().__init__()
+        self._rounds = rounds
+        self._streams: set[tuple[int, int]] = set()  # each GPU that an operator has run on, with its stream
         self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()  # by storage
-        self._undecided: dict[Value, None] = {}  # the saved values that have a recipe, oldest first
+        self._undecided: dict[Value, None] = {}  # the saved values that may yet be dropped or packed
         self._latest: Tensor | None = None  # the last operator's result, whose node autograd has yet to complete
         self._time = 0
 
@@ -85,6 +92,8 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
             self._time += 1
             result = operator(*args, **kwargs)
             results, is_saved = tensors_in(result), torch.is_grad_enabled() and not saved.has_hooks()
+            if results and results[0].is_cuda:
+                self._streams.add(_stream_of(results[0]))
             recipe = None
             if kind.is_cheap and is_saved and not types and _is_large(results[0]):
                 recipe = self._recipe(operator, args, kwargs, results[0], bool(kind.written))
@@ -107,7 +116,7 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
         if has_storage(tensor) and (old := self._values.pop(storage := tensor.untyped_storage(), None)) is not None:
             old.is_overwritten = True
             for use in old.uses:
-                use.tensor = use.tensor if use.is_needed else None
+                use.tensor = use.tensor if use.need is not None else None
             self._values[storage] = Value(old.dtype, storage.nbytes(), old.version + 1)
 
     def _recipe(self, operator: Any, args: Any, kwargs: Any, result: Tensor, is_in_place: bool) -> Recipe | None:
@@ -124,9 +133,7 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
             if type(one) is not Tensor or base_of(one).is_leaf or (value := self._value_of(one)) is None:
                 return None
             is_worth_holding = value.nbytes < result.nbytes and not value.is_dropped
-            stand_ins[id(one)] = Use(
-                value, one, saved.alias_of(one) if is_worth_holding else None, self._time, is_needed=False
-            )
+            stand_ins[id(one)] = Use(value, one, saved.alias_of(one) if is_worth_holding else None, self._time, None)
         sources = list(stand_ins.values())
         if is_in_place and (id(result) not in stand_ins or sum([use.value is sources[0].value for use in sources]) > 1):
             return None
@@ -136,7 +143,7 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
 
         args = operators.without_effects(operator, args)
         args = tuple([[*map(stand_in, arg)] if type(arg) is list else stand_in(arg) for arg in args])
-        return Recipe(operator, args, kwargs, sources, is_in_place)
+        return Recipe(operator, args, kwargs, sources, is_in_place, operators.is_smooth(operator, args, result))
 
     def _give(self, recipe: Recipe, args: Any, result: Tensor) -> None:
         """Give the recipe to its result. A long chain is cut, since it keeps its sources alive."""
@@ -152,34 +159,51 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
         if latest is None or is_view(latest) or (node := latest.grad_fn) is None:
             return
         del latest
-        slots = [slot for slot in saved.unhooked_slots(node) if _is_large(slot.data)]
-        for slot in slots:
-            self._take_over(slot)
+        slots = {name: slot for name, slot in saved.unhooked_slots(node).items() if _is_large(slot.data)}
+        # One slot's need may depend on another's tensor, so all are asked before any is replaced.
+        for slot, need in [(slot, need_of(node, name, slot.data, self._rounds)) for name, slot in slots.items()]:
+            self._take_over(slot, need)
         if slots:
             self._decide()
 
-    def _take_over(self, slot: Any) -> None:
+    def _take_over(self, slot: Any, need: Need) -> None:
         if not isinstance(base_of(tensor := slot.data), nn.Parameter) and (value := self._value_of(tensor)):
-            use = Use(value, tensor, saved.alias_of(tensor), self._time, is_needed=True)
+            use = Use(value, tensor, saved.alias_of(tensor), self._time, need)
             saved.replace(slot, use, Use.unpack)
-            if value.recipe is not None:
+            if value.recipe is not None or need is not Need.EXACT or value.dtype is torch.bool:
                 self._undecided[value] = None
 
-    def _decide(self) -> None:
+    def _decide(self, is_last: bool = False) -> None:
+        """Settle each value that has become private, oldest first. At the end, none waits for its sources."""
         for value in list(self._undecided):
-            if planning.is_decided(value):
-                planning.keep(value)
+            is_private, is_over = value.is_private(), is_last or value.is_overwritten
+            if is_private and self._may_pack(value):
+                packing.split_off(value)
+            if not (value.is_needed() and value.held()):
+                del self._undecided[value]  # it keeps its recipe, through which other values may be made
+            elif (kept := planning.decide(value) if is_private else None) is not None or is_over:
                 del self._undecided[value]
+                planning.keep(value)
+                for one in {value} if kept is None else kept:
+                    if one not in self._undecided and one.is_private() and self._may_pack(one):
+                        packing.pack(one)
+
+    def _may_pack(self, value: Value) -> bool:
+        """Packing reads the value and frees it, which is safe only on the stream that all its other users are on."""
+        if not (tensor := value.held()[0]).is_cuda:
+            return tensor.is_cpu
+        return {one for one in self._streams if one[0] == tensor.get_device()} == {_stream_of(tensor)}
 
     def finish(self) -> None:
         """Decide what can be decided now, keep the rest, and forget all values."""
         with as_stored():
             self._take_over_saved_tensors()
-            self._decide()
-        for value in self._undecided:
-            planning.keep(value)
-        self._undecided.clear()
+            self._decide(is_last=True)
         self._values.clear()
+
+
+def _stream_of(tensor: Tensor) -> tuple[int, int]:
+    return (index := tensor.get_device()), current_stream(index)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

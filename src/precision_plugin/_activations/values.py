@@ -1,11 +1,13 @@
 """What a stretch of memory has held, how that can be made again, and who needs it."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from precision_plugin._activations.needs import Need
 from precision_plugin._shims.saved import modified_in_place, without_autocast
 from precision_plugin._shims.tensors import storage_users, unobserved, version
 from precision_plugin._trees import tensors_in
@@ -22,6 +24,7 @@ class Recipe(NamedTuple):
     kwargs: dict[str, Any]
     sources: list["Use"]
     is_in_place: bool
+    is_smooth: bool  # rounded sources give a result that is about as good as they are
 
     def run(self, now: int) -> Tensor:
         """Return the first result. A norm's further ones are its small statistics."""
@@ -43,32 +46,43 @@ class Value:
         height: The length of the longest chain of dropped values that are made from it.
         is_overwritten: The storage holds another value now.
         is_dropped: The backward makes the value again.
+        unpack: If the value is held in a smaller form, this gives a new storage with it.
+        is_rounded: The value is coded in 8 bits, or is made again from values that may be.
     """
 
     __slots__ = (
         *("_cache", "_uses", "_waiting", "age", "dtype", "height"),
-        *("is_dropped", "is_overwritten", "nbytes", "recipe", "version"),
+        *("is_dropped", "is_overwritten", "is_rounded", "nbytes", "recipe", "unpack", "version"),
     )
 
     def __init__(self, dtype: torch.dtype, nbytes: int, version: int) -> None:
         self.dtype, self.nbytes, self.version = dtype, nbytes, version
         self.recipe: Recipe | None = None
+        self.unpack: Callable[[], Tensor] | None = None
         self.age = self.height = 0
-        self.is_overwritten = self.is_dropped = False
+        self.is_overwritten = self.is_dropped = self.is_rounded = False
         self._uses: list[weakref.ref[Use]] = []
         self._cache: Tensor | None = None  # in a backward, the value is kept for the uses that will fetch it soon
         self._waiting: set[int] = set()
 
     @property
     def uses(self) -> list["Use"]:
-        return [use for ref in self._uses if (use := ref()) is not None]
+        return [use for ref in self._uses if (use := ref()) is not None and use.value is self]
 
     def add_use(self, use: "Use") -> None:
         self._uses.append(weakref.ref(use))
 
+    def is_needed(self) -> bool:
+        return any([use.need is not None for use in self.uses])
+
     def held(self) -> list[Tensor]:
         """Return the tensors by which we hold the storage."""
         return [use.tensor for use in self.uses if use.tensor is not None]
+
+    def whole(self, tensor: Tensor | None) -> Tensor:
+        """Return a flat view of all the storage that this tensor is in."""
+        assert tensor is not None
+        return tensor.as_strided((self.nbytes // tensor.itemsize,), (1,), 0)
 
     def is_private(self) -> bool:
         """Return whether we alone hold the storage, and it still has this value."""
@@ -87,10 +101,9 @@ class Value:
     def made_again(self, use: "Use", now: int) -> tuple[Tensor, bool]:
         """Return a tensor in a storage with this value, and whether no other use will get the same storage."""
         if is_new := (tensor := self._cache) is None:
-            assert self.recipe is not None
-            tensor = self.recipe.run(now)
+            tensor = self.recipe.run(now) if self.recipe else self.unpack()  # type: ignore[misc]
             soon = [one for one in self.uses if now - _SOON <= one.time <= now]
-            self._waiting = {id(one) for one in soon if one.is_needed and one.tensor is None}
+            self._waiting = {id(one) for one in soon if one.need is not None and one.tensor is None}
         self._waiting.discard(id(use))
         self._cache = tensor if self._waiting else None
         return tensor, is_new and not self._waiting
@@ -99,21 +112,29 @@ class Value:
 class Use:
     """A view of a value that autograd has saved, or that a recipe reads.
 
-    `tensor` holds the value's storage, or is None if this use does not. A recipe's use is needed only once a tensor has
+    `tensor` holds the value's storage, or is None if this use does not. A recipe's use has no `need` until a tensor has
     been dropped for that recipe. `time` counts the forward's operators, through which the backward goes in reverse.
     """
 
-    __slots__ = ("__weakref__", "_geometry", "_version", "is_needed", "tensor", "time", "value")
+    __slots__ = ("__weakref__", "_geometry", "_version", "need", "tensor", "time", "value")
 
-    def __init__(self, value: Value, view: Tensor, tensor: Tensor | None, time: int, is_needed: bool) -> None:
-        self.value, self.tensor, self.time, self.is_needed = value, tensor, time, is_needed
+    def __init__(self, value: Value, view: Tensor, tensor: Tensor | None, time: int, need: Need | None) -> None:
+        self.value, self.tensor, self.time, self.need = value, tensor, time, need
         self._geometry, self._version = (view.shape, view.stride(), view.storage_offset()), version(view)
+        value.add_use(self)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._geometry[1]
+
+    def move_to(self, value: Value) -> None:
+        self.value, self.tensor = value, None
         value.add_use(self)
 
     def fetch(self, now: int, to_write: bool = False) -> Tensor:
         whole, is_own = self.value.made_again(self, now) if self.tensor is None else (self.tensor, False)
         if to_write and not is_own:
-            whole = whole.as_strided((self.value.nbytes // whole.itemsize,), (1,), 0).clone()
+            whole = self.value.whole(whole).clone()
         return whole.as_strided(*self._geometry)
 
     def unpack(self) -> Tensor:

@@ -43,7 +43,7 @@ def call_on_copy(function: Any, half: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = function(copy := half.float(), *args, **kwargs)
     known = {one.grad_fn for one in tensors_in(copy, args, kwargs)}
     for node in graph_nodes([one.grad_fn for one in tensors_in(result)], known):
-        for slot in saved.unhooked_slots(node):
+        for slot in saved.unhooked_slots(node).values():
             if type(view := slot.data) is Tensor and is_view_of(view, copy) and not version(copy):
                 geometry = view.shape, view.stride(), view.storage_offset()
                 saved.replace(slot, _SavedCast(half.detach(), version(half), geometry), _SavedCast.unpack)

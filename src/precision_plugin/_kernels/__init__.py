@@ -1,4 +1,4 @@
-"""Runs the two passes of a step on any tensors, and converts between half weights and their float32 values.
+"""Runs the two passes of a step on any tensors, converts half weights to float32 and back, and codes activations.
 
 Pass one measures the gradients, and pass two updates the weights. Each tensor goes to the back end of its device.
 Tensors that the back end rejects are handled with plain torch operations.
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from precision_plugin._kernels.activations import Coded
 from precision_plugin._kernels.backend import COLUMNS, AtRandom, Control, Grads, Plan, with_total
 from precision_plugin._kernels.choice import backend_for, choice_for
 from precision_plugin._kernels.rules import Group, Rule, State
@@ -52,7 +53,7 @@ def measure(
 def join(value: Tensor, weight: Tensor, master: Tensor | None) -> None:
     """Write the unrounded value of a weight and its master into `value`.
 
-    Autograd, modes and tracers do not see a kernel, so call this function and the next inside `unobserved()`.
+    Autograd, modes and tracers do not see a kernel, so call this function and the next three inside `unobserved()`.
     """
     if not backend_for(weight.device).join(value, weight, master):
         choice_for(weight.device).reference.join(value, weight, master)
@@ -67,6 +68,17 @@ def split(value: Tensor, weight: Tensor, master: Tensor | None, at_random: AtRan
             half.copy_(part.copy_(ordered))
         elif not backend_for(half.device).split(part, half, rest, at_random):
             choice_for(half.device).reference.split(part, half, rest, at_random)
+
+
+def encode(values: Tensor) -> Coded:
+    """Code a contiguous matrix in 8 bits, as activations.py describes it."""
+    return backend_for(values.device).encode(values)
+
+
+def decode(coded: Coded, dtype: torch.dtype) -> Tensor:
+    values = torch.empty_like(coded.codes, dtype=dtype)
+    backend_for(values.device).decode(coded, values)
+    return values
 
 
 def on_device(indices: list[int], device: torch.device) -> Tensor:

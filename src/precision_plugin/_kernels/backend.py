@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from precision_plugin._kernels.activations import Coded
 from precision_plugin._kernels.rules import Group, Rule, State
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -63,7 +64,7 @@ class Plan(Protocol):
 
 
 class Backend(Protocol):
-    """One way to run the two passes on one device, and to convert half weights. It never waits for that device."""
+    """One way to run the two passes, convert half weights and code activations. It never waits for its device."""
 
     name: str
     device: torch.device
@@ -86,6 +87,12 @@ class Backend(Protocol):
         `at_random` is for a bfloat16 weight without a master, and contiguous tensors. `value` itself is then rounded at
         random, which changes no value that bfloat16 holds exactly.
         """
+
+    def encode(self, values: Tensor) -> Coded:
+        """Code a contiguous matrix of float32, float16 or bfloat16, as activations.py describes it."""
+
+    def decode(self, coded: Coded, values: Tensor) -> None:
+        """Write what the codes stand for into such a matrix."""
 
 
 def with_total(rows: Tensor) -> Tensor:

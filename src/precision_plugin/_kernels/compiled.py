@@ -1,6 +1,7 @@
 """The code that the CPU and CUDA back ends share. The extension plans the kernel launches, and a subclass runs them."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from types import ModuleType
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from precision_plugin._kernels import layouts
+from precision_plugin._kernels.activations import BAND, Coded
 from precision_plugin._kernels.backend import COLUMNS, AtRandom, Control, Grads
 from precision_plugin._kernels.formats import ATTRIBUTE
 from precision_plugin._kernels.rules import Group, Rule, State
@@ -58,6 +60,16 @@ class Compiled(ABC):
         block = self.upload(table)
         self.run(table.conversion(block.data_ptr(), joins))
         return True
+
+    def encode(self, values: Tensor) -> Coded:
+        sums = values.new_zeros((math.ceil(len(values) / BAND), values.shape[1]), dtype=torch.float32)
+        self.run(self._viewer.coding("survey", values, 0, 0, sums.data_ptr()))
+        coded = Coded.blank(values, sums.sum(0).reciprocal_())
+        self.run(self._viewer.coding("encode", values, *map(Tensor.data_ptr, coded)))
+        return coded
+
+    def decode(self, coded: Coded, values: Tensor) -> None:
+        self.run(self._viewer.coding("decode", values, *map(Tensor.data_ptr, coded)))
 
 
 class CompiledPlan:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from precision_plugin._kernels import codes
+from precision_plugin._kernels import activations, codes
 from precision_plugin._kernels.backend import LARGEST, SQUARES, Backend, Control
 from precision_plugin._kernels.formats import ATTRIBUTE, blank_master, join, master_of, split
 from precision_plugin._kernels.noise import written_at_random
@@ -74,6 +74,21 @@ def _check_conversions(backend: Backend) -> None:
             raise ArithmeticError(f"a weight in {dtype} is stored differently than by torch")
 
 
+def _check_activations(backend: Backend) -> None:
+    """The first case has two bands of whole packs. The others have rows that are not aligned, with a tail."""
+    for dtype, (rows, width) in zip(activations.DTYPES, ((33, 16), (2, 83), (2, 83)), strict=True):
+        ramp = torch.arange(rows * width, dtype=torch.float32, device=_CPU).view(rows, width)
+        exact = ((ramp * 37 % 101 - 40) * (ramp % width) / 7).to(dtype)
+        exact[0, 1], exact[1, 2], exact[1, -1] = math.inf, -math.inf, math.nan
+        coded = backend.encode(exact.to(backend.device))
+        backend.decode(coded, found := torch.zeros_like(exact, device=backend.device))
+        # The factors are sums, whose order differs. All that follows from them must have the same bits.
+        activations.decode(activations.encode(exact, factors := coded.factors.cpu()), expected := exact.clone())
+        is_same = torch.allclose(found.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+        if not (is_same and torch.allclose(factors, activations.factors_of(exact), rtol=1e-4)):
+            raise ArithmeticError(f"activations in {dtype} are coded differently than by torch")
+
+
 def _check_pass_two(backend: Backend, rule: Rule) -> None:
     ours, theirs = _optimizer(rule, backend.device), _optimizer(rule, _CPU)
     plan = backend.plan(rule, *ours)
@@ -107,5 +122,6 @@ def check(backend: Backend, rule: Rule | None) -> None:
     if rule is None:
         _check_pass_one(backend)
         _check_conversions(backend)
+        _check_activations(backend)
     else:
         _check_pass_two(backend, rule)

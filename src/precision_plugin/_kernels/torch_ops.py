@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin._kernels import formats, layouts
+from precision_plugin._kernels import activations, formats, layouts
 from precision_plugin._kernels.backend import AtRandom, Grads, with_total
 from precision_plugin._kernels.noise import written_at_random
 from precision_plugin._kernels.rules import Group, Rule, State
@@ -86,6 +86,12 @@ class TorchOps:
         for piece in in_pieces(value, weight, master):
             formats.split(*piece)
         return True
+
+    def encode(self, values: Tensor) -> activations.Coded:
+        return activations.encode(values, activations.factors_of(values))
+
+    def decode(self, coded: activations.Coded, values: Tensor) -> None:
+        activations.decode(coded, values)
 
     @torch.no_grad()
     def measure(self, grads: Grads, factor: Tensor | float, peaks: bool) -> tuple[Tensor, list[int]]:

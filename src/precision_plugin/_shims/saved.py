@@ -22,12 +22,22 @@ def has_dispatch_mode() -> bool:
     return bool(private("torch._C:_len_torch_dispatch_stack")())
 
 
-def unhooked_slots(node: Any) -> list[Any]:
-    """Return the slots in which one of torch's own nodes holds a single tensor. `data` is that tensor, or None."""
+def unhooked_slots(node: Any) -> dict[str, Any]:
+    """Return the slots in which one of torch's own nodes holds a single tensor, by name. `data` is that, or None."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return []
-    slots = [getattr(node, name) for name in saved_names(node.__class__)]
-    return [slot for slot in slots if type(slot) is not tuple and slot.unpack_hook is None]
+        return {}
+    slots = [(name.removeprefix("_raw_saved_"), getattr(node, name)) for name in saved_names(node.__class__)]
+    return {name: slot for name, slot in slots if type(slot) is not tuple and slot.unpack_hook is None}
+
+
+def saved_argument(node: Any, name: str) -> Any:
+    """Return a number that the node has saved, or what the slot of that name holds. No hook runs."""
+    slot = getattr(node, f"_raw_saved_{name}", None)
+    return getattr(node, f"_saved_{name}", None) if slot is None else slot.data
+
+
+def result_shape(node: Any) -> tuple[int, ...]:
+    return tuple(node._input_metadata[0].shape)
 
 
 def replace(slot: Any, packed: Any, unpack: Callable[[Any], Tensor]) -> None:

@@ -112,6 +112,7 @@ class PluginBase(_Replaceable, shim.Guest):
         half_operators: Sequence[str] | str | None = None,
         auto_float32: bool = True,
         recompute_activations: bool = False,
+        activation_bits: int = 16,
     ) -> None:
         """Mixed precision for a module that was written for float32.
 
@@ -142,6 +143,7 @@ class PluginBase(_Replaceable, shim.Guest):
             half_operators: Operators that our table is to leave to torch's autocast, such as "einsum".
             auto_float32: Run a module whose float16 forward overflows in float32 from then on.
             recompute_activations: Save fewer tensors for backward, by running cheap operators again. No bit changes.
+            activation_bits: 16, or 8 to recompute and also hold large saved tensors in 8 bits, which rounds gradients.
         """
         self._arguments: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         shim.lift_refusals()
