@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from turns import Contest, Job
 
+IS_SIMULATED = measuring.GPU and not torch.backends.cuda.is_built()
 BLOCKS = ("GPT2Block", "LlamaDecoderLayer", "ViTLayer", "ResNetBottleNeckLayer", "ResnetBlock2D")
 
 
@@ -31,8 +32,7 @@ def checkpointed(network: nn.Module) -> None:
 
 def compiled(network: nn.Module) -> None:
     """Triton cannot serve the simulated device. There the compiler chooses what to save, but fuses nothing."""
-    is_simulated = measuring.GPU and not torch.backends.cuda.is_built()
-    network.compile(backend="aot_eager_decomp_partition" if is_simulated else "inductor")
+    network.compile(backend="aot_eager_decomp_partition" if IS_SIMULATED else "inductor")
 
 
 SETTINGS = {
@@ -54,6 +54,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(models):
         parser.error(f"there is no model {unknown.pop()!r}; choose from {', '.join(models)}")
+    for workload in workloads.HEAVY.values() if IS_SIMULATED else ():
+        workload.sizes["gpu"] = workload.sizes["large"]  # a GPU's sizes would not fit into the host's memory
     jobs = [Job(f"heavy-{name}", arguments.size, "trainer") for name in arguments.models or models]
     with Contest([Contender("bf16-mixed"), *(SETTINGS[name] for name in arguments.settings)]) as contest:
         print(measuring.hardware(), end="\n\n")

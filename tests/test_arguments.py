@@ -39,6 +39,7 @@ def test_opt_levels(host, level, precision, scale):
         (dict(opt_level="O1", precision="bf16"), "'bf16-mixed', but.*'16-mixed'"),
         *[(dict(loss_scale=bad), "positive, finite") for bad in (0, -1, math.nan, math.inf, "fast", True)],
         *[({name: 0.0}, f"{name}.*positive") for name in ("init_scale", "min_scale", "max_scale")],
+        *[(dict(activation_bits=bad), "activation_bits.*Pass 8 or 16") for bad in (4, 32, True, None)],
         (dict(min_scale=8, max_scale=4), "Lower min_scale"),
         (dict(loss_scale=128, max_scale=64), "widen the range"),
         *[

@@ -6,7 +6,14 @@ from functools import cached_property
 
 import torch
 
-from precision_plugin._arguments import parse_bits, parse_count, parse_flag, parse_positive, parse_scale, parse_state_bits
+from precision_plugin._arguments import (
+    parse_bits,
+    parse_count,
+    parse_flag,
+    parse_positive,
+    parse_scale,
+    parse_state_bits,
+)
 
 INIT_SCALE, MIN_SCALE, MAX_SCALE = 65536.0, 2.0**-14, 2.0**64
 OPT_LEVELS = {"O0": "32-true", "O1": "16-mixed", "O2": "16-true", "O3": "16-true"}

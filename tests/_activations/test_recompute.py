@@ -1,21 +1,27 @@
 """`recompute_activations` is only a way to store. The oracle is the same run without it, bit for bit."""
 
 import gc
-import os
 
 from support import huggingface, loops
 from support.devices import DEVICE
 from support.harness import HALF_PRECISIONS, adamw, assert_identical, mse, weights
-from support.recomputing import Block, allocated, convnet, large_batches, transformer
+from support.recomputing import (
+    LOSSES,
+    READS,
+    WRITES,
+    allocated,
+    convnet,
+    for_drawn_programs,
+    large_batches,
+    outcome,
+    transformer,
+)
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from lightning_fabric import Fabric
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
@@ -78,36 +84,9 @@ def test_beside_the_other_settings(host, plugin, trainer):
     assert_same_bits(host, plugin, trainer=trainer)
 
 
-def penalty(self, batch):
-    output = self.net(x := batch[1].clone().requires_grad_())
-    return mse(output, batch[2]) + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
-
-
-def offloaded(self, batch):
-    hidden = self.net[:2](batch[1])
-    with torch.autograd.graph.save_on_cpu():
-        return mse(self.net[2:](hidden), batch[2])
-
-
-def repeated(reentrant):
-    return lambda self, batch: mse(
-        self.net[3:](checkpoint(self.net[2], self.net[:2](batch[1]), use_reentrant=reentrant)), 0
-    )
-
-
-def partly_compiled(self, batch):
-    middle = torch.compile(Block.forward, backend="aot_eager", fullgraph=True)
-    return mse(self.net[3:](middle(self.net[2], self.net[:2](batch[1]))), 0)
-
-
-def per_sample(self, batch):
-    slopes = torch.func.vmap(torch.func.grad(lambda row: self.net(row).sum()))(batch[1])
-    return mse(slopes, 0) + mse(self.net(batch[1]), 0)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
-@pytest.mark.parametrize("loss", [penalty, offloaded, repeated(False), repeated(True), partly_compiled, per_sample])
+@pytest.mark.parametrize("loss", LOSSES)
 def test_beside_what_a_model_may_do(host, precision, loss):
     torch.compiler.reset()
     assert_same_bits(host, precision, loss=loss)
@@ -163,89 +142,51 @@ def test_under_hugging_faces_trainer(monkeypatch):
     assert_identical(lean.weights, plain.weights)
 
 
-class WritesUnseen(torch.autograd.Function):
-    """Its kernel writes into its input and tells nobody, as some fused kernels do."""
-
-    @staticmethod
-    def forward(ctx, x):
-        with torch._C._DisableTorchDispatch():
-            x.data.mul_(0.5)
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad
-
-
-def in_numpy(x):
-    if x.is_cpu:
-        x.detach().view(torch.int16 if x.itemsize == 2 else torch.int32).numpy()[:] //= 2
-    return x
-
-
-# Each gets the model and two of the tensors that have been made so far.
-STEPS = {
-    "linear": lambda m, x, y: m.linear(x),
-    "norm": lambda m, x, y: m.norm(x),
-    "batch norm": lambda m, x, y: m.batch_norm(x),
-    "gelu": lambda m, x, y: F.gelu(x),
-    "tanh": lambda m, x, y: x.tanh(),
-    "gate": lambda m, x, y: x * y.sigmoid(),
-    "add": lambda m, x, y: x + y,
-    "scale": lambda m, x, y: x * m.norm.weight,
-    "float": lambda m, x, y: x.float(),
-    "cat": lambda m, x, y: torch.cat([x[:, :32], y[:, 32:]], 1),
-    "transposed": lambda m, x, y: x.T.contiguous().T.sin(),
-    "dropout": lambda m, x, y: F.dropout(x),
-    "relu_": lambda m, x, y: x.relu_(),
-    "add_": lambda m, x, y: x.add_(y),
-    "a write into a view": lambda m, x, y: (x[:64].mul_(2), x)[1],
-    "a write through data": lambda m, x, y: (x.data.add_(1), x)[1],
-    "a write of a weight": lambda m, x, y: (m.norm.weight.data.add_(0.1), x)[1],
-    "a write by NumPy": lambda m, x, y: in_numpy(x),
-    "a write by a kernel": lambda m, x, y: WritesUnseen.apply(x),
-    "kept": lambda m, x, y: (m.kept.append(x), x)[1],
-}
-WRITES = [name for name in STEPS if "write" in name or name.endswith("_")]
-
-
-class Drawn(nn.Module):
-    def __init__(self, steps):
-        super().__init__()
-        self.steps, self.kept = steps, []
-        self.linear, self.norm, self.batch_norm = nn.Linear(64, 64), nn.LayerNorm(64), nn.BatchNorm1d(64)
-
-    def forward(self, x):
-        made = [self.linear(x)]
-        for name, first, second, window in self.steps:
-            made = [*made, STEPS[name](self, made[-1 - first % len(made)], made[-1 - second % len(made)])][-window:]
-        return sum(self.linear(one) for one in made)
-
-
-def outcome(steps, precision, later_write, on):
-    fabric = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin(precision, recompute_activations=on))
-    model = fabric.setup(net := loops.made(lambda: Drawn(steps)))
-    try:
-        loss = mse(model(torch.randn(128, 64).to(DEVICE)), 1)
-        for tensor in net.kept if later_write else ():
-            (tensor.data if later_write == "data" else tensor.detach()).mul_(2)
-        fabric.backward(loss, retain_graph=True)
-        fabric.backward(loss)
-    except RuntimeError as error:
-        assert "inplace" in str(error) or "in-place" in str(error), error
-        return {}
-    return {name: p.grad for name, p in net.named_parameters() if p.grad is not None} | weights(net)
-
-
 @pytest.mark.parametrize("precision", ["bf16-mixed", "32-true"])
 def test_drawn_programs_give_the_same_bits_or_raise_alike(precision):
-    names = st.sampled_from([name for name in STEPS if name not in WRITES] * 2 + WRITES)
-    step = st.tuples(names, st.sampled_from([0, 0, 0, 1, 2]), st.integers(0, 2), st.integers(1, 3))
-
-    @settings(max_examples=int(os.environ.get("PRECISION_PLUGIN_TEST_DRAWS", 60)))
-    @given(st.lists(step, min_size=4, max_size=16), st.sampled_from([None, "data", "detach"]))
+    @for_drawn_programs(READS * 2 + WRITES)
     def check(steps, later_write):
-        expected, found = (outcome(steps, precision, later_write, on) for on in both_ways)
+        expected, found = (outcome(steps, precision, later_write, recompute_activations=on) for on in both_ways)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
     check()
+
+
+def masked(self, x):
+    return x.masked_fill(x > 1, 0)
+
+
+def frozen_convolution(self, x):
+    return F.conv2d(x, x.new_ones(3, 3, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("layer", "side", "share"),
+    [
+        (masked, 61, 0.15),
+        (frozen_convolution, 61, 0.01),
+        (lambda self, x: F.max_pool2d(x, 2), 181, 0.1),
+        (lambda self, x: F.max_pool2d(x, 2), 182, 0.2),  # the last indices of a plane need more than 16 bits
+        (lambda self, x: F.avg_pool2d(x.contiguous(memory_format=torch.channels_last), 2), 61, 0.01),
+    ],
+)
+def test_masks_indices_and_shapes_are_packed_without_loss(host, layer, side, share):
+    def net():
+        return nn.ParameterList([torch.randn(1, 3, side, side)])
+
+    def loss(self, batch):
+        return layer(self, self.net[0] * 2).flatten().cumsum(0).sum()
+
+    def training_step(self, batch, index):
+        with allocated() as held:
+            loss = self.loss(batch)
+        self.seen.append(held.bytes)
+        return loss
+
+    modules = [host.module(net, loss=loss, training_step=training_step) for _ in both_ways]
+    plain, lean = (
+        host.fit(dict(precision="32-true", recompute_activations=on), module, 2)
+        for on, module in zip(both_ways, modules, strict=True)
+    )
+    assert_identical(lean.weights, plain.weights)
+    assert lean.module.seen[-1] < share * plain.module.seen[-1] + 2000

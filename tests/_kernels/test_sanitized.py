@@ -27,6 +27,7 @@ def test_the_bindings_and_the_widest_kernels_pass_under_address_sanitizer(tmp_pa
     }
     command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider"]
     command += [HERE / "test_kernels.py", HERE / "test_coded_kernels.py", HERE / "test_conversions.py"]
+    command += [HERE / "test_activation_codes.py"]
     command += ["-k", "not hard_cases"]  # of the encoding, whose kernels the other tests cover
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout[-4000:] + result.stderr[:4000]

@@ -17,17 +17,15 @@ class Need(enum.Enum):
     INT32 = enum.auto()
 
 
-_ATTENTIONS = ("FlashAttentionForCpu", "FlashAttention", "EfficientAttention", "CudnnAttention")
 # A gradient is linear or smooth in each rounded slot. Left out on purpose are the second factors of products, which are
-# mostly weights, and divisors and probabilities, whose small values count as much as their large ones. So are
-# attention's queries and keys, whose products must match the saved logsumexp.
+# mostly weights, and divisors and probabilities, whose small values count as much as their large ones. So is all that
+# a fused attention saves. Its backward cancels terms only if its inputs match its logsumexp and its output.
 _SLOTS = {
     Need.ROUNDED: """
         Addmm.mat1 Mm.self Bmm.self Bmm.mat2 Convolution.input Mul.self Mul.other Pow.self
         Gelu.self Silu.self Mish.self Tanh.result
         NativeLayerNorm.input NativeGroupNorm.input FusedRmsNorm.input NativeBatchNorm.input CudnnBatchNorm.input
-    """
-    + " ".join(f"ScaledDotProduct{name}.{slot}" for name in _ATTENTIONS for slot in ("value", "output")),
+    """,
     Need.SIGN: "Relu.result LeakyRelu.self LeakyRelu.result",
     Need.SHAPE: "MaxPool2DWithIndices.self AvgPool2D.self AdaptiveAvgPool2D.self",
     Need.INT32: "MaxPool2DWithIndices.result1",

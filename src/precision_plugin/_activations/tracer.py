@@ -17,7 +17,15 @@ from precision_plugin._hardware import is_capturing
 from precision_plugin._kernels.layouts import span
 from precision_plugin._shims import autograd, saved
 from precision_plugin._shims.modules import is_compiled
-from precision_plugin._shims.tensors import as_stored, base_of, current_stream, has_storage, is_recorded, is_view, version
+from precision_plugin._shims.tensors import (
+    as_stored,
+    base_of,
+    current_stream,
+    has_storage,
+    is_recorded,
+    is_view,
+    version,
+)
 from precision_plugin._trees import tensors_in
 
 LARGE = 2**13  # a tensor with fewer values is not worth the host's time

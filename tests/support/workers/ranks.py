@@ -775,16 +775,18 @@ def recomputed_activations():
     data = [(number, x + RANK, y) for number, x, y in large_batches(4)]
     for precision in ("16-mixed", "bf16-true"):
         for strategy, methods in [(ddp, {}), (fsdp, dict(configure_model=configure_model))]:
-            plain, lean = (
+            plain, lean, coded = (
                 fit(
-                    dict(precision=precision, recompute_activations=on),
+                    dict(precision=precision, **setting),
                     host.module(transformer, adamw, training_step=training_step, **methods),
                     data,
                     strategy(),
                     accumulate_grad_batches=2,
                 )
-                for on in (False, True)
+                for setting in ({}, dict(recompute_activations=True), dict(activation_bits=8))
             )
+            assert_same_update(whole(coded.module.state_dict()), whole(plain.module.state_dict()), plain.start, 0.1)
+            assert coded.module.seen[-1] < 0.7 * lean.module.seen[-1], (coded.module.seen, lean.module.seen)
             assert_identical(whole(lean.module.state_dict()), whole(plain.module.state_dict()))
             assert lean.module.seen[-1] < 0.7 * plain.module.seen[-1], (lean.module.seen, plain.module.seen)
 
