@@ -124,6 +124,8 @@ def test_a_wrong_argument_of_an_optimizer_is_named_with_the_fix(kind, arguments,
 def test_a_misspelt_keyword_is_named_with_the_right_one(host):
     with pytest.raises(TypeError, match=r"^AmpPrecision has no argument state_bit\. You probably mean state_bits"):
         host.AmpPrecision(state_bit=8)
+    with pytest.raises(TypeError, match=r"^amp\.initialize has no argument max_scale\..* pass max_loss_scale"):
+        amp.initialize(torch.nn.Linear(1, 1), max_scale=8.0)
     with pytest.raises(TypeError, match=r"^amp\.initialize has no argument skip_spike\. You probably mean skip_spikes"):
         amp.initialize(torch.nn.Linear(1, 1), skip_spike=6)
 

@@ -15,6 +15,8 @@ from precision_plugin._hosts import loops
 from precision_plugin._trees import HALF
 from precision_plugin.amp._state import State, listed
 
+_APEX_NAMES = {"precision": "opt_level and half_dtype", "min_scale": "min_loss_scale", "max_scale": "max_loss_scale"}
+
 
 def _policy_of(level: str, half: torch.dtype, cast_model_type: Any, per_op: Any, **arguments: Any) -> policy.Policy:
     if cast_model_type not in (None, False, torch.float32, *HALF):
@@ -83,6 +85,8 @@ def initialize(
         options: Further keywords of AmpPrecision, such as `keep_float32` or `growth_interval`.
     """
     refuse_unknown("amp.initialize", list(options), policy.make_policy)
+    for name in options.keys() & _APEX_NAMES:
+        raise TypeError(f"amp.initialize has no argument {name}. It has apex's names, so pass {_APEX_NAMES[name]}.")
     level = policy.parse_opt_level(opt_level) if enabled else "O0"
     model_list, optimizer_list = listed(models), listed(optimizers)
     if not all([isinstance(m, nn.Module) for m in model_list] + [hasattr(o, "param_groups") for o in optimizer_list]):
