@@ -124,10 +124,19 @@ def test_each_docstring_names_the_arguments(kind):
     assert [name for name in inspect.signature(kind).parameters if not re.search(rf"\b{name}\b", text)] == []
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def exists(name, anchor):
+        target = page.parent / name if name else page
+        return anchor in anchors_of(target) if anchor else target.exists()
+
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"`+[^`]*`+", "", page.read_text()))
+    assert [link for link in links if not exists(*link)] == []
     assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
 
 
