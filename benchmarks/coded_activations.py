@@ -77,7 +77,9 @@ class Features(nn.Module):
         self.first, self.second = nn.Linear(256, 256, bias=False), nn.Linear(256, 256)
         self.first.weight.data *= sizes[:, None]
         self.second.weight.data /= sizes
-        self.rest = nn.Sequential(*[one for _ in range(depth) for one in (nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 256))])
+        self.rest = nn.Sequential(
+            *[one for _ in range(depth) for one in (nn.GELU(), nn.LayerNorm(256), nn.Linear(256, 256))]
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rest(self.second(self.first(x)))

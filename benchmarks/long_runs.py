@@ -97,7 +97,9 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(measuring.hardware(), end="\n\n")
-    settings = [name for name in SETTINGS if name not in ACTIVATIONS] if part == "scratch" else ["float32", "8 bits", "both"]
+    settings = (
+        [name for name in SETTINGS if name not in ACTIVATIONS] if part == "scratch" else ["float32", "8 bits", "both"]
+    )
     for row in (["", *settings], ["---"] * (1 + len(settings))):
         measuring.print_row(row)
     for accumulation, steps in ((1, 2000), (8, 400), (64, 80)) if part == "scratch" else ():

@@ -124,9 +124,9 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
             [*ON_DEVICE, "benchmarks/programs.py", "--hosts", "trainer", "--sizes", size, "--rounds", "2"],
         ),
         "activations": Stage(
-            "the time and memory of recomputed activations, beside activation checkpointing",
+            "the time and memory of recomputed and 8-bit activations, beside activation checkpointing",
             50,
-            [*ON_DEVICE, "benchmarks/activations.py", *heavy, "--settings", "recomputed", "checkpointed"],
+            [*ON_DEVICE, "benchmarks/activations.py", *heavy, "--settings", "recomputed", "8-bit", "checkpointed"],
         ),
         "suite": Stage(
             "the other tests, on the CUDA kernels",

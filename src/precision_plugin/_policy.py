@@ -100,7 +100,7 @@ class Policy:
 
     @cached_property
     def passthrough(self) -> bool:
-        """Whether training must give the same results, bit for bit, as it does without the plugin."""
+        """Whether the backward and the step are left to torch, exactly as without the plugin."""
         plain = self.precision == "32-true" and not self.is_scaled
         return plain and not self.fuse_optimizers and self.skip_spikes is None
 

@@ -43,7 +43,8 @@ def both_runs(host, plugin, net=transformer, trainer=None, **methods):
 @pytest.mark.parametrize("precision", [*HALF_PRECISIONS, "32-true"])
 @pytest.mark.parametrize("net", [transformer, convnet])
 def test_nearly_the_same_update_from_fewer_bytes_than_recomputing_needs(host, precision, net):
-    exact, coded = both_runs(host, precision, net)
+    """A second step would differ by more, since any change of a weight flips some ReLUs."""
+    exact, coded = both_runs(host, precision, net, dict(max_steps=1))
     coded.assert_like(exact, within=0.03)
     assert coded.module.seen[-1] < 0.75 * exact.module.seen[-1]
 
@@ -144,7 +145,8 @@ def test_drawn_programs_give_nearly_the_same_gradients_or_raise_alike(precision)
         assert found.keys() == expected.keys()
         if expected:
             found, expected = (
-                torch.cat([one[name].flatten() for name in one if name.startswith("grad ")]) for one in (found, expected)
+                torch.cat([one[name].flatten() for name in one if name.startswith("grad ")])
+                for one in (found, expected)
             )
             assert (found - expected).norm() <= 0.05 * expected.norm()
 

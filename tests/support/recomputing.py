@@ -42,7 +42,7 @@ def transformer():
 
 def convnet():
     def unit():
-        return nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(inplace=True)
+        return nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU(inplace=True)
 
     body = *unit(), nn.Upsample(scale_factor=2), *unit(), *unit(), nn.MaxPool2d(2)
     return nn.Sequential(nn.Linear(64, 64), nn.Unflatten(1, (16, 2, 2)), *body, nn.Flatten())
@@ -108,7 +108,8 @@ class WritesUnseen(torch.autograd.Function):
 
 def in_numpy(x):
     if x.is_cpu:
-        x.detach().view(torch.int16 if x.itemsize == 2 else torch.int32).numpy()[:] //= 2
+        bits = x.detach().view(torch.int16 if x.itemsize == 2 else torch.int32)
+        bits.numpy()[:] ^= torch.iinfo(bits.dtype).min  # negates each value
     return x
 
 

@@ -49,7 +49,7 @@ def _pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
 
 def _blocks(matrix: Tensor) -> Tensor:
     """Fill each row's last block with its last value, which changes neither of its extremes."""
-    return pad(matrix, (0, -matrix.shape[1] % BLOCK), "replicate").unflatten(1, (-1, BLOCK))
+    return pad(matrix, (0, -matrix.shape[1] % BLOCK), "replicate").reshape(len(matrix), -1, BLOCK)
 
 
 def _finite_or_zero(values: Tensor) -> Tensor:
