@@ -49,3 +49,6 @@ def test_the_first_snippet_trains(built, tmp_path, source, compiler):
     assert result.stderr.count("runs on torch operations") == (0 if native else 1)
     doctor = subprocess.check_output([tmp_path / "venv/bin/precision-plugin", "doctor"], text=True)
     assert ("install a C++17 compiler" in doctor) != native
+    if not compiler:  # the wheels' workflow relies on this script to tell these two apart
+        check = subprocess.run([python, ROOT / "scripts/install_check.py", "--no-training"])
+        assert (check.returncode == 0) == native
