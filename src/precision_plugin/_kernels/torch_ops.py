@@ -113,11 +113,12 @@ class TorchOps:
                 _multiply(list(own.values()), factor)
 
         def column(order: float) -> Tensor:
-            values = [torch.zeros((), dtype=torch.float32, device=self.device)] * len(grads)
+            zero = torch.zeros((), dtype=torch.float32, device=self.device)
+            values = [zero] * len(grads)
             for own in by_dtype.values():
                 for row, norm in zip(own, _norms(list(own.values()), order), strict=True):
                     # The norm of a wrapper subclass is of that class, which may not hand out its values.
-                    values[row] = norm if type(norm) is Tensor else values[row].new_tensor(norm.item())
+                    values[row] = norm if type(norm) is type(zero) else zero.new_tensor(norm.item())
             return torch.stack(values).to(self._dtype)
 
         norms = column(2)
