@@ -31,6 +31,8 @@ template <class Kernel>
 constexpr int kResident = Kernel::sums ? 3 : 4;
 template <class Format>
 constexpr int kResident<Update<Adagrad, 0, Format>> = 3;
+template <class Type>
+constexpr int kResident<Coding<Decode, Type>> = 3;
 
 template <class Kernel>
 struct OnGrid {
