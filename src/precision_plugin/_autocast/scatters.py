@@ -62,7 +62,8 @@ class ScatterInPieces(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, grad, None, None, ctx.read(grad.to(ctx.dtype), ctx.dim, *ctx.saved_tensors)
+        # A second derivative scatters again, and that sum needs float32 too.
+        return None, grad, None, None, GatherInPieces.apply(ctx.read, grad.to(ctx.dtype), ctx.dim, *ctx.saved_tensors)
 
 
 class GatherInPieces(torch.autograd.Function):
