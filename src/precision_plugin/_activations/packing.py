@@ -24,8 +24,9 @@ def split_off(value: Value) -> None:
 
     So a sign never comes from rounded values, and the other uses are planned as if these did not exist.
     """
+    holders = [use for use in value.uses if use.tensor is not None]
     for need, make in ((Need.SHAPE, _as_blank), (Need.SIGN, _as_signs)):
-        if uses := [use for use in value.uses if use.need is need and use.tensor is not None]:
+        if uses := [use for use in holders if use.need is need]:
             stand_in = Value(value.dtype, value.nbytes, value.version)
             with unobserved(), without_autocast():
                 stand_in.unpack = make(value.whole(uses[0].tensor))
@@ -69,8 +70,8 @@ def _as_blank(whole: Tensor) -> Unpack:
 
 
 def _as_signs(whole: Tensor) -> Unpack:
-    """ReLU passes a gradient where its result is NaN, and so that counts as above zero."""
-    return _as_bits(whole.le(0).logical_not_(), whole.dtype)
+    """ReLU passes a gradient where its result is NaN, and so that counts as above zero. `clamp_min` keeps NaN."""
+    return _as_bits(whole.clamp_min(0).bool(), whole.dtype)
 
 
 def _as_bits(flags: Tensor, dtype: torch.dtype) -> Unpack:
