@@ -1,6 +1,7 @@
 """What a model hands to the user's step is float32. The oracle is the same program in float32."""
 
 import dataclasses
+import types
 
 from support import loops
 from support.devices import DEVICE
@@ -125,8 +126,16 @@ def test_a_model_that_breaks_the_graph(host):
 
 
 def test_many_kinds_of_compiled_blocks_each_get_their_graph(host):
+    def block_forward(self, x):
+        return nn.functional.linear(x, self.weight)
+
+    def new_kind(number):
+        """Dynamo limits the graphs of each code object, so each kind has its own, as classes in a file would."""
+        code = block_forward.__code__.replace(co_name=f"forward_{number}")
+        return type("Block", (nn.Linear,), {"forward": types.FunctionType(code, globals())})
+
     def net():
-        kinds = [type("Block", (nn.Linear,), {}) for _ in range(12)]
+        kinds = map(new_kind, range(12))
         blocks = [kind(16, 16 + place, bias=False) for place, kind in enumerate(kinds)]
         for block in blocks:
             block.compile(backend=counter, fullgraph=True)

@@ -181,4 +181,5 @@ def test_files_that_torch_writes_in_other_ways_open(capsys, how):
         torch.save({"w": torch.ones(1)}, "file", _use_new_zipfile_serialization=how != "old format")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert main(["inspect", "file"]) == 0 and capsys.readouterr().out.startswith("It holds weights.")
+    trust = ["--trust"] if how == "old format" and torch.__version__ >= "2.14" else []  # torch itself asks for that
+    assert main(["inspect", "file", *trust]) == 0 and capsys.readouterr().out.startswith("It holds weights.")

@@ -40,6 +40,8 @@ def benchmark(monkeypatch):
 def trained(benchmark, name, host, contender):
     """How far three batches move each module of the toy program, and the dtypes that its layers have returned."""
     if name == "graphsage":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("torch-geometric needs TorchScript, which this torch no longer has")
         pytest.importorskip("torch_geometric")
     torch.manual_seed(0)
     workload, dtypes = workloads.ALL[name], set()
