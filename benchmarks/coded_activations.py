@@ -9,6 +9,7 @@ scikit-learn's two photographs.
 
 import argparse
 import functools
+import statistics
 from collections.abc import Callable
 
 import measuring  # first: it puts the examples on the path
@@ -129,14 +130,15 @@ def fine_tune() -> None:
 
 def gan() -> None:
     """The example is four times as wide as by default, so that its activations are large enough to be coded."""
-    measuring.print_header(["Frechet distance", "seed 0", "seed 1", "seed 2", "mean"])
+    seeds = range(10)  # a GAN's result varies so much that three seeds cannot tell two settings apart
+    measuring.print_header(["Frechet distance", *(f"seed {seed}" for seed in seeds), "mean"])
     for bits in (16, 8):
         distances = []
-        for seed in long_runs.SEEDS:
+        for seed in seeds:
             pl.seed_everything(seed, verbose=False)
             measuring.trainer(AmpPrecision("bf16-mixed", activation_bits=bits), max_epochs=20).fit(module := Dcgan(32))
             distances.append(frechet_distance(module.samples(2000)))
-        measuring.print_row([f"{bits} bits", *(f"{one:.3f}" for one in (*distances, sum(distances) / 3))])
+        measuring.print_row([f"{bits} bits", *(f"{one:.3f}" for one in (*distances, statistics.mean(distances)))])
 
 
 def main() -> None:
