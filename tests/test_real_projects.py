@@ -2,7 +2,7 @@
 
 import warnings
 
-from support.harness import HALF_PRECISIONS, QUIET, Host, stored_dtypes, tolerance, weights
+from support.harness import HALF_PRECISIONS, QUIET, Host, needs_torchscript, stored_dtypes, tolerance, weights
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import torch
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.cpu,
+    needs_torchscript,  # both projects use it as they are imported
     pytest.mark.xdist_group("real projects"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),  # by their imports
 ]

@@ -41,7 +41,7 @@ def trained(benchmark, name, host, contender):
     """How far three batches move each module of the toy program, and the dtypes that its layers have returned."""
     if name == "graphsage":
         if not hasattr(torch.jit, "script"):
-            pytest.skip("torch-geometric needs TorchScript, which this torch no longer has")
+            pytest.skip("torch-geometric needs TorchScript, which this torch lacks")
         pytest.importorskip("torch_geometric")
     torch.manual_seed(0)
     workload, dtypes = workloads.ALL[name], set()

@@ -27,6 +27,9 @@ class Result:
 
 def _warm_up(options):
     """Do here what torch and Lightning do only once in a process, so that no worker has to."""
+    # Autograd starts a thread for each device at its first backward, and a forked worker could not use those. So that
+    # backward must come before the compiler, which under a CUDA build of torch pretends that there is a GPU.
+    torch.ones((), requires_grad=True).backward()
     variant = "compiled" if any(one.startswith("compiled") for one in options.variants) else "eager"
     net = as_variant(torch.nn.Linear(2, 2), variant, options.backend)
     program = Program(net, torch.ones(2), lambda net, x: (net(x).sum(), x), "train", net)
