@@ -159,6 +159,76 @@ def test_a_foreign_kernel_gets_half_gradients(host, kernel, around):
     assert dtypes == [torch.float32] * 3 + [torch.float16] * 3
 
 
+def _into_saved(grad, x):
+    ctypes.memmove(x.data_ptr(), grad.contiguous().data_ptr(), x.nbytes)
+    return x
+
+
+def _added_to_a_part(grad, x):
+    result = _by_address(grad, x)
+    result[:, :4] += 0.01 * x[:, :4]
+    return result
+
+
+def _quantised(grad, x):
+    step = grad.abs().amax().clamp(min=1e-7) / 127
+    return _by_operator((grad / step).round().clamp(-127, 127), x) * step
+
+
+def _with_a_recomputed_forward(grad, x):
+    with torch.enable_grad():
+        (x := x.detach().requires_grad_()).sin().backward(_by_address(grad, x))
+    return grad + x.grad
+
+
+AROUND_A_KERNEL = {
+    "clamps before": lambda grad, x: _by_address(grad.clamp(-LIMIT, LIMIT), x),
+    "clamps after": lambda grad, x: (_by_operator(grad, x).clamp_(min=-LIMIT) * x.cos()).to(x.dtype),
+    "adds before": lambda grad, x: _by_operator(grad + 0.01 * x.softmax(-1), x),
+    "adds after": lambda grad, x: torch.add(_by_address(grad, x), x, alpha=0.01),
+    "adds to a part": _added_to_a_part,
+    "takes signs": lambda grad, x: LIMIT * _by_address(grad, x).sign(),
+    "refuses float32": lambda grad, x: _refusing(grad, x).clip(max=LIMIT),
+}
+LINEAR_AROUND_A_KERNEL = {
+    "adds a skip connection": lambda grad, x: torch.add(_by_address(grad, x) * x.cos(), grad, alpha=2),
+    "clamps at zero": lambda grad, x: _by_address(grad.clamp(min=0), x),
+    "clamps an activation": lambda grad, x: (_by_address(x, grad).clamp(-1, 1) + 1 + x) * grad,
+    "sums into zeros": lambda grad, x: _by_address(grad, x) + 0 * x + torch.zeros_like(x),
+    "reuses a saved tensor": lambda grad, x: _into_saved(grad, x) + grad,
+    "fills a copy": lambda grad, x: _into_saved(grad, x + 1) + grad,
+    "takes a number": lambda grad, x: (_by_address(x, grad) + 1) * grad.abs().mean().item(),
+    "quantises": _quantised,
+    "recomputes": _with_a_recomputed_forward,
+}
+
+
+def around_a_kernel(backward):
+    return function(saves, lambda ctx, grad: backward(grad, ctx.saved_tensors[0])).apply
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("around", ["plain", "checkpoint", "reentrant"])
+@pytest.mark.parametrize("name", AROUND_A_KERNEL)
+def test_a_backward_that_needs_the_scale_and_is_not_linear_is_refused(host, name, around):
+    forward = through(around_a_kernel(AROUND_A_KERNEL[name]), SURROUNDINGS[around])
+    with pytest.raises(RuntimeError, match=r"backward of Own .* second autograd Function"):
+        host.fit("16-mixed", host.module(forward=forward))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_the_refusals_advice_works(host, precision):
+    kernel = around_a_kernel(_by_address if precision == "16-mixed" else AROUND_A_KERNEL["adds after"])
+    host.compare(precision, 3, forward=through(lambda x: kernel(NOT_LINEAR["own term"](x))))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", LINEAR_AROUND_A_KERNEL)
+def test_a_backward_that_only_looks_so_is_run(host, name):
+    host.compare("16-mixed", 3, within=0.02, forward=through(around_a_kernel(LINEAR_AROUND_A_KERNEL[name])))
+
+
 def test_a_function_of_a_cpp_extension_gets_half_gradients(host):
     """Python sees this call, and torch does not."""
     from markupsafe._speedups import _escape_inner as compiled_function

@@ -13,7 +13,7 @@ from precision_plugin._compat import function_nodes, scope
 from precision_plugin._compat.backward_entry import Call
 from precision_plugin._core.add_ons import Models
 from precision_plugin._core.autocast_state import autocast_disabled, drop_casts
-from precision_plugin._core.function_context import Attempts
+from precision_plugin._core.function_context import Attempts, NotLinear
 from precision_plugin._core.graph import Graph
 from precision_plugin._core.undo import Undo
 from precision_plugin._policy import Policy
@@ -81,14 +81,17 @@ class BackwardState:
 
     def ways(self) -> list[Way]:
         """Return the ways in which a Function's backward can be run, with the preferred one first."""
-        return [_as_it_is, self._under_autocast] if self.shared.policy.compute_dtype in HALF else [_as_it_is]
+        return [self._as_it_is, self._under_autocast] if self.shared.policy.compute_dtype in HALF else [self._as_it_is]
+
+    def _as_it_is(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
+        return backward(*grads)
 
     def _under_autocast(
         self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...], way: Way | None = None
     ) -> Any:
         """Run a Function's backward under autocast. It may mix dtypes, and so need this, if it lacks `custom_bwd`."""
         with torch.autocast(tensors_in(grads)[0].device.type, self.shared.policy.compute_dtype):
-            return (way or _as_it_is)(attempts, backward, grads)
+            return (way or self._as_it_is)(attempts, backward, grads)
 
     def run_function(self, node: Any, backward: Backward, grads: tuple[Any, ...]) -> Any:
         """Run a Function's backward in the first way that works.
@@ -103,22 +106,20 @@ class BackwardState:
         with Undo() as undo:
             attempts, nested = Attempts(node, given, undo), self.nested
             for place in range(known.get(key, 0), len(ways)):
-                if ways[place] is _as_it_is and key in known and attempts.errors and not attempts.need_half():
+                if ways[place] == self._as_it_is and key in known and attempts.errors and not attempts.need_half():
                     raise next(iter(attempts.errors.values()))
                 try:
                     results = ways[place](attempts, backward, grads)
+                except (torch.OutOfMemoryError, NotLinear):
+                    raise
                 except Exception as error:
-                    if isinstance(error, torch.OutOfMemoryError) or attempts.have_written() or self.nested != nested:
+                    if attempts.have_written() or self.nested != nested:
                         raise
                     attempts.note_failure(ways[place], error)
                 else:
                     known[key] = place
                     return results
-            raise attempts.errors.get(_as_it_is) or attempts.errors[ways[-1]]
-
-
-def _as_it_is(attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
-    return backward(*grads)
+            raise attempts.errors.get(self._as_it_is) or attempts.errors[ways[-1]]
 
 
 def _run_function(node: Any, backward: Backward, *grads: Any) -> Any:

@@ -29,7 +29,7 @@ def _stamp(buffer: Tensor) -> tuple[int, int]:
     return version(buffer), buffer.data_ptr()
 
 
-def _checksum(buffer: Tensor) -> Tensor:
+def checksum(buffer: Tensor) -> Tensor:
     """Return sums of the buffer's bits, read as integers. This takes one pass and almost no memory."""
     integers = {1: torch.int8, 2: torch.int16}.get(buffer.element_size(), torch.int32)
     bits = layouts.flat(buffer.detach()).view(integers)
@@ -53,7 +53,7 @@ class Constant:
     """Watches one large buffer for as long as it does not change."""
 
     def __init__(self, buffer: Tensor) -> None:
-        self._buffer, self._stamp, self._checksum = weakref.ref(buffer), _stamp(buffer), _checksum(buffer)
+        self._buffer, self._stamp, self._checksum = weakref.ref(buffer), _stamp(buffer), checksum(buffer)
         self._copy: Tensor | None = buffer.detach().to("cpu", copy=True)  # None once the buffer has changed
         self._batches = 0
         self._unread: deque[HostCopy] = deque()  # the latest batches' verdicts, which the host has not read yet
@@ -79,7 +79,7 @@ class Constant:
             return
         if (buffer.shape, buffer.dtype) != (self._copy.shape, self._copy.dtype):
             return
-        self._buffer, changed = weakref.ref(buffer), (_checksum(buffer) != self._checksum).any()
+        self._buffer, changed = weakref.ref(buffer), (checksum(buffer) != self._checksum).any()
         # Combining the flag with a tensor puts it on the buffer's device without a wait.
         flag = torch.as_tensor(either(overflowed, torch.zeros_like(changed)))
         self._unread.append(HostCopy(torch.stack([changed, flag])))

@@ -13,6 +13,10 @@ class NeedsHalf(Exception):
     """The backward is about to do something that may depend on its tensors being half."""
 
 
+class NotLinear(RuntimeError):
+    """The backward must get scaled gradients, and has given a wrong result for them. No other attempt can help."""
+
+
 class Attempts:
     """Records the attempts to run one node's backward. The node is also the `ctx` that the Function gets."""
 

@@ -58,10 +58,10 @@ class Float32Backward(TorchFunctionMode):
         return torch.is_grad_enabled() and not self._grad_mode
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self._repeats_a_forward():
-            return function(*args, **kwargs)
         name, tensors = functions.name_of(function), tensors_in(args, kwargs)
         is_foreign = name in _HANDS_OUT_MEMORY or is_foreign_operator(function)
+        if self._repeats_a_forward() and not any([id(tensor) in self._of_gradient for tensor in tensors]):
+            return function(*args, **kwargs)
         is_changed = any([id(tensor) in self._made or id(tensor) in self._copies for tensor in tensors])
         # On a GPU, dropout draws another mask for another dtype.
         draws_mask = "dropout" in name and kwargs.get("training", True)

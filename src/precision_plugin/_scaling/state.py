@@ -15,7 +15,8 @@ from precision_plugin._core.function_context import Attempts, NeedsHalf
 from precision_plugin._core.grads import scaled_again, union, unscaled
 from precision_plugin._core.graph import Graph
 from precision_plugin._core.undo import Undo
-from precision_plugin._scaling import hooks
+from precision_plugin._hardware import is_capturing
+from precision_plugin._scaling import hooks, linearity
 from precision_plugin._scaling.float32_backward import Float32Backward
 from precision_plugin._scaling.hook_scope import HookScope
 from precision_plugin._scaling.retained import Retained
@@ -107,6 +108,16 @@ class ScaledBackward(BackwardState):
         if self.shared.policy.compute_dtype not in HALF:
             return [self._in_float32, *super().ways()]
         return [self._in_float32, self._in_float32_under_autocast, *super().ways()]
+
+    def _as_it_is(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
+        """Hand over the scaled gradients. The first time that float32 has failed, check that they do no harm."""
+        if self.scale is None or not attempts.errors or self.is_traced or is_capturing():
+            return backward(*grads)
+        with linearity.LinearityCheck(tensors_in(grads), attempts.kept) as check:
+            results = backward(*grads)
+        if not check.is_linear(results):
+            raise linearity.refusal(function_nodes.function_of(attempts.node))
+        return results
 
     def _in_float32_under_autocast(self, attempts: Attempts, backward: Backward, grads: tuple[Any, ...]) -> Any:
         """Run in float32 under autocast, for a backward that recomputes a forward and needs the same casts again."""
