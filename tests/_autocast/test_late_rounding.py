@@ -210,11 +210,25 @@ def test_a_gate_in_the_step_is_float32(host):
     assert host.fit("bf16-mixed", host.module(training_step=training_step), 1).module.seen == [torch.float32]
 
 
+VIEWS = {
+    "whole": lambda p: p,
+    "reshaped": lambda p: p.view(16, 4, 4),
+    "a slice of a transpose": lambda p: p.T[1:],
+    "a chunk": lambda p: p.chunk(2, -1)[1],
+    "expanded": lambda p: p[None].expand(3, -1, -1),
+    "of a Function's result": lambda p: Squared.apply(p)[1:],
+    "written": lambda p: p.clone()[1:].mul_(2),
+    "of what was written": lambda p: p.clone().mul_(2)[1:],
+}
+
+
 @some
-def test_hooks_and_backwards_of_the_users_own_see_all_of_the_gradient(host, precision):
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("kernel", [half_only, lambda p: Squared.apply(p)], ids=["operator", "Function"])
+def test_hooks_and_backwards_of_the_users_own_see_all_of_the_gradient(host, precision, view, kernel):
     def fit(plugin, kernel):
         def loss(self, batch):
-            (gate := self.net(batch[1]).sigmoid()).retain_grad()
+            (gate := VIEWS[view](self.net(batch[1]).sigmoid())).retain_grad()
             gate.register_hook(lambda grad: self.seen.append(grad.clone()))
             total = mse(kernel(gate), 3) + gate.log().mean()
             self.seen += torch.autograd.grad(total, gate, retain_graph=True)
@@ -224,9 +238,44 @@ def test_hooks_and_backwards_of_the_users_own_see_all_of_the_gradient(host, prec
         after = lambda self: self.seen.append(self.gate.grad)  # noqa: E731
         return host.fit(plugin, host.module(lambda: Wide(8, 16), loss=loss, on_after_backward=after), 1).module.seen
 
-    found, expected = fit(precision, half_only), fit(None, lambda value: 2 * value)
-    torch.testing.assert_close(found[:3], expected[:3], rtol=0.02, atol=0)
-    assert len(found) == 4 and (found[3] / expected[3] - 1).abs().max() < 0.02
+    found, expected = fit(precision, kernel), fit(None, (lambda p: 2 * p) if kernel is half_only else kernel)
+    assert len(found) == len(expected) == 4
+    for one, exact in zip(found, expected, strict=True):
+        assert (one - exact).norm() < 0.02 * exact.norm()
+
+
+@some
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_hook_changes_the_gradient_that_only_a_function_gives(host, precision, view):
+    def loss(self, batch):
+        total = mse(Squared.apply(gate := VIEWS[view](self.net(batch[1]).sigmoid())), 3)
+        gate.register_hook(lambda grad: -grad.clamp(min=-0.01))
+        return total
+
+    host.compare(precision, 2, net=lambda: Wide(8, 16), loss=loss)
+
+
+class Tripled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, p):
+        ctx.mark_dirty(p)
+        return p.mul_(3)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad
+
+
+@some
+@pytest.mark.parametrize("write", [Tripled.apply, lambda p: p.mul_(3)])
+@pytest.mark.parametrize("target", ["view", "base"])
+def test_a_write_reaches_the_gradients_of_a_view_and_its_base(host, precision, write, target):
+    def loss(self, batch):
+        view = (base := self.net(batch[1]).sigmoid().clone())[1:]
+        write(view if target == "view" else base)
+        return mse(Squared.apply(view), 3) / 10 + mse(Squared.apply(base), 1) / 10 + view.mean() - base.square().mean()
+
+    host.compare(precision, 2, net=lambda: Wide(8, 16), loss=loss)
 
 
 @torch.library.custom_op("tests::halve_", mutates_args=["value"])

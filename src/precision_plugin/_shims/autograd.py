@@ -4,8 +4,8 @@ import functools
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -58,6 +58,14 @@ def _closure(function: Any) -> dict[str, Any]:
 
 def gradient_dtypes(node: Any) -> list[torch.dtype]:
     return [metadata.dtype for metadata in node._input_metadata]
+
+
+@contextmanager
+def staying_writable(view: Tensor) -> Iterator[None]:
+    """Let a view take writes as before, though a Function returns it. A write then gives it torch's own `grad_fn`."""
+    origin = private("torch._C._autograd:_get_creation_meta")(view)
+    yield
+    private("torch._C._autograd:_set_creation_meta")(view, origin)
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:

@@ -70,6 +70,21 @@ autograd.never_compile(Rounded.__torch_function__)
 autograd.never_compile(_GraphInput.__get__)
 
 
+class _ThroughSource(torch.autograd.Function):
+    """Sends the gradient of a view of the 16 bits through the same view of the source, where the user's hooks are.
+
+    The view comes in a list, so that autograd takes it for a new result and replaces its `grad_fn`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, view: list[Tensor]) -> Tensor:
+        return view[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
 def _checked(half: Tensor, source: Tensor) -> Any:
     """Return the source wherever it still rounds to the 16 bits, and those elsewhere."""
     if half.shape != source.shape:
@@ -209,6 +224,9 @@ class _Call:
         """Return views of the 16 bits, each paired with the same view of the source."""
         views = self._on_16_bits()
         for view, source in zip(tensors_in(views), tensors_in(sources), strict=True):
+            if source.requires_grad and torch.is_grad_enabled():
+                with autograd.staying_writable(view):
+                    _ThroughSource.apply(source, [view])
             _paired(view, source, self.ours[0]._amp_memory)
         return views
 
