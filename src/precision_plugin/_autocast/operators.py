@@ -108,6 +108,7 @@ WINDOWS = {  # each with the names of its arguments for the window's size and st
 # These operators run in 16 bits, unless an operand is sparse or a vector, or the operands are float32 and one of them
 # is a constant or is thin. `rules.py` has the exact conditions.
 PRODUCTS = "matmul linalg_matmul mm bmm einsum tensordot".split()
+AFFINE = ["linear", "addmm"]  # these multiply by a weight, and run in float32 only if that is a vector
 CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d".split()
 MASKED_PRODUCTS = {"scaled_dot_product_attention": "attn_mask", "baddbmm": "self"}  # each with its mask argument
 RECURRENT = "lstm gru rnn_tanh rnn_relu".split()  # `recurrent.py` has their rule

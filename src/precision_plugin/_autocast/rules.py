@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from precision_plugin._autocast import cross_entropy, recurrent, saved_casts, scatters
 from precision_plugin._autocast import operators as table
+from precision_plugin._compat import scope
+from precision_plugin._half_weights.exemptions import THIN_LAYERS
 from precision_plugin._half_weights.sums import FEW, is_stand_in
 from precision_plugin._shims import autograd
 from precision_plugin._shims.tensors import base_of
@@ -232,6 +234,15 @@ def _in_half(operator: Any, operands: list[Tensor], args: Any, kwargs: Any) -> A
     return operator(*cast(args, torch.get_autocast_dtype(operands[0].device.type)), **kwargs)
 
 
+def affine(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run `linear` or `addmm` in float32 if the weight is a vector. With one output, the call is a thin layer."""
+    is_linear = operator is torch.ops.aten.linear.default
+    weight = args[1 if is_linear else 2]
+    has_one_output = weight.ndim == 2 and not weight.is_nested and weight.size(0 if is_linear else 1) == 1
+    is_vector = weight.ndim == 1 or (has_one_output and scope.has_rule(THIN_LAYERS))
+    return in_float32(operator, args, kwargs) if is_vector else NotImplemented
+
+
 def convolution(operator: Any, args: Any, kwargs: Any) -> Any:
     """Run a convolution in float32 if its signal is float32 and its kernel is a constant window or filter bank.
 
@@ -304,6 +315,7 @@ def by_name() -> Iterable[tuple[str, OperatorRule]]:
         ),
         (table.PADDING, functools.partial(_with_backward_in_float32, lambda _, args, __: max(args[1]))),
         (table.PRODUCTS, product),
+        (table.AFFINE, affine),
         (table.CONVOLUTIONS, convolution),
         *(([name], functools.partial(_with_finite_mask, mask)) for name, mask in table.MASKED_PRODUCTS.items()),
         (table.RECURRENT, recurrent.in_half),
