@@ -212,9 +212,78 @@ def test_a_float32_operator_saves_its_half_input(host, precision, head):
     assert run.module.seen[-1] < 1 or (DEVICE == "cuda" and head != "thin")  # CUDA's autocast saves the copy too
 
 
-def test_a_write_into_that_input_raises_as_in_float32(host):
+@pytest.mark.cpu
+def test_a_gelu_by_hand_holds_no_more_than_under_the_cpus_autocast(host):
     def loss(self, batch):
-        value = self.net[1](hidden := self.net[0](batch[1].repeat(128, 1))).sum()
+        x = self.net(batch[1].repeat(128, 1))
+        with allocated() as held:
+            value = (0.5 * x * (1 + torch.tanh(0.8 * (x + 0.04 * torch.pow(x, 3.0))))).mean()
+        self.seen.append(held.bytes)
+        return value
+
+    run, _ = host.compare("bf16-mixed", 2, net=lambda: Wide(8, 64), loss=loss)
+    peer = host.fit(host.pl.plugins.MixedPrecision("bf16-mixed", "cpu"), host.module(lambda: Wide(8, 64), loss=loss), 2)
+    assert run.module.seen[-1] <= 1.01 * peer.module.seen[-1]
+
+
+def field(bias=True, frozen=None):
+    net = nn.Sequential(Wide(8, 64), nn.Tanh(), nn.Linear(64, 3, bias=bias))
+    if frozen is not None:
+        net[frozen].requires_grad_(False)
+    return net
+
+
+def points(batch):
+    return batch[1].repeat(600, 1).view(3, -1, 8) * torch.linspace(0, 2, 3200, device=DEVICE)[:, None]
+
+
+def with_slopes(net, x):
+    (slopes,) = torch.autograd.grad((output := net(x.requires_grad_())).sum(), x, create_graph=True)
+    return output + slopes.square().sum(-1, keepdim=True)
+
+
+def with_batched_slopes(net, x):
+    output = net(x.requires_grad_())
+    seeds = torch.stack([torch.ones_like(output), output.detach()])
+    return output * torch.autograd.grad(output, x, seeds, retain_graph=True, is_grads_batched=True)[0].std()
+
+
+USES_OF_A_HEAD = {
+    "plain": (field, nn.Module.__call__),
+    "no bias": (lambda: field(bias=False), nn.Module.__call__),
+    "frozen head": (lambda: field(frozen=2), nn.Module.__call__),
+    "frozen body": (lambda: field(frozen=0), nn.Module.__call__),
+    "written": (field, lambda net, x: net(x).mul_(2)),
+    "checkpoint": (field, lambda net, x: checkpoint(net, x, use_reentrant=False)),
+    "penalty": (field, with_slopes),
+    "batched": (field, with_batched_slopes),
+}
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-true"])
+@pytest.mark.parametrize("name", USES_OF_A_HEAD)
+def test_a_thin_head_on_many_rows(host, precision, name):
+    net, use = USES_OF_A_HEAD[name]
+    host.compare(precision, 2, net=net, loss=lambda self, batch: (use(self.net, points(batch)) - 1).square().mean())
+
+
+def test_that_head_has_float32s_digits_without_a_copy_of_its_input():
+    launcher = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin("bf16-mixed"))
+    head, half = nn.Linear(64, 3), random(20_000, 64).bfloat16().requires_grad_()
+    model, seed = launcher.setup(nn.Sequential(head)), random(20_000, 3)
+    with Largest() as largest:
+        launcher.backward(((found := model(half)) * seed).sum())
+    assert largest.values < half.numel() / 4
+    weight, bias, rows = head.weight.double(), head.bias.double(), half.double()
+    torch.testing.assert_close(found, (rows @ weight.T + bias).float())
+    torch.testing.assert_close(head.weight.grad, (seed.double().T @ rows).float(), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(half.grad, (seed.double() @ weight).bfloat16())
+
+
+@pytest.mark.parametrize("copies", [128, 600])
+def test_a_write_into_that_input_raises_as_in_float32(host, copies):
+    def loss(self, batch):
+        value = self.net[1](hidden := self.net[0](batch[1].repeat(copies, 1))).sum()
         hidden += 1
         return value
 

@@ -70,7 +70,10 @@ COMMON = "sum softmax log_softmax exp log pow rsqrt layer_norm native_layer_norm
 HALF_ON_CPU = "group_norm upsample_nearest1d upsample_nearest2d upsample_nearest3d".split()
 # These save their half input for backward, and not its float32 copy. The CPU's half kernel for a layer norm is no way
 # out, since it sums the weight's gradient in 16 bits.
-SAVED_IN_HALF_ON_CPU = "layer_norm rms_norm pow log".split()
+SAVED_IN_HALF_ON_CPU = "layer_norm rms_norm log".split()
+# So does a power, except for a cube in bfloat16, which keeps its dtype there as `x * x * x` does. GELU's approximation
+# has one, after which all its further results would be float32.
+POWER = ["pow"]
 
 # This loss runs in float32 too, and over many classes it does so a few rows at a time.
 CROSS_ENTROPY = ["cross_entropy_loss"]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin._autocast import saved_casts
+from precision_plugin._autocast import saved_casts, thin_heads
 from precision_plugin._autocast.casts import ArgumentCasts, widened_results, with_cast_arguments
 from precision_plugin._autocast.late_rounding.results import of_thin_layer
 from precision_plugin._compat import scope
@@ -188,6 +188,8 @@ def as_thin_layer(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any)
     Unlike a hook, this wrapper runs inside the hooks in which FSDP2 may gather the weights in 16 bits.
     """
     is_float32 = all([isinstance(p, HalfWeight) or p.dtype is torch.float32 for p in own_parameters(module)])
+    if is_float32 and len(args) == 1 and thin_heads.suits(forward, module, args[0]):
+        return of_thin_layer(thin_heads.in_pieces(module, args[0]))
     if is_float32 and len(args) == 1 and saved_casts.is_worth_it(args[0]):
         return of_thin_layer(saved_casts.call_on_copy(functools.partial(in_float32, module, forward), *args, **kwargs))
     return of_thin_layer((in_float32 if is_float32 else with_float32_output)(module, forward, *args, **kwargs))

@@ -92,6 +92,14 @@ def in_half_on_cpu(operator: Any, args: Any, kwargs: Any) -> Any:
     )
 
 
+def power(operator: Any, args: Any, kwargs: Any) -> Any:
+    base, exponent = args
+    is_cube = isinstance(exponent, int | float) and exponent == 3
+    if is_cube and isinstance(base, Tensor) and base.is_cpu and base.dtype is torch.bfloat16:
+        return operator(base, exponent)
+    return in_float32(operator, args, kwargs, saves_half_on_cpu=True)
+
+
 def in_float32_if_needed(operator: Any, args: Any, kwargs: Any) -> Any:
     """Run the call in float32 if it would otherwise fail, or if its input has another half dtype than autocast.
 
@@ -301,6 +309,7 @@ def by_name() -> Iterable[tuple[str, OperatorRule]]:
     rows: list[tuple[list[str], OperatorRule]] = [
         (" ".join(table.FLOAT32.values()).split() + families, in_float32),
         (table.SAVED_IN_HALF_ON_CPU, functools.partial(in_float32, saves_half_on_cpu=True)),
+        (table.POWER, power),
         (table.HALF_ON_CPU, in_half_on_cpu),
         (table.CROSS_ENTROPY, _or_else(lambda _, args, kwargs: cross_entropy.in_pieces(*args, **kwargs), in_float32)),
         (table.SCATTER_SUMS, _or_else(scatters.summed, in_float32)),
