@@ -6,8 +6,11 @@ from precision_plugin._activations.values import Value
 LONGEST_CHAIN = 10  # the most operators in a row that make one value again
 
 
-def decide(value: Value) -> set[Value] | None:
-    """Drop this private value if that saves bytes. Return the values to keep for it, or None if it is too early."""
+def decide(value: Value) -> set[Value] | Value:
+    """Drop this private value if that saves bytes, and return the values to keep for it.
+
+    If it is too early for that, return the value that has yet to become private.
+    """
     if value.is_dropped:
         _release(value)
         return set()
@@ -15,8 +18,9 @@ def decide(value: Value) -> set[Value] | None:
     roots = _roots(value, LONGEST_CHAIN - value.height, is_exact)
     if roots is None or _cost(roots) >= value.nbytes:
         return {value}
-    if not all([root.unpack or root.is_private() for root in roots]):
-        return None
+    for root in roots:
+        if not (root.unpack or root.is_private()):
+            return root
     _drop(value, roots, is_exact)
     return roots
 

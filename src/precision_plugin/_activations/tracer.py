@@ -71,7 +71,7 @@ def _is_large(tensor: Any) -> bool:
     return type(tensor) is Tensor and not tensor.is_nested and tensor.numel() >= LARGE and has_storage(tensor)
 
 
-class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
+class Tracer(saved.LightDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, rounds: bool) -> None:
@@ -79,7 +79,8 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
         self._rounds = rounds
         self._streams: set[tuple[int, int]] = set()  # each GPU that an operator has run on, with its stream
         self._values: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()  # by storage
-        self._undecided: dict[Value, None] = {}  # the saved values that may yet be dropped or packed
+        # The saved values that may yet be dropped or packed, each with the value that must become private first.
+        self._undecided: dict[Value, Value] = {}
         self._latest: Tensor | None = None  # the last operator's result, whose node autograd has yet to complete
         self._time = 0
 
@@ -117,7 +118,8 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
         """Return the value that the tensor shows, or None if it is not one that the tracer can vouch for."""
         storage = tensor.untyped_storage()
         if (value := self._values.get(storage)) is None:
-            value = self._values[storage] = Value(tensor.dtype, storage.nbytes(), version(tensor))
+            original = weakref.ref(base_of(tensor))
+            value = self._values[storage] = Value(tensor.dtype, storage.nbytes(), version(tensor), original)
         return value if value.is_shown_by(tensor) else None
 
     def _note_write(self, tensor: Tensor) -> None:
@@ -125,7 +127,7 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
             old.is_overwritten = True
             for use in old.uses:
                 use.tensor = use.tensor if use.need is not None else None
-            self._values[storage] = Value(old.dtype, storage.nbytes(), old.version + 1)
+            self._values[storage] = Value(old.dtype, storage.nbytes(), old.version + 1, old.original)
 
     def _recipe(self, operator: Any, args: Any, kwargs: Any, result: Tensor, is_in_place: bool) -> Recipe | None:
         operands = tensors_in(*args)
@@ -167,11 +169,15 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
         if latest is None or is_view(latest) or (node := latest.grad_fn) is None:
             return
         del latest
-        slots = {name: slot for name, slot in saved.unhooked_slots(node).items() if _is_large(slot.data)}
         # One slot's need may depend on another's tensor, so all are asked before any is replaced.
-        for slot, need in [(slot, need_of(node, name, slot.data, self._rounds)) for name, slot in slots.items()]:
+        needs = [
+            (slot, need_of(node, name, slot.data, self._rounds))
+            for name, slot in saved.unhooked_slots(node).items()
+            if _is_large(slot.data)
+        ]
+        for slot, need in needs:
             self._take_over(slot, need)
-        if slots:
+        if needs:
             self._decide()
 
     def _take_over(self, slot: Any, need: Need) -> None:
@@ -179,22 +185,33 @@ class Tracer(autograd.TorchDispatchMode):  # type: ignore[misc]
             use = Use(value, tensor, saved.alias_of(tensor), self._time, need)
             saved.replace(slot, use, Use.unpack)
             if value.recipe is not None or need is not Need.EXACT or value.dtype is torch.bool:
-                self._undecided[value] = None
+                self._undecided[value] = value
 
     def _decide(self, is_last: bool = False) -> None:
-        """Settle each value that has become private, oldest first. At the end, none waits for its sources."""
-        for value in list(self._undecided):
-            is_private, is_over = value.is_private(), is_last or value.is_overwritten
-            if is_private and self._may_pack(value):
-                packing.split_off(value)
-            if not (value.is_needed() and value.held()):
-                del self._undecided[value]  # it keeps its recipe, through which other values may be made
-            elif (kept := planning.decide(value) if is_private else None) is not None or is_over:
-                del self._undecided[value]
-                planning.keep(value)
-                for one in {value} if kept is None else kept:
-                    if one not in self._undecided and one.is_private() and self._may_pack(one):
-                        packing.pack(one)
+        """Settle each value that is ready, oldest first. At the end, or once it is overwritten, none can wait."""
+        for value, awaited in list(self._undecided.items()):
+            if is_last or value.is_overwritten:
+                self._settle(value, can_wait=False)
+            elif awaited.original() is None or awaited.is_overwritten:
+                self._settle(value, can_wait=True)
+
+    def _settle(self, value: Value, can_wait: bool) -> None:
+        """Drop or pack the value, unless it has to wait until it, or one that it is made from, is private."""
+        is_private = value.is_private()
+        if is_private and self._may_pack(value):
+            packing.split_off(value)
+        if not (value.is_needed() and value.held()):
+            del self._undecided[value]  # it keeps its recipe, through which other values may be made
+            return
+        outcome = planning.decide(value) if is_private else value
+        if isinstance(outcome, Value) and can_wait:
+            self._undecided[value] = outcome
+            return
+        del self._undecided[value]
+        planning.keep(value)
+        for kept in {value} if isinstance(outcome, Value) else outcome:
+            if kept not in self._undecided and kept.is_private() and self._may_pack(kept):
+                packing.pack(kept)
 
     def _may_pack(self, value: Value) -> bool:
         """Packing reads the value and frees it, which is safe only on the stream that all its other users are on."""
@@ -216,10 +233,12 @@ def _stream_of(tensor: Tensor) -> tuple[int, int]:
 
 def _copy_of(tensor: Tensor) -> Tensor:
     """Copy a small tensor with its strides, since they may choose the kernel."""
-    whole = tensor.as_strided((span(tensor) if tensor.numel() else 0,), (1,))
+    if tensor.ndim < 2 and tensor.stride() in ((), (1,)):
+        return tensor.clone()
+    whole = tensor.as_strided((span(tensor),), (1,))
     return whole.clone().as_strided(tensor.shape, tensor.stride())
 
 
 autograd.never_compile_alone(_traced)
-for function in (_can_trace, Tracer.__init__, Tracer.finish):
+for function in (_can_trace, Tracer.__init__, Tracer.__torch_dispatch__, Tracer.finish):
     autograd.never_compile(function)

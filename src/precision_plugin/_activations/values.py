@@ -14,6 +14,7 @@ from precision_plugin._trees import tensors_in
 
 # A value that has been made again is kept for uses this many operators away. One further off makes it once more.
 _SOON = 12
+Original = Callable[[], Tensor | None]
 
 
 class Recipe(NamedTuple):
@@ -48,15 +49,16 @@ class Value:
         is_dropped: The backward makes the value again.
         unpack: If the value is held in a smaller form, this gives a new storage with it.
         is_rounded: The value is coded in 8 bits, or is made again from values that may be.
+        original: A weak reference to the model's own tensor. While that lives, the storage is certainly not private.
     """
 
     __slots__ = (
-        *("_cache", "_uses", "_waiting", "age", "dtype", "height"),
+        *("_cache", "_uses", "_waiting", "age", "dtype", "height", "original"),
         *("is_dropped", "is_overwritten", "is_rounded", "nbytes", "recipe", "unpack", "version"),
     )
 
-    def __init__(self, dtype: torch.dtype, nbytes: int, version: int) -> None:
-        self.dtype, self.nbytes, self.version = dtype, nbytes, version
+    def __init__(self, dtype: torch.dtype, nbytes: int, version: int, original: Original = lambda: None) -> None:
+        self.dtype, self.nbytes, self.version, self.original = dtype, nbytes, version, original
         self.recipe: Recipe | None = None
         self.unpack: Callable[[], Tensor] | None = None
         self.age = self.height = 0
@@ -67,17 +69,20 @@ class Value:
 
     @property
     def uses(self) -> list["Use"]:
-        return [use for ref in self._uses if (use := ref()) is not None and use.value is self]
+        return [use for ref in self._uses if (use := ref()) is not None]
 
     def add_use(self, use: "Use") -> None:
         self._uses.append(weakref.ref(use))
 
+    def remove_use(self, use: "Use") -> None:
+        self._uses.remove(weakref.ref(use))
+
     def is_needed(self) -> bool:
-        return any([use.need is not None for use in self.uses])
+        return any([(use := ref()) is not None and use.need is not None for ref in self._uses])
 
     def held(self) -> list[Tensor]:
         """Return the tensors by which we hold the storage."""
-        return [use.tensor for use in self.uses if use.tensor is not None]
+        return [use.tensor for ref in self._uses if (use := ref()) is not None and use.tensor is not None]
 
     def whole(self, tensor: Tensor | None) -> Tensor:
         """Return a flat view of all the storage that this tensor is in."""
@@ -86,10 +91,9 @@ class Value:
 
     def is_private(self) -> bool:
         """Return whether we alone hold the storage, and it still has this value."""
-        held = self.held()
-        if not held or self.is_overwritten or storage_users(held[0]) > len(set(map(id, held))):
+        if self.is_overwritten or self.original() is not None or not (held := self.held()):
             return False
-        return all(map(self.is_shown_by, held))
+        return storage_users(held[0]) <= len(set(map(id, held))) and all(map(self.is_shown_by, held))
 
     def is_shown_by(self, tensor: Tensor) -> bool:
         """Return whether a tensor in our storage has had no write that the tracer has missed.
@@ -128,6 +132,7 @@ class Use:
         return self._geometry[1]
 
     def move_to(self, value: Value) -> None:
+        self.value.remove_use(self)
         self.value, self.tensor = value, None
         value.add_use(self)
 

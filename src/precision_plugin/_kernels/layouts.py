@@ -34,11 +34,13 @@ def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and (tensor.is_contiguous() or span(tensor) == tensor.numel())
+    return tensor.layout is torch.strided and span(tensor) == tensor.numel()
 
 
 def span(tensor: Tensor) -> int:
     """Return how many elements of memory lie between the tensor's first and last element, both included."""
+    if tensor.is_contiguous():
+        return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -51,7 +53,7 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
             if begin < reach:
                 found |= {index, reacher}
             t = tensors[index]
-            if (end := begin + (t.nbytes if t.is_contiguous() else span(t) * t.itemsize)) > reach:
+            if (end := begin + span(t) * t.itemsize) > reach:
                 reach, reacher = end, index
     return found
 

@@ -7,10 +7,19 @@ import torch
 from torch import Tensor
 
 from precision_plugin._shims import private
-from precision_plugin._shims.autograd import saved_names
+from precision_plugin._shims.autograd import TorchDispatchMode, saved_names
 
 without_autocast = private("torch._C:_DisableAutocast")
+_set_exclusion = private("torch._C:_SetExcludeDispatchKeyGuard")
 _VIEW_KEY = private("torch._C:DispatchKey").ADInplaceOrView
+
+
+class LightDispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    """A mode whose handler torch does not wrap to hide it from Dynamo. Use `never_compile`, which costs no time."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def has_hooks() -> bool:
@@ -26,8 +35,11 @@ def unhooked_slots(node: Any) -> dict[str, Any]:
     """Return the slots in which one of torch's own nodes holds a single tensor, by name. `data` is that, or None."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         return {}
-    slots = [(name.removeprefix("_raw_saved_"), getattr(node, name)) for name in saved_names(node.__class__)]
-    return {name: slot for name, slot in slots if type(slot) is not tuple and slot.unpack_hook is None}
+    return {
+        name.removeprefix("_raw_saved_"): slot
+        for name in saved_names(node.__class__)
+        if type(slot := getattr(node, name)) is not tuple and slot.unpack_hook is None
+    }
 
 
 def saved_argument(node: Any, name: str) -> Any:
@@ -47,7 +59,7 @@ def replace(slot: Any, packed: Any, unpack: Callable[[Any], Tensor]) -> None:
 
 def alias_of(tensor: Tensor) -> Tensor:
     """Return a detached tensor that shares the storage and the version, also when called inside a dispatch mode."""
-    with private("torch._C:_SetExcludeDispatchKeyGuard")(_VIEW_KEY, False):
+    with _set_exclusion(_VIEW_KEY, False):
         return tensor.detach()
 
 
