@@ -75,7 +75,8 @@ class Store:
         """
         with self.lock:
             if (latest := self._latest.get(threading.get_ident())) is not None:
-                self.pack([one for one in latest if not any(one is other for other in beside) and not _is_held(one)])
+                needed = set(map(id, beside))
+                self.pack([one for one in latest if id(one) not in needed and not _is_held(one)])
                 latest[:] = beside
             if (value := materialized_value(p)) is None:
                 with unobserved():
@@ -113,24 +114,25 @@ class Store:
         with self.lock:
             if weights is None:
                 self._reads.clear()
-            for p in (
-                () if not self._materialized else list(self._materialized.values()) if weights is None else weights
-            ):
-                if id(p) in self._materialized:
-                    self._split(p, vars(p)[VALUE])
-                    if not _is_held(p):
-                        self.let_go(p)
+            if not self._materialized or weights == []:
+                return
+            with unobserved():
+                for p in list(self._materialized.values()) if weights is None else weights:
+                    if id(p) in self._materialized:
+                        self._split(p, vars(p)[VALUE])
+                        if not _is_held(p):
+                            self.let_go(p)
 
     def let_go(self, p: Tensor) -> None:
         """Mark the weight as packed, even if someone still holds its float32 memory. This writes no stored part."""
         vars(p).pop(VALUE, None)
         self._materialized.pop(id(p), None)
 
-    @unobserved()
     def _split(self, p: Tensor, value: Tensor) -> None:
         if (master := master_of(p)) is not None and not master.numel() and p.dtype is torch.bfloat16:
-            _set_master(p, torch.empty_like(p, dtype=torch.int16))  # a blank master would take a pass to fill
-        master = fitted_master(p)
+            _set_master(p, master := torch.empty_like(p, dtype=torch.int16))  # a blank master would take a pass to fill
+        else:
+            master = fitted_master(p)
         at_random = (2**32 - 1 - self.backwards, self.steps) if self.stochastic and master is None else None
         _kernels.split(value, p.data, None if master is value else master, at_random)
 
@@ -258,7 +260,10 @@ def is_in_use(p: Tensor) -> bool:
 
 
 def _set_master(p: Tensor, master: Tensor | None) -> None:
-    vars(p).pop(ATTRIBUTE, None) if master is None else vars(p).update({ATTRIBUTE: master})
+    if master is None:
+        vars(p).pop(ATTRIBUTE, None)
+    else:
+        vars(p)[ATTRIBUTE] = master
 
 
 def fitted_master(p: Tensor) -> Tensor | None:

@@ -98,7 +98,9 @@ def _swap(is_enabled: bool, sign: torch.dtype, tag: str | None = None) -> tuple[
     before = torch.is_autocast_enabled(_DEVICE), torch.get_autocast_dtype(_DEVICE), config.cache_key_tag
     torch.set_autocast_enabled(_DEVICE, is_enabled)
     torch.set_autocast_dtype(_DEVICE, sign)
-    config.cache_key_tag = before[2].partition(_KEY)[0] + _tags.get(sign, "") if tag is None else tag
+    tag = before[2].partition(_KEY)[0] + _tags.get(sign, "") if tag is None else tag
+    if tag != before[2]:
+        config.cache_key_tag = tag
     return before
 
 

@@ -22,6 +22,8 @@ from precision_plugin._shims.tensors import as_stored, base_of, is_recorded, is_
 from precision_plugin._store import STORE, VALUE
 from precision_plugin._trees import identity, mapped, tensors_in
 
+# A function that connects a float32 value to its weight in autograd, if its last argument asks for a gradient.
+StandIn = Callable[[Tensor, Tensor, bool], Tensor]
 _NOT_IN_A_GRAPH = (
     "precision-plugin must run this use of a 16-bit weight outside the graph. Move it out of the compiled code, or "
     "drop fullgraph=True. A graph can write values into a weight if that was loaded in float32, and "
@@ -52,26 +54,86 @@ def _rounded_in_graph(tensor: Tensor) -> Any:
     """A graph cannot pack a weight. So it rounds the float32 memory of a weight that someone keeps materialized."""
     root = root_of(tensor)
     if isinstance(root, HalfWeight) and root._amp_value is not None:
-        return _standing_for(tensor, root._amp_value).to(tensor.dtype)
+        return _standing_for_in_graph(tensor, _viewed_as(tensor, root._amp_value), tensor.requires_grad).to(
+            tensor.dtype
+        )
     return tensor
 
 
 def with_unrounded(call: Call, run: Callable[[Any], Any]) -> Any:
     """Call `run` on the call's arguments, with float32 values in the place of the weights. It may write into those."""
-    roots = {identity(root): root for root in map(root_of, call.weights)}
-    written = _written_in_graph(call) if is_dynamo_compiling() else []
-    if written is None:
-        return outside_graph(call)
-    wholes = _float32_memories(call, roots)
-    values = {identity(weight): _standing_for(weight, wholes[identity(root_of(weight))]) for weight in call.weights}
-    arguments = call.args, call.kwargs
-    result = run(mapped(arguments, lambda tensor: values.get(identity(tensor), tensor)) if values else arguments)
-    for root in written:
-        split(wholes[identity(root)], half := torch.empty_like(root), master_of(root))
-        root.data.copy_(half)
+    if is_dynamo_compiling():
+        return _with_unrounded_in_graph(call, run)
+    if not is_recorded():
+        return _run_on(call, run, _materialized(call), _standing_for)
+    with not_recorded():
+        wholes = _materialized(call, is_kept=True)  # a trace keeps the memory that it saw
+    return _run_on(call, run, wholes, _standing_for_in_trace if torch.jit.is_tracing() else _standing_for)
+
+
+def _run_on(call: Call, run: Callable[[Any], Any], wholes: dict[Any, Tensor], stand_in: StandIn) -> Any:
+    """`wholes` has the float32 memory of each root. A weight whose value is the call's result is returned itself."""
+    values, is_detached = {}, call.name in functions.DETACHING
+    for weight in call.weights:
+        value = _viewed_as(weight, wholes[identity(root_of(weight))])
+        values[identity(weight)] = stand_in(weight, value, weight.requires_grad and not is_detached)
+
+    def replaced(tensor: Tensor) -> Tensor:
+        return values.get(identity(tensor), tensor)
+
+    result = run((mapped(call.args, replaced), mapped(call.kwargs, replaced) if call.kwargs else call.kwargs))
     for weight in call.weights:
         if result is values[identity(weight)]:
             return weight
+    return result
+
+
+def _viewed_as(weight: Any, whole: Tensor) -> Tensor:
+    """Return the part of a root's float32 memory that `weight` views."""
+    if isinstance(weight, HalfView):
+        return whole.as_strided(weight.shape, weight.stride(), _offset(whole) + weight._amp_offset)
+    return whole
+
+
+def _materialized(call: Call, is_kept: bool = False) -> dict[Any, Tensor]:
+    """Return the float32 memory of each root. A root that the call is known only to read may give a copy."""
+    roots = {id(root): root for root in map(root_of, call.weights)}
+    # A function or subclass of the user's may do anything with its arguments.
+    is_unknown = is_kept or call.others or not functions.is_torchs(call.function)
+    at_risk = call.weights if is_unknown else tensors_in(*functions.may_be_written(call.name, call.args, call.kwargs))
+    written, beside, found = set(map(id, map(root_of, at_risk))), list(roots.values()), {}
+    for key, root in roots.items():
+        store = vars(root).get(STORE)  # another thread may be ending the run
+        with nullcontext() if store is None else store.lock:
+            is_half = isinstance(root, HalfWeight)
+            found[key] = root._amp_store.materialize(root, beside, key not in written) if is_half else root.data
+    return found
+
+
+def _standing_for(weight: Tensor, value: Tensor, needs_grad: bool) -> Tensor:
+    value = with_version_of(weight, value)
+    return sums.in_place_of(weight, value) if needs_grad else value
+
+
+def _standing_for_in_trace(weight: Tensor, value: Tensor, needs_grad: bool) -> Tensor:
+    """A trace takes the value as a constant. It cannot hold a Function, so a zero term carries the gradient."""
+    is_trained = needs_grad and not torch.onnx.is_in_onnx_export()
+    return value + (weight.float() - weight.float().detach()).nan_to_num() if is_trained else value
+
+
+def _standing_for_in_graph(weight: Tensor, value: Tensor, needs_grad: bool) -> Any:
+    return _alias(weight, value) if needs_grad and torch.is_grad_enabled() else value
+
+
+def _with_unrounded_in_graph(call: Call, run: Callable[[Any], Any]) -> Any:
+    if (written := _written_in_graph(call)) is None:
+        return outside_graph(call)
+    roots = {identity(root): root for root in map(root_of, call.weights)}
+    wholes = {key: _joined_in_graph(root) for key, root in roots.items()}
+    result = _run_on(call, run, wholes, _standing_for_in_graph)
+    for root in written:
+        split(wholes[identity(root)], half := torch.empty_like(root), master_of(root))
+        root.data.copy_(half)
     return result
 
 
@@ -95,21 +157,6 @@ def _may_write(operator: Any) -> bool:
     return writes_an_argument(operator)
 
 
-def _float32_memories(call: Call, roots: dict[Any, Any]) -> dict[Any, Any]:
-    if is_dynamo_compiling():
-        return {key: _joined_in_graph(root) for key, root in roots.items()}
-    # A function or subclass of the user's may do anything with its arguments, and a trace keeps the memory that it saw.
-    is_unknown = call.others or not functions.is_torchs(call.function) or is_recorded()
-    at_risk = call.weights if is_unknown else tensors_in(functions.may_be_written(call.name, call.args, call.kwargs))
-    written, beside, found = {id(root_of(one)) for one in at_risk}, list(roots.values()), {}
-    for key, root in roots.items():
-        lock = getattr(vars(root).get(STORE), "lock", nullcontext())  # another thread may be ending the run
-        with lock, not_recorded():
-            is_half = isinstance(root, HalfWeight)
-            found[key] = root._amp_store.materialize(root, beside, key not in written) if is_half else root.data
-    return found
-
-
 def _joined_in_graph(root: Any) -> Any:
     if not isinstance(root, HalfWeight):
         return root.detach()
@@ -126,20 +173,6 @@ def _fetch_masters(weight: Any) -> None:
     Weights of the same shape get theirs too, since the blocks of a model may share one graph.
     """
     weight._amp_store.fetch_masters(weight)
-
-
-def _standing_for(weight: Any, whole: Tensor) -> Any:
-    """Return the part of a root's float32 memory that `weight` views, connected to `weight` in autograd."""
-    value = whole
-    if isinstance(weight, HalfView):
-        value = whole.as_strided(weight.shape, weight.stride(), _offset(whole) + weight._amp_offset)
-    if is_dynamo_compiling():
-        return _alias(weight, value) if weight.requires_grad and torch.is_grad_enabled() else value
-    if not torch.jit.is_tracing():
-        return sums.in_place_of(weight, with_version_of(weight, value))
-    # A trace takes the float32 memory as a constant. It cannot hold a Function, so a zero term carries the gradient.
-    is_trained = weight.requires_grad and not torch.onnx.is_in_onnx_export()
-    return value + (weight.float() - weight.float().detach()).nan_to_num() if is_trained else value
 
 
 @torch.compiler.allow_in_graph  # if Dynamo traced the Function itself, `vmap` would refuse it

@@ -1,5 +1,6 @@
 """Finds the caller on the call stack, for cases where torch or Lightning needs a different answer than user code."""
 
+import functools
 import sys
 import traceback
 from typing import Any
@@ -34,10 +35,16 @@ def is_compiler() -> bool:
             while _module_of(frame).startswith(("torch.nn.modules.module", "torch.fx.")):
                 frame = frame.f_back
             return _module_of(frame).startswith(("torch._dynamo", "torch._functorch", "torch._inductor"))
-        if (name := _module_of(frame)).startswith(_COMPILER + _MODEL):
-            return name.startswith(_COMPILER)
+        if (answer := _is_compilers_module(frame.f_globals.get("__name__"))) is not None:
+            return answer
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def _is_compilers_module(name: str | None) -> bool | None:
+    """Return None for a module that both the compiler and a model may have called."""
+    return name.startswith(_COMPILER) if name and name.startswith(_COMPILER + _MODEL) else None
 
 
 def is_export() -> bool:

@@ -63,9 +63,9 @@ def count_step_hooks(optimizer: Optimizer) -> tuple[int, int]:
     before = sum([getattr(hook, "__module__", None) != "precision_plugin._core.runs" for hook in everywhere])
     after = len(private("torch.optim.optimizer:_global_optimizer_post_hooks"))
     own = vars(optimizer)
-    return before + len(own.get("_optimizer_step_pre_hooks", ())), after + len(
-        own.get("_optimizer_step_post_hooks", ())
-    )
+    before += len(own.get("_optimizer_step_pre_hooks", ()))
+    after += len(own.get("_optimizer_step_post_hooks", ()))
+    return before, after
 
 
 def has_plain_step(optimizer: Optimizer) -> bool:

@@ -40,17 +40,22 @@ def on_stored(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Hide our own bookkeeping from autograd, transforms, modes and subclasses, which would take it for a forward's.
 
-    Each use of a half weight enters this several times, so it takes torch's guards that are written in C++.
+    Each use of a half weight enters this several times, so it is no generator, and takes torch's guards from C++.
     """
-    is_watched = _count_of_modes() or _is_tracing() or _has_pre_dispatch_mode()
-    no_recorders = _without_recorders() if is_watched else nullcontext()
-    with without_torch_function(), _no_transform(), no_recorders, _inference_mode(False):
+
+    def __enter__(self) -> None:
+        recorders = [_without_recorders()] if _count_of_modes() or _is_tracing() or _has_pre_dispatch_mode() else []
+        self._guards = [without_torch_function(), _no_transform(), *recorders, _inference_mode(False)]
+        for guard in self._guards:
+            guard.__enter__()
         _set_grad_enabled(False)  # the last guard puts the grad mode back too
-        yield
+
+    def __exit__(self, *_: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
 
 
 def is_recorded() -> bool:

@@ -15,13 +15,15 @@ from precision_plugin._trees import tensors_in
 NAN, HIGH, LOW, SAVED = "NaN", "inf", "-inf", "saved for backward"
 
 
-@unobserved()
 def faults_in(data: Any) -> set[str]:
     """Return which of NAN, HIGH and LOW the data holds. This waits for the device."""
-    tensors = [local(one) for one in tensors_in(data) if one.is_floating_point() and not isinstance(one, nn.Parameter)]
-    plain = [one for one in tensors if one.layout is torch.strided and not (one.is_nested or one.is_meta)]
-    ends = [end for one in plain if one.numel() and one.itemsize > 1 and has_storage(one) for end in one.aminmax()]
-    values = torch.stack([end.to(ends[0].device) for end in ends]).tolist() if ends else []
+    with unobserved():
+        tensors = [
+            local(one) for one in tensors_in(data) if one.is_floating_point() and not isinstance(one, nn.Parameter)
+        ]
+        plain = [one for one in tensors if one.layout is torch.strided and not (one.is_nested or one.is_meta)]
+        ends = [end for one in plain if one.numel() and one.itemsize > 1 and has_storage(one) for end in one.aminmax()]
+        values = torch.stack([end.to(ends[0].device) for end in ends]).tolist() if ends else []
     return {NAN if math.isnan(value) else HIGH if value > 0 else LOW for value in values if not math.isfinite(value)}
 
 
