@@ -1,9 +1,10 @@
 """The ways to save activation memory: their time and peak in a Trainer, over those under Lightning's `bf16-mixed`.
 
     OMP_NUM_THREADS=1 python benchmarks/activations.py [MODEL ...] [--size large] [--settings recomputed compiled]
-    PRECISION_PLUGIN_TEST_DEVICE=cuda python tests/on_device.py benchmarks/activations.py    # a device's peaks
+    PRECISION_PLUGIN_TEST_DEVICE=cuda python tests/on_device.py benchmarks/activations.py --size tall --rounds 1
 
-"checkpointed" repeats each block, and "compiled" is `torch.compile`. Both run under Lightning's plugin.
+The second command gives a device's peaks. "checkpointed" repeats each block, and "compiled" is `torch.compile`.
+Both run under Lightning's plugin.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def main() -> int:
     models = [name.removeprefix("heavy-") for name in workloads.HEAVY]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(models))
-    parser.add_argument("--size", choices=["toy", "small", "large"], default="large")
+    parser.add_argument("--size", choices=["toy", "small", "large", "tall", "wide"], default="large")
     parser.add_argument("--settings", nargs="+", choices=list(SETTINGS), default=list(SETTINGS))
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -28,10 +28,11 @@ from torch import Tensor, nn
 from precision_plugin import AmpPrecision
 
 Task = tuple[nn.Module, Callable[[nn.Module], Tensor]]
-SETTINGS = {
-    "Lightning's bf16-mixed": functools.partial(MixedPrecision, "bf16-mixed", measuring.DEVICE),
-    **long_runs.ACTIVATIONS,
+OURS = {
+    "bf16-mixed": functools.partial(AmpPrecision, "bf16-mixed"),
+    "8-bit activations": functools.partial(AmpPrecision, "bf16-mixed", activation_bits=8),
 }
+SETTINGS = {"Lightning's bf16-mixed": functools.partial(MixedPrecision, "bf16-mixed", measuring.DEVICE), **OURS}
 
 
 class OneBatch(pl.LightningModule):
@@ -123,8 +124,8 @@ def columns() -> None:
 
 
 def fine_tune() -> None:
-    settings = list(long_runs.ACTIVATIONS)
-    measuring.print_header(["held-out loss", settings[0], f"gap of {settings[1]}"])
+    (base, other), settings = OURS, list(OURS.values())
+    measuring.print_header(["held-out loss", base, f"gap of {other}"])
     long_runs.compare("distilgpt2, 20 steps", functools.partial(long_runs.fine_tune, 20, 1e-4), 1, settings)
 
 

@@ -25,18 +25,14 @@ from precision_plugin import AmpPrecision
 SEEDS = range(3)
 TEXT = " ".join(" ".join(topics.values()).split())
 half = functools.partial(functools.partial, AmpPrecision, "bf16-true")
-ACTIVATIONS = {  # coded_activations.py compares these
-    "bf16-mixed": functools.partial(AmpPrecision, "bf16-mixed"),
-    "8-bit activations": functools.partial(AmpPrecision, "bf16-mixed", activation_bits=8),
-}
-SETTINGS: dict[str, Callable[[], Precision]] = {
+Setting = Callable[[], Precision]
+SETTINGS: dict[str, Setting] = {
     "float32": Precision,
     "bf16-true": half(),
     "8 bits": half(state_bits=8),
     "stochastic": half(stochastic_rounding=True),
     "both": half(state_bits=8, stochastic_rounding=True),
     "Lightning's bf16-true": functools.partial(HalfPrecision, "bf16-true"),
-    **ACTIVATIONS,
 }
 
 
@@ -72,19 +68,21 @@ def fine_tune(steps: int, lr: float) -> tuple[Module, Tensor, int]:
     return Module(model, lr, steps, decays=False), tokens.unfold(0, 32, 32), 2
 
 
-def last_loss(task: Callable[[], tuple[Module, Tensor, int]], accumulation: int, setting: str, seed: int) -> float:
+def last_loss(task: Callable[[], tuple[Module, Tensor, int]], accumulation: int, setting: Setting, seed: int) -> float:
     pl.seed_everything(seed, verbose=False)
     module, sequences, rows = task()
     is_held_out = torch.arange(len(sequences)) % 32 == 0
     places = torch.randint(int((~is_held_out).sum()), (module.steps * accumulation, rows))
     options = dict(max_epochs=1, gradient_clip_val=1.0, accumulate_grad_batches=accumulation)
     with measuring.fast_half_products():
-        measuring.trainer(SETTINGS[setting](), **options).fit(module, iter(sequences[~is_held_out][places]))
+        measuring.trainer(setting(), **options).fit(module, iter(sequences[~is_held_out][places]))
     with torch.no_grad():
         return float(module.float().eval().training_step(sequences[is_held_out], 0))
 
 
-def compare(title: str, task: Callable[[], tuple[Module, Tensor, int]], accumulation: int, settings: list[str]) -> None:
+def compare(
+    title: str, task: Callable[[], tuple[Module, Tensor, int]], accumulation: int, settings: list[Setting]
+) -> None:
     base, *others = (torch.tensor([last_loss(task, accumulation, one, seed) for seed in SEEDS]) for one in settings)
     gaps = ["{:+.3f} ({:+.3f} to {:+.3f})".format((one - base).mean(), *(one - base).aminmax()) for one in others]
     measuring.print_row([title, "{:.3f} ({:.3f} to {:.3f})".format(base.mean(), *base.aminmax()), *gaps])
@@ -97,11 +95,9 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     print(measuring.hardware(), end="\n\n")
-    settings = (
-        [name for name in SETTINGS if name not in ACTIVATIONS] if part == "scratch" else ["float32", "8 bits", "both"]
-    )
-    for row in (["", *settings], ["---"] * (1 + len(settings))):
-        measuring.print_row(row)
+    names = list(SETTINGS) if part == "scratch" else ["float32", "8 bits", "both"]
+    settings = [SETTINGS[name] for name in names]
+    measuring.print_header(["", *names])
     for accumulation, steps in ((1, 2000), (8, 400), (64, 80)) if part == "scratch" else ():
         compare(f"{steps:,} steps of {accumulation}", functools.partial(from_scratch, steps), accumulation, settings)
     for lr, steps in ((1e-4, 40), (1e-4, 120)) if part == "distilgpt2" else ():

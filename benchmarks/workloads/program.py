@@ -41,9 +41,11 @@ class Workload(NamedTuple):
     sizes: dict[str, Arguments]
 
 
-def sized(toy: Arguments, small: Arguments, large: Arguments, gpu: Arguments) -> Callable[..., Workload]:
+def sized(
+    toy: Arguments, small: Arguments, large: Arguments, gpu: Arguments, **more: Arguments
+) -> Callable[..., Workload]:
     """Give a function its sizes. `toy` is for rehearsals and tests, and `gpu` takes the place of `large` on a GPU."""
-    return lambda build: Workload(build, dict(toy=toy, small=small, large=large, gpu=gpu))
+    return lambda build: Workload(build, dict(toy=toy, small=small, large=large, gpu=gpu, **more))
 
 
 def workloads_in(*modules: ModuleType) -> dict[str, Workload]:

@@ -45,6 +45,8 @@ def reads(w):
 @each_precision
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", inductor])
 def test_reads_give_all_digits_in_training_and_in_evaluation(host, precision, backend):
+    if backend == "inductor" and torch.__version__.startswith("2.16."):
+        pytest.skip("this Inductor fails on `reads` without the plugin too")
     compiled = torch.compile(reads, backend=backend, fullgraph=True)
 
     def compare(self, *_):
