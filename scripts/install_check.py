@@ -59,12 +59,12 @@ def check_kernels() -> None:
     from precision_plugin._kernels.choice import extension
     from precision_plugin._kernels.cpu import Cpu
     from precision_plugin._kernels.rules import RULES
-    from precision_plugin._kernels.selfcheck import check
+    from precision_plugin._kernels.selfcheck import CODING, check
 
     for instruction_set in extension().cpu_drivers():
         backend = Cpu(extension(), instruction_set)
-        for rule in (None, *RULES, *(rule.in_8_bits for rule in RULES if rule.coded_moments)):
-            check(backend, rule)
+        for subject in (None, CODING, *RULES, *(rule.in_8_bits for rule in RULES if rule.coded_moments)):
+            check(backend, subject)
         print(f"self-checks: {backend.name} passed")
 
 

@@ -1,5 +1,6 @@
 """Activations in 8 bits, on every back end. The oracle is the matrix that was coded, in float64."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from precision_plugin import _kernels
 from precision_plugin._kernels import activations, choice, selfcheck
+from precision_plugin._kernels.cpu import Cpu
 
 pytestmark = pytest.mark.parametrize("dtype", activations.DTYPES)
 
@@ -78,4 +80,16 @@ def test_the_self_check_notices_a_wrong_code(device, dtype, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="coded differently"):
         patch.setattr(backend, "encode", wrong)
-        selfcheck.check(backend, None)
+        selfcheck.check(backend, selfcheck.CODING)
+
+
+def test_a_wrong_codec_is_noticed_at_its_first_use_and_not_before(dtype, monkeypatch):
+    monkeypatch.delenv(choice.VARIABLE, raising=False)
+    monkeypatch.setattr(Cpu, "decode", lambda *_: None)
+    monkeypatch.setattr(choice, "choice_for", functools.cache(choice.Choice))
+    values = drawn(8, 64).to(dtype)
+    assert isinstance(choice.backend_for(values.device), Cpu)
+    with pytest.warns(UserWarning, match="coded differently"):
+        choice._warn_once.cache_clear()
+        coded = _kernels.encode(values)
+    assert (_kernels.decode(coded, dtype) - values).norm() < 0.02 * values.norm()

@@ -177,7 +177,7 @@ def test_the_norm_depends_on_the_gradients_alone(device, dtype, layout):
         pytest.skip("torch has one way to measure")
     p = with_master(torch.randn(40_000, device=device), dtype, layout)
     p.grad = torch.randn(40_000, device=device)
-    assert_identical(Update(FusedSGD([p]), SGD).total(), _kernels.measure([p.grad])[0])
+    assert_identical(Update(FusedSGD([p]), SGD).only_plan.total(1.0), _kernels.measure([p.grad])[0])
 
 
 def test_many_tensors_and_many_chunks_are_each_counted_once(device):
@@ -284,8 +284,8 @@ def test_a_setting_that_is_no_float_object_is_read_by_its_value(device):
 
 def test_the_self_check_passes(device):
     backend = choice.backend_for(device)
-    for rule in (None, *RULES):
-        selfcheck.check(backend, rule)
+    for subject in (None, selfcheck.CODING, *RULES):
+        selfcheck.check(backend, subject)
     assert backend.measure([torch.ones(3, device=device), torch.ones(3, device="meta")], 1.0, False)[1] == [1]
 
 

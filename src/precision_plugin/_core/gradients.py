@@ -28,7 +28,7 @@ from precision_plugin._core.ranks import Ranks
 from precision_plugin._core.scales import LossId
 from precision_plugin._core.stats import Clip, Flag, GradStats, unless
 from precision_plugin._core.zeroed import ZeroedGrads
-from precision_plugin._kernels.backend import LARGEST, Control
+from precision_plugin._kernels.backend import LARGEST, Control, Plan
 from precision_plugin._policy import Policy
 from precision_plugin._shims.tensors import on_stored, unobserved, version
 from precision_plugin._store import widen_grad
@@ -269,13 +269,13 @@ class Gradients:
         params: list[Tensor],
         skip: Flag = False,
         same_on_all_ranks: bool = False,
-        planned: Callable[[float], Tensor | None] | None = None,
+        plan: Plan | None = None,
         unscale: bool = False,
     ) -> GradStats:
         """Run pass one, which measures the gradients, with the same result on every rank.
 
-        With `unscale`, the pass also unscales them. If `skip` is set, the result reports an overflow. `planned` is a
-        cheaper way to get the pass's total: it takes the factor for the gradients, and returns None if it cannot serve.
+        With `unscale`, the pass also unscales them. If `skip` is set, the result reports an overflow. A `plan` that
+        holds all of the gradients saves a visit to each.
         """
         self.reclaim(params)
         factor = 1.0 / self.carried if unscale else 1.0
@@ -283,7 +283,7 @@ class Gradients:
             self.unscale_all_but(params)
             params = with_grads(params)
         has_suspects = self.overflows.flags is not None and self.overflows.has_suspects()
-        total = None if planned is None or has_suspects or self.ranks.sharded else planned(factor)
+        total = None if plan is None or has_suspects or self.ranks.sharded else plan.total(factor)
         if total is None:
             total = (sums := rescale(params, factor, self._peaks))[0]
         if has_suspects and not self._policy.wraps_zero_grad:

@@ -14,6 +14,7 @@ from precision_plugin._engine import new_engine
 from precision_plugin._extras import memory
 from precision_plugin._kernels.choice import choice_for
 from precision_plugin._kernels.rules import ADAM
+from precision_plugin._kernels.selfcheck import CODING
 from precision_plugin._policy import make_policy
 
 _WORTHWHILE = 1.1  # how much faster than float32 a half format must be to be recommended
@@ -28,7 +29,7 @@ def _installed(name: str) -> str:
 
 def _backend(device: torch.device) -> str:
     choice = choice_for(device)
-    *_, backend = (choice.checked(rule) for rule in (None, ADAM))
+    *_, backend = map(choice.checked, (None, CODING, ADAM))
     if not choice.reason:
         return f"{backend.name}, the fastest that runs here; self-check passed"
     return f"torch, {'without' if backend is choice.reference else 'with'} its fused optimizers: {choice.reason}"

@@ -15,6 +15,7 @@ from precision_plugin._kernels.activations import Coded
 from precision_plugin._kernels.backend import COLUMNS, AtRandom, Control, Grads, Plan, with_total
 from precision_plugin._kernels.choice import backend_for, choice_for
 from precision_plugin._kernels.rules import Group, Rule, State
+from precision_plugin._kernels.selfcheck import CODING
 from precision_plugin._kernels.torch_lists import in_pieces
 from precision_plugin._kernels.torch_step import update_each
 from precision_plugin._shims.tensors import local
@@ -72,12 +73,12 @@ def split(value: Tensor, weight: Tensor, master: Tensor | None, at_random: AtRan
 
 def encode(values: Tensor) -> Coded:
     """Code a contiguous matrix in 8 bits, as activations.py describes it."""
-    return backend_for(values.device).encode(values)
+    return backend_for(values.device, CODING).encode(values)
 
 
 def decode(coded: Coded, dtype: torch.dtype) -> Tensor:
     values = torch.empty_like(coded.codes, dtype=dtype)
-    backend_for(values.device).decode(coded, values)
+    backend_for(values.device, CODING).decode(coded, values)
     return values
 
 
@@ -101,10 +102,6 @@ class Step:
             self.rest = plan.rest
         # The plan that holds every gradient, if one does. Asking it saves a visit to each tensor.
         self.only_plan = next(iter(self._plans.values())) if len(self._plans) == 1 and not self.rest else None
-
-    def total(self, factor: float = 1.0) -> Tensor | None:
-        """Run pass one and return its row 0, or return None if that would require checking the gradients again."""
-        return None if self.only_plan is None else self.only_plan.total(factor)
 
     def update(self, control: Control) -> None:
         for plan in self._plans.values():

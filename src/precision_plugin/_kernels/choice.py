@@ -11,8 +11,7 @@ import torch
 
 from precision_plugin._kernels.backend import Backend
 from precision_plugin._kernels.cpu import Cpu
-from precision_plugin._kernels.rules import Rule
-from precision_plugin._kernels.selfcheck import check
+from precision_plugin._kernels.selfcheck import Subject, check
 from precision_plugin._kernels.torch_ops import TorchOps
 
 VARIABLE = "PRECISION_PLUGIN_BACKEND"
@@ -75,7 +74,7 @@ class Choice:
             raise ValueError(f"{VARIABLE}={wanted} is unknown. Unset it, or use one of: {', '.join(_NAMES)}.")
         self.reason = ""  # why there are no kernels
         self._failed = False
-        self._checked: set[Rule | None] = set()
+        self.passed: dict[Subject, Backend] = {}  # the back end that has passed each self-check
         self.reference = TorchOps(device, fused=False)
         self._candidates: list[Backend] = [TorchOps(device, fused=True), self.reference]
         kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
@@ -91,28 +90,29 @@ class Choice:
             except Exception as error:
                 self.reason, self._failed = str(error), True
 
-    def checked(self, rule: Rule | None) -> Backend:
-        """Return the first back end that passes the self-check for this update rule, or for all else if it is None.
+    def checked(self, subject: Subject) -> Backend:
+        """Return the first back end that passes the self-check for this subject.
 
-        Each update rule is checked, and on CUDA compiled, when it is first used.
+        Each update rule, and the coding of activations, is checked, and on CUDA compiled, when it is first used.
         """
-        while rule not in self._checked and len(self._candidates) > 1:
+        while subject not in self.passed and len(self._candidates) > 1:
             backend = self._candidates[0]
             try:
-                check(backend, rule)
-                self._checked.add(rule)
+                check(backend, subject)
+                self.passed[subject] = backend
             except _OUT_OF_MEMORY:
                 raise
             except Exception as error:
-                self._checked.clear()
+                self.passed.clear()
                 # Another thread may have removed this back end already, so the list is filtered and not popped.
                 self._candidates = [other for other in self._candidates if other is not backend]
                 if not isinstance(backend, TorchOps):
                     self.reason, self._failed = f"the {backend.name} kernels failed their self-check ({error})", True
         return self._candidates[0]
 
-    def backend(self, rule: Rule | None) -> Backend:
-        backend = self._candidates[0] if rule in self._checked else self.checked(rule)
+    def backend(self, subject: Subject) -> Backend:
+        """Return the checked back end, and warn if a better one has failed."""
+        backend = self.checked(subject)
         if self._failed:
             self._failed = False
             _warn_once(self.reason)
@@ -126,5 +126,6 @@ def choice_for(device: torch.device) -> Choice:
     return Choice(torch.device("cpu") if device.type == "cpu" else device)
 
 
-def backend_for(device: torch.device, rule: Rule | None = None) -> Backend:
-    return choice_for(device).backend(rule)
+def backend_for(device: torch.device, subject: Subject = None) -> Backend:
+    choice = choice_for(device)
+    return choice.passed.get(subject) or choice.backend(subject)

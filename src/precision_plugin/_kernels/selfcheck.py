@@ -12,6 +12,8 @@ from precision_plugin._kernels.noise import written_at_random
 from precision_plugin._kernels.rules import Group, Rule, State, with_random_bits
 from precision_plugin._kernels.torch_step import update_each
 
+CODING = "the coding of activations"
+Subject = Rule | str | None  # an update rule, CODING, or None for pass one and the conversions of half weights
 _CPU = torch.device("cpu")
 # Each case gives the weight's dtype, the gradient's dtype, the size and the storage offset. The cases cover a view that
 # is not aligned, each storage format, and a tensor of two chunks with a tail. A small case comes first, because MKL's
@@ -114,14 +116,12 @@ def _check_pass_two(backend: Backend, rule: Rule) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def check(backend: Backend, rule: Rule | None) -> None:
-    """Raise if the back end computes this update rule wrongly. If `rule` is None, check all else instead.
-
-    The check does not depend on torch's default device or dtype.
-    """
-    if rule is None:
+def check(backend: Backend, subject: Subject) -> None:
+    """Raise if the back end computes this subject wrongly. torch's default device and dtype do not matter."""
+    if subject is None:
         _check_pass_one(backend)
         _check_conversions(backend)
+    elif isinstance(subject, str):
         _check_activations(backend)
     else:
-        _check_pass_two(backend, rule)
+        _check_pass_two(backend, subject)

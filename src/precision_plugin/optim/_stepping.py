@@ -75,8 +75,7 @@ class Update:
                 _coded_state.save_as_float32(optimizer)
                 _coded_state.encode_again(group, optimizer.state)
         self._step = _kernels.Step(self._rule, self._groups, optimizer.state, self._differentiable)
-        # Runs pass one over the existing gradients, or returns None unless a single plan covers them all.
-        self.total, self.only_plan = self._step.total, self._step.only_plan
+        self.only_plan = self._step.only_plan
 
     def _read_groups(self) -> list[Group]:
         groups = [self._rule.group(options) for options in self._optimizer.param_groups]
@@ -132,7 +131,7 @@ class Update:
         limit = self._rule.max_norm and self._rule.max_norm(self._optimizer.param_groups[0])
         if not limit:
             return control
-        total = self._step.total() if control.measured is None else control.measured
+        total = self.only_plan.total(1.0) if control.measured is None and self.only_plan else control.measured
         if total is None:
             total = _kernels.measure([p.grad for group in self._groups for p in group.params])[0]
         return control._replace(measured=total, max_norm=min(control.max_norm or limit, limit))

@@ -65,7 +65,7 @@ class Updates:
         gradients, is_unmanaged = self.gradients, call.record.is_unmanaged
         same, skip = call.options.same_grads or is_unmanaged, gradients.must_skip(call.optimizer)
         unscale = gradients.carried != 1.0 and not (keeps_scale or _has_float16_grad(call, update))
-        stats = gradients.measure(call.params, skip, same, update.total if update else None, unscale)
+        stats = gradients.measure(call.params, skip, same, update.only_plan if update else None, unscale)
         if self.spikes is not None and not is_unmanaged and not stats.found_inf:
             checked = self.spikes.checked(call.optimizer, gradients.before_clip(call.params) or stats, same)
             stats = stats if checked.spike is None else GradStats(checked.measured, stats.unscale, checked.spike)
