@@ -297,7 +297,7 @@ def test_the_back_end_starts_whatever_torchs_defaults_are(device, name, setting)
     optimizers = [make([p], lr=0.1) for make, p in zip(TWINS[name], params, strict=True)]
     for p in params:
         p.grad = start.cos()
-    choice.choice_for(device)._checked.clear()
+    choice.choice_for(device).passed.clear()
     with contextlib.ExitStack() as stack:
         if setting in ("float64", "bfloat16"):
             stack.callback(torch.set_default_dtype, torch.float32)
