@@ -8,6 +8,7 @@ import random
 from support.devices import DEVICE
 from support.faults import Apply
 from support.harness import assert_identical, assert_same_update, batches, mlp, mse, weights
+from support.launching import launch
 from support.overflowing import Energy, calm_energy, energy, gentle, loud_at
 
 import pytest
@@ -443,3 +444,10 @@ def test_distilgpt2_with_one_block_enlarged(host, precision):
     found, expected = run.weights, fit(None, 4 - run.plugin.skipped_steps).weights
     error, moved = (sum(float((a[n] - expected[n]).square().sum()) for n in found) for a in (found, run.start))
     assert error < 0.05**2 * moved
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_no_rank_repeats_alone_a_call_that_talks_to_some_others(tmp_path):
+    code, log = launch("subgroup.py", tmp_path)
+    assert code == 0, log

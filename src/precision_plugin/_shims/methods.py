@@ -24,8 +24,10 @@ def _call(owner: object, name: str, around: Around, key: str, /, *args: Any, **k
 
     `method` is the object's attribute `key`, or else its class's method, or None if the class has none of that name.
     """
-    inherited = getattr(type(owner), name, None)
-    method = (key and vars(owner).get(key)) or (inherited and functools.partial(inherited, owner))
+    method = vars(owner).get(key) if key else None
+    # The compiler of torch 2.11 cannot tell whether a partial is true, so each is compared with None.
+    if method is None and (inherited := getattr(type(owner), name, None)) is not None:
+        method = functools.partial(inherited, owner)
     return around(owner, method, *args, **kwargs)
 
 

@@ -1,11 +1,12 @@
 """Private names that are needed to repeat a forward: what it has saved, and whether it communicates."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from precision_plugin._shims import private
 from precision_plugin._shims.autograd import saved_names
 
 
@@ -35,8 +36,20 @@ def has_earlier_forward_hook(module: nn.Module) -> bool:
     return next(iter(module._forward_hooks), -1) >= 0
 
 
-def collectives_so_far() -> int:
-    """Return a number that grows with each collective call in the default process group."""
-    with suppress(RuntimeError, AttributeError):  # some back ends do not count
-        return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    return 0
+class Collectives(NamedTuple):
+    """Numbers that grow with each collective call."""
+
+    of_all: int  # in the process groups that have every rank
+    of_some: int  # in the smaller groups
+
+
+def collectives_so_far() -> Collectives:
+    of_all = of_some = 0
+    is_distributed = dist.is_available() and dist.is_initialized()
+    for group in list(private("torch.distributed.distributed_c10d:_world").pg_map) if is_distributed else ():
+        with suppress(RuntimeError, AttributeError):  # some back ends do not count
+            if group.size() == dist.get_world_size():
+                of_all += group._get_sequence_number_for_group()
+            elif group.size() > 1:
+                of_some += group._get_sequence_number_for_group()
+    return Collectives(of_all, of_some)

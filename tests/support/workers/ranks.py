@@ -730,12 +730,12 @@ def the_audit_under_ddp():
 def an_overflow_on_one_rank_is_mended_on_both():
     class Talks(Energy):
         def forward(self, x):
-            dist.all_reduce(torch.zeros(1))
+            dist.all_reduce(torch.zeros(1), group=self.group())
             return super().forward(x)
 
-    def talking():
+    def talking(group=None):
         net = calm_energy()
-        net[2].__class__ = Talks
+        net[2].__class__, net[2].group = Talks, lambda: group
         return net
 
     def configure_model(self):
@@ -748,6 +748,7 @@ def an_overflow_on_one_rank_is_mended_on_both():
         ("16-mixed", calm_energy, ddp, {}),
         ("16-true", calm_energy, ddp, {}),
         ("16-mixed", talking, ddp, {}),
+        ("16-mixed", functools.partial(talking, dist.new_group(timeout=TIMEOUT)), ddp, {}),
         ("16-mixed", calm_energy, sharded, dict(configure_model=configure_model)),
     ]:
         run = fit(precision, host.module(net, gentle, **methods), data, strategy())

@@ -29,7 +29,7 @@ _REASON = "its float16 forward has overflowed"
 class Check(NamedTuple):
     call: Call
     before: Snapshot
-    collectives: int  # how many collective calls there had been before the call
+    collectives: repeats.Collectives  # how many collective calls there had been before the call
     evaluates: bool
 
 
@@ -78,7 +78,8 @@ class Mender:
         """Check a call that has ended. If it has overflowed, look for a cure, and put the new result in its place."""
         call, before, collectives, evaluates = check
         # If the forward has talked to other ranks, then no rank can repeat it alone.
-        has_talked = repeats.collectives_so_far() != collectives or (self._ranks.sharded and _has_shards(call.module))
+        now = repeats.collectives_so_far()
+        has_talked = now.of_all != collectives.of_all or (self._ranks.sharded and _has_shards(call.module))
         largest = functools.partial(self._largest, has_talked and self._ranks.size > 1)
         # A checkpoint refuses to recompute in other dtypes than it first saw, so a cure must then wait for the step.
         in_checkpoint = autograd.repeatable_region() is not None
@@ -88,6 +89,8 @@ class Mender:
         obstacle = before.obstacle() if faults or has_talked else None
         if has_talked and self._ranks.size == 1 and dist.get_world_size() > 1:
             obstacle = "it talks to ranks that the plugin does not know"
+        if now.of_some != collectives.of_some and not has_talked:  # the ranks outside that group may be anywhere
+            obstacle = "it talks to only some of the ranks"
         has_faults, has_nan, is_stuck = largest([float(bool(faults)), float(NAN in faults), float(bool(obstacle))])
         if has_nan and is_stuck and evaluates:
             raise _cannot_repeat(call.module, obstacle or "it changes its arguments on another rank")
