@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning_fabric import Fabric
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributions import Bernoulli
 from torch.utils.checkpoint import checkpoint
 
@@ -253,6 +254,21 @@ def test_a_hook_changes_the_gradient_that_only_a_function_gives(host, precision,
         return total
 
     host.compare(precision, 2, net=lambda: Wide(8, 16), loss=loss)
+
+
+def with_tangent(net, x):
+    with forward_ad.dual_level():
+        return sum(forward_ad.unpack_dual(net(forward_ad.make_dual(x, x)).sigmoid()[1:]))
+
+
+def viewed_in_a_transform(net, x):
+    gate = net(x).sigmoid()
+    return torch.vmap(lambda factor: gate[1:] * factor)(x[0])
+
+
+@pytest.mark.parametrize("program", [with_tangent, viewed_in_a_transform])
+def test_a_view_of_a_gate_in_forward_mode_and_in_a_transform(host, program):
+    host.compare("bf16-mixed", 2, net=lambda: Wide(8, 16), loss=lambda self, batch: mse(program(self.net, batch[1]), 1))
 
 
 class Tripled(torch.autograd.Function):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from precision_plugin._autocast import operators as table
 from precision_plugin._autocast.late_rounding import graphs
+from precision_plugin._autocast.pieces import are_ordinary
 from precision_plugin._half_weights import functions
 from precision_plugin._half_weights.sums import Alias
 from precision_plugin._shims import autograd
@@ -224,7 +225,7 @@ class _Call:
         """Return views of the 16 bits, each paired with the same view of the source."""
         views = self._on_16_bits()
         for view, source in zip(tensors_in(views), tensors_in(sources), strict=True):
-            if source.requires_grad and torch.is_grad_enabled():
+            if source.requires_grad and torch.is_grad_enabled() and are_ordinary(source):
                 with autograd.staying_writable(view):
                     _ThroughSource.apply(source, [view])
             _paired(view, source, self.ours[0]._amp_memory)
