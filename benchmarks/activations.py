@@ -12,15 +12,14 @@ import functools
 import sys
 
 import measuring
-import torch
 import workloads
 from hosts import Contender
+from measuring import IS_SIMULATED
 from programs import measure
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from turns import Contest, Job
 
-IS_SIMULATED = measuring.GPU and not torch.backends.cuda.is_built()
 BLOCKS = ("GPT2Block", "LlamaDecoderLayer", "ViTLayer", "ResNetBottleNeckLayer", "ResnetBlock2D")
 
 

@@ -32,6 +32,7 @@ for name in ("pytorch_lightning", "lightning_fabric", "precision_plugin"):
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GPU = DEVICE == "cuda"
+IS_SIMULATED = GPU and not torch.backends.cuda.is_built()
 
 
 def trainer(plugin: object, **options: object) -> pl.Trainer:

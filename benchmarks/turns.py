@@ -27,10 +27,11 @@ from hosts import HOSTS, Contender
 from measuring import DEVICE, GPU, Moment
 from torch import Tensor
 
-WARM_UP = 4 if GPU else 2  # batches; the second is the first that begins with the optimizer's state in memory
+_IS_TIMED_GPU = GPU and not measuring.IS_SIMULATED
+WARM_UP = 4 if _IS_TIMED_GPU else 2  # batches; the second is the first that begins with the optimizer's state in memory
 TURN = 0.05 if GPU else 0.002  # seconds, after which a contender starts no further batch in its turn
 # A turn's first batch finds cold caches, or an idle GPU. It counts only if it takes more than this many seconds.
-LONG = math.inf if GPU else 0.025
+LONG = math.inf if _IS_TIMED_GPU else 0.025
 ROUND = 0.2  # seconds. If the rounds are shorter than this, there are more of them than were asked for.
 
 

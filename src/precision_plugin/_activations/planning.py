@@ -4,6 +4,9 @@ from precision_plugin._activations.needs import Need
 from precision_plugin._activations.values import Value
 
 LONGEST_CHAIN = 10  # the most operators in a row that make one value again
+# A value that is traded for smaller ones leaves this much of the chain to those that are made from it at no cost. So a
+# residual stream, which is traded for its branches, leaves room for the norms that read it.
+_SPARED = 4
 
 
 def decide(value: Value) -> set[Value] | Value:
@@ -16,6 +19,8 @@ def decide(value: Value) -> set[Value] | Value:
         return set()
     is_exact = any([use.need not in (None, Need.ROUNDED) for use in value.uses])
     roots = _roots(value, LONGEST_CHAIN - value.height, is_exact)
+    if roots is not None and _cost(roots):
+        roots = _roots(value, LONGEST_CHAIN - _SPARED - value.height, is_exact)
     if roots is None or _cost(roots) >= value.nbytes:
         return {value}
     for root in roots:
