@@ -1,9 +1,10 @@
 """Large losses and scatter-sums are right without a float32 copy of their largest tensor. The oracle is float32."""
 
 import contextlib
+import copy
 
 from support.devices import DEVICE
-from support.harness import HALF_PRECISIONS, Wide
+from support.harness import HALF_PRECISIONS, Wide, batches, mse, sgd
 from support.recomputing import allocated
 
 import pytest
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from precision_plugin import amp
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 pytestmark = pytest.mark.both
@@ -234,7 +236,7 @@ def field(bias=True, frozen=None):
 
 
 def points(batch):
-    return batch[1].repeat(600, 1).view(3, -1, 8) * torch.linspace(0, 2, 3200, device=DEVICE)[:, None]
+    return batch[1].to(DEVICE).repeat(600, 1).view(3, -1, 8) * torch.linspace(0, 2, 3200, device=DEVICE)[:, None]
 
 
 def with_slopes(net, x):
@@ -265,6 +267,18 @@ USES_OF_A_HEAD = {
 def test_a_thin_head_on_many_rows(host, precision, name):
     net, use = USES_OF_A_HEAD[name]
     host.compare(precision, 2, net=net, loss=lambda self, batch: (use(self.net, points(batch)) - 1).square().mean())
+
+
+def test_that_head_with_the_half_weights_of_amp():
+    oracle, x = field().to(DEVICE), points(batches(1)[0])
+    model = copy.deepcopy(oracle)
+    model, optimizer = amp.initialize(model, sgd(model.parameters()), opt_level="O2", half_dtype=torch.bfloat16)
+    with Largest() as largest, amp.scale_loss(mse(model(x), 1), optimizer) as scaled:
+        scaled.backward()
+    mse(oracle(x), 1).backward()
+    assert largest.values <= 9600 * 64 / 2
+    for found, expected in zip(model.parameters(), oracle.parameters(), strict=True):
+        assert (found.grad - expected.grad).norm() < 0.02 * expected.grad.norm()
 
 
 def test_that_head_has_float32s_digits_without_a_copy_of_its_input():

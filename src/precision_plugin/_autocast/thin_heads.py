@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece
 from precision_plugin._core.autocast_state import autocast_disabled
+from precision_plugin._half_weights.parameters import ApexWeight
 from precision_plugin._trees import HALF
 
 
@@ -20,12 +21,14 @@ def suits(forward: Any, layer: nn.Module, inputs: Any) -> bool:
         return False
     if not (are_ordinary(inputs) and inputs.dtype in HALF and inputs.numel() >= 2 * PIECE and inputs.is_contiguous()):
         return False
-    params = [one for one in (layer.weight, layer.bias) if one is not None] if type(layer) is nn.Linear else [None]
-    return all([type(one) is nn.Parameter for one in params]) and inputs.shape[-1] == layer.in_features
+    if type(layer) is not nn.Linear or inputs.shape[-1] != layer.in_features:
+        return False
+    return all([one is None or type(one) in (nn.Parameter, ApexWeight) for one in (layer.weight, layer.bias)])
 
 
 def in_pieces(layer: Any, inputs: Tensor) -> Tensor:
-    rows, weight, bias = inputs.view(-1, inputs.shape[-1]), layer.weight, layer.bias
+    rows, weight = inputs.view(-1, inputs.shape[-1]), layer.weight.float()
+    bias = None if layer.bias is None else layer.bias.float()
     with torch.no_grad(), autocast_disabled():
         pieces = [functional.linear(some.float(), weight, bias) for some in rows.split(rows_in_a_piece(rows))]
         outputs = torch.cat(pieces).view(*inputs.shape[:-1], -1)
