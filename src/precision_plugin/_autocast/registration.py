@@ -58,6 +58,9 @@ def _kernel(operator: Any, name: str, key: str, rule: rules.OperatorRule) -> Cal
 def _rule_kernels(key: str) -> Iterator[tuple[Any, Any]]:
     for name, rule in rules.by_name():
         for operator in autograd.overloads(name):
+            # torch keeps one Python function for each operator and key, so ours could not call another library's.
+            if autograd.has_python_kernel(operator, key):
+                continue
             has_rule = autograd.has_kernel(operator, key)
             if not (name in table.COMMON and has_rule) and not (name in table.LEFT_ALONE and not has_rule):
                 yield operator, _kernel(operator, _plain(name), key, rule)

@@ -178,6 +178,11 @@ def has_kernel(operator: Any, key: str) -> bool:
     return bool(private("torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
 
 
+def has_python_kernel(operator: Any, key: str) -> bool:
+    """Whether `torch.library` has registered a Python function for this operator and dispatch key."""
+    return f"{operator.name().replace('::', '/')}/{key}" in private("torch.library:_impls")
+
+
 def redispatching(operator: Any, without: str) -> Callable[[Any, Any, Any], Any]:
     """Return a function that continues a call of the operator as if it had no kernel for the dispatch key `without`."""
     later = private("torch._C:_dispatch_keyset_full_after")(getattr(private("torch._C:DispatchKey"), without))
