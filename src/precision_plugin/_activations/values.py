@@ -78,11 +78,11 @@ class Value:
         self._uses.remove(weakref.ref(use))
 
     def is_needed(self) -> bool:
-        return any([(use := ref()) is not None and use.need is not None for ref in self._uses])
+        return any([use.need is not None for use in self.uses])
 
     def held(self) -> list[Tensor]:
         """Return the tensors by which we hold the storage."""
-        return [use.tensor for ref in self._uses if (use := ref()) is not None and use.tensor is not None]
+        return [use.tensor for use in self.uses if use.tensor is not None]
 
     def whole(self, tensor: Tensor | None) -> Tensor:
         """Return a flat view of all the storage that this tensor is in."""

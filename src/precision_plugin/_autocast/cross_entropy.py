@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece
+from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece, slices_of
 from precision_plugin._shims.autograd import gradient_dtypes
 from precision_plugin._shims.tensors import version
 from precision_plugin._trees import HALF, widened
@@ -100,7 +100,7 @@ class CrossEntropyInPieces(torch.autograd.Function):
         totals, places = of_label + grad * of_each.sum(), (labels * counts)[:, None]
 
         result, size = grad.new_empty(rows.shape, dtype=rows.dtype), rows_in_a_piece(rows)
-        for some in [slice(start, start + size) for start in range(0, len(rows), size)]:
+        for some in slices_of(len(rows), size):
             piece = rows[some].softmax(1, dtype=torch.float32) * totals[some]
             piece.scatter_add_(1, places[some], -of_label[some])
             result[some] = piece - grad[some] * of_each if ctx.smoothing else piece

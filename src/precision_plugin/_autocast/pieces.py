@@ -22,3 +22,8 @@ def are_ordinary(*tensors: Tensor) -> bool:
 def rows_in_a_piece(tensor: Tensor, dim: int = 0) -> int:
     values = PIECE if tensor.is_cpu else max(PIECE, tensor.numel() // _MOST_ON_A_GPU)
     return max(1, values * tensor.shape[dim] // tensor.numel())
+
+
+def slices_of(rows: int, size: int) -> list[slice]:
+    """Return the slices that cut this many rows into pieces of `size`."""
+    return [slice(start, start + size) for start in range(0, rows, size)]

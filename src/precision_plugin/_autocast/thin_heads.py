@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece
+from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece, slices_of
 from precision_plugin._core.autocast_state import autocast_disabled
 from precision_plugin._half_weights.parameters import ApexWeight
 from precision_plugin._trees import HALF
@@ -47,7 +47,7 @@ class LinearInPieces(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (rows, weight), grad = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
-        pieces = [slice(start, start + ctx.size) for start in range(0, len(grad), ctx.size)]
+        pieces = slices_of(len(grad), ctx.size)
         of_rows = of_weight = None
         with autocast_disabled():
             if ctx.needs_input_grad[0]:

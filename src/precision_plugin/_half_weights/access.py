@@ -54,9 +54,8 @@ def _rounded_in_graph(tensor: Tensor) -> Any:
     """A graph cannot pack a weight. So it rounds the float32 memory of a weight that someone keeps materialized."""
     root = root_of(tensor)
     if isinstance(root, HalfWeight) and root._amp_value is not None:
-        return _standing_for_in_graph(tensor, _viewed_as(tensor, root._amp_value), tensor.requires_grad).to(
-            tensor.dtype
-        )
+        value = _viewed_as(tensor, root._amp_value)
+        return _standing_for_in_graph(tensor, value, tensor.requires_grad).to(tensor.dtype)
     return tensor
 
 
@@ -67,7 +66,7 @@ def with_unrounded(call: Call, run: Callable[[Any], Any]) -> Any:
     if not is_recorded():
         return _run_on(call, run, _materialized(call), _standing_for)
     with not_recorded():
-        wholes = _materialized(call, is_kept=True)  # a trace keeps the memory that it saw
+        wholes = _materialized(call, allows_copies=False)  # a trace keeps the memory that it saw
     return _run_on(call, run, wholes, _standing_for_in_trace if torch.jit.is_tracing() else _standing_for)
 
 
@@ -95,11 +94,11 @@ def _viewed_as(weight: Any, whole: Tensor) -> Tensor:
     return whole
 
 
-def _materialized(call: Call, is_kept: bool = False) -> dict[Any, Tensor]:
+def _materialized(call: Call, allows_copies: bool = True) -> dict[Any, Tensor]:
     """Return the float32 memory of each root. A root that the call is known only to read may give a copy."""
     roots = {id(root): root for root in map(root_of, call.weights)}
     # A function or subclass of the user's may do anything with its arguments.
-    is_unknown = is_kept or call.others or not functions.is_torchs(call.function)
+    is_unknown = not allows_copies or call.others or not functions.is_torchs(call.function)
     at_risk = call.weights if is_unknown else tensors_in(*functions.may_be_written(call.name, call.args, call.kwargs))
     written, beside, found = set(map(id, map(root_of, at_risk))), list(roots.values()), {}
     for key, root in roots.items():
