@@ -30,6 +30,8 @@ from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
+from precision_plugin import amp
+
 half = pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
 
 
@@ -540,7 +542,8 @@ def test_scripting_the_live_model_is_an_error_whose_fix_works(host):
 
 
 @pytest.mark.parametrize("precision", ["16-true", "bf16-true"])
-def test_hooks_of_a_weight_and_of_its_view_take_and_return_float32(host, precision):
+@pytest.mark.parametrize("beside_a_float16_run", [False, True])
+def test_hooks_of_a_weight_and_of_its_view_take_and_return_float32(host, precision, beside_a_float16_run):
     def masked(grad):
         seen.add(grad.dtype)
         return grad * (torch.arange(16.0, device=grad.device) % 2)
@@ -559,7 +562,8 @@ def test_hooks_of_a_weight_and_of_its_view_take_and_return_float32(host, precisi
         seen.add(torch.autograd.grad(self.net[2].weight.sum(), self.net[2].weight)[0].dtype)
         return output
 
-    seen = set()
+    seen, other = set(), mlp().to(DEVICE)
+    amp.initialize(other, sgd(other.parameters()), opt_level="O1", enabled=beside_a_float16_run)
     host.compare(precision, net=net, forward=forward)
     assert seen == {torch.float32}
 

@@ -27,9 +27,9 @@ _tables: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 class _Hook:
     """Wraps one hook of the user's. Outside a backward of a run, the wrapper only calls that hook."""
 
-    def __init__(self, hook: Callable[..., Any], after_accumulation: bool, widens: bool) -> None:
+    def __init__(self, hook: Callable[..., Any], after_accumulation: bool) -> None:
         self.hook, self._after_accumulation = hook, after_accumulation
-        self._in_backward = with_float32_gradient(hook) if widens else hook
+        self.in_backward = hook  # what a backward of a run calls
         self.__name__ = getattr(hook, "__name__", "hook")
         if hasattr(hook, "__torch_unserializable__"):
             self.__torch_unserializable__ = True
@@ -37,15 +37,15 @@ class _Hook:
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Any:
         run_hook = getattr(scope.carried(), "run_hook", None)
-        return self.hook(*args) if run_hook is None else run_hook(self._in_backward, args, self._after_accumulation)
+        return self.hook(*args) if run_hook is None else run_hook(self.in_backward, args, self._after_accumulation)
 
 
-def _wrap(table: Table, key: int, after_accumulation: bool, widens: bool = False) -> bool:
+def _wrap(table: Table, key: int, after_accumulation: bool) -> bool:
     """Wrap the hook if it is the user's and has no wrapper yet, and return whether that was so."""
     hook = table[key]
     home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
     if is_new := not home.startswith(_HOSTS) or home == _COMPILED:
-        table[key] = _Hook(hook, after_accumulation, widens and not after_accumulation)
+        table[key] = _Hook(hook, after_accumulation)
     return is_new
 
 
@@ -55,11 +55,14 @@ def _unwrap(table: Table) -> None:
 
 def wrap_for_one_backward(leaf: Tensor, undo: ExitStack) -> None:
     """Wrap a leaf's hooks until `undo` is closed. The leaf lists them all, even those from before the run."""
-    for after_accumulation, table in enumerate(hook_registration.tables_of_leaf(leaf)):
-        if table and any(
-            [_wrap(table, key, bool(after_accumulation), type(leaf) is HalfWeight) for key in list(table)]
-        ):
+    tables = hook_registration.tables_of_leaf(leaf)
+    for after_accumulation, table in enumerate(tables):
+        if table and any([_wrap(table, key, bool(after_accumulation)) for key in list(table)]):
             undo.callback(_unwrap, table)
+    # A hook may have its wrapper from `wrap_for_good` already, which does not know what the hook belongs to.
+    for one in tables[0].values() if type(leaf) is HalfWeight else ():
+        if isinstance(one, _Hook):
+            one.in_backward = with_float32_gradient(one.hook)
 
 
 def wrap_for_good(table: Table, key: int) -> None:
