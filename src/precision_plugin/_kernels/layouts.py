@@ -25,7 +25,9 @@ def all_dense_alike(first: Sequence[Tensor], *others: Sequence[Tensor]) -> bool:
     shapes = [t.shape for t in first]
     if any([t.shape for t in other] != shapes for other in others):
         return False
-    if all([t.is_contiguous() for tensors in (first, *others) for t in tensors]):  # no sparse tensor is contiguous
+    # An empty tensor counts as contiguous whatever its strides, but torch's fused CUDA optimizers compare those.
+    has_values = all(map(torch.Size.numel, shapes))
+    if has_values and all([t.is_contiguous() for tensors in (first, *others) for t in tensors]):  # and so not sparse
         return True
     strides = [t.stride() for t in first]
     return all([span(t) == t.numel() for t in first]) and all(
