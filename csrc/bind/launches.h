@@ -77,7 +77,8 @@ inline Launches coding(KernelId::Task task, const View& values, uint8_t* codes, 
   Job job{};
   job.matrix = {values.data(), codes, ranges, columns, raw.shape[0], raw.shape[1]};
   Launches launches{{}, values.size};
-  launches.add({task, 0, 0, *format}, (items_of(job.matrix, task == KernelId::survey ? kBand : 1) + kThreads - 1) / kThreads, job);
+  const int rows = task == KernelId::survey ? kBand : 1, each = items_in_launch_block(rows);
+  launches.add({task, 0, 0, *format}, (items_of(job.matrix, rows) + each - 1) / each, job);
   return launches;
 }
 

@@ -42,8 +42,9 @@ def test_each_pass_uses_16_byte_accesses():
 
     uncoded = [kernel for kernel in all_kernels() if "Coded" not in kernel]
     ptx, _ = nvrtc.build(choice.extension(), uncoded, "compute_80")
-    passes = [kernel for kernel in ptx.decode().split(".entry ") if re.match(r"\w+_(Measure|Update|Convert)_", kernel)]
-    assert len(passes) == 47
+    kernels = ptx.decode().split(".entry ")
+    passes = [one for one in kernels if re.match(r"\w+_(Measure|Update|Convert|Survey|Decode)_", one)]
+    assert len(passes) == 53
     for kernel in passes:
         assert re.search(r"ld(\.global)?\.v4\.[fbu]32", kernel)
         assert re.search(r"st(\.global)?\.v4\.[fbu]32", kernel) or "NovoGrad_0" in kernel  # which only reads

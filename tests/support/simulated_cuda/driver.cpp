@@ -54,18 +54,40 @@ Range range_of(const std::vector<T>& values) {
   return {uint64_t(values.data()), uint64_t(values.data() + values.size())};
 }
 
-// Each thread in turn runs up to the next barrier. Neighbouring blocks take them in opposite orders, so that a
-// missing barrier shows.
-void run_block(const Kernel& kernel, Thread thread, uint64_t threads, std::vector<uint64_t>& registers) {
-  while (thread.position != finished) {
-    int reached = 0;
-    for (uint64_t turn = 0; turn < threads; ++turn) {
-      thread.index = thread.block % 2 ? turn : threads - 1 - turn;
-      const int position = kernel.resume(thread, &registers[thread.index * kernel.registers]);
-      if (turn && position != reached) throw std::runtime_error("the threads of a block wait at different barriers");
-      reached = position;
-    }
-    thread.position = reached;
+// Hands each thread that waits at a shuffle its partner's value. Returns those threads, in the order of their turns.
+std::vector<Thread*> exchange(std::vector<Thread>& threads, const std::vector<Thread*>& stopped) {
+  std::vector<Thread*> served;
+  for (Thread* thread : stopped) {
+    Shuffle& own = *thread->shuffle;
+    if (!own.distance) continue;
+    const Thread& partner = threads.at(thread->index ^ own.distance);
+    const bool is_named = own.members >> thread->index % 32 & own.members >> partner.index % 32 & 1;
+    if (partner.position != thread->position || partner.shuffle->members != own.members || !is_named)
+      throw std::runtime_error("a thread shuffles with one that does not take part");
+    own.received = partner.shuffle->offered;
+    served.push_back(thread);
+  }
+  return served;
+}
+
+// Each thread in turn runs up to the next barrier or shuffle. Neighbouring blocks take them in opposite orders, so that
+// a missing barrier shows.
+void run_block(const Kernel& kernel, const Thread& common, uint64_t count, std::vector<uint64_t>& registers) {
+  std::vector<Thread> threads(count, common);
+  std::vector<Shuffle> shuffles(count);
+  std::vector<Thread*> in_turn(count);
+  for (uint64_t index = 0; index < count; ++index) {
+    threads[index].index = index, threads[index].shuffle = &shuffles[index];
+    in_turn[common.block % 2 ? index : count - 1 - index] = &threads[index];
+  }
+  while (threads[0].position != finished) {
+    for (auto running = in_turn; !running.empty(); running = exchange(threads, running))
+      for (Thread* thread : running) {
+        thread->shuffle->distance = 0;
+        thread->position = kernel.resume(*thread, &registers[thread->index * kernel.registers]);
+      }
+    for (const Thread& thread : threads)
+      if (thread.position != threads[0].position) throw std::runtime_error("the threads of a block wait at different barriers");
   }
 }
 
@@ -80,7 +102,7 @@ Status run(const Launch& launch, Stream stream) {
   try {
     for (uint64_t block = launch.blocks; block-- > 0;) {
       shared.assign(shared.size(), char(0xff));
-      run_block(kernel, {number, block, 0, argument_range.begin, shared_range.begin, 0}, launch.threads, registers);
+      run_block(kernel, {number, block, 0, argument_range.begin, shared_range.begin, nullptr, 0}, launch.threads, registers);
     }
   } catch (const std::runtime_error& fault) {
     fprintf(stderr, "simulated device: in %s, %s\n", launch.function->name.c_str(), fault.what());

@@ -1,6 +1,7 @@
 """Translates one kernel of NVRTC's PTX into C++, with a call of instructions.h for each instruction.
 
-A thread becomes a function that returns at each barrier, and is resumed there. So its registers live outside it.
+A thread becomes a function that returns at each barrier and shuffle, and is resumed there. So its registers live
+outside it.
 """
 
 import re
@@ -71,8 +72,9 @@ class _Function:
         if name == "bra":
             return f"goto {operands[0].removeprefix('$')};"
         if name in ("bar", "barrier"):
-            self._barriers += 1
-            return f"return {self._barriers}; barrier_{self._barriers}:;"
+            return self._wait()
+        if opcode == "shfl.sync.bfly.b32":
+            return self._shuffle(*operands)
         if name == "call":
             return self._call(*re.findall(r"\w+", " ".join(operands)))
         if name == "ld":
@@ -87,6 +89,17 @@ class _Function:
         function = "_".join([name, *modifiers]) + ("_" if name in ("and", "or", "xor", "not") else "")
         arguments = ", ".join(map(self._value, operands[1:]))
         return f"{self._register(operands[0])} = {function}<{', '.join(types)}>({arguments});"
+
+    def _wait(self):
+        self._barriers += 1
+        return f"return {self._barriers}; barrier_{self._barriers}:;"
+
+    def _shuffle(self, results, offered, distance, _, members):
+        """The second of the results, if there is one, says that the partner exists."""
+        offer = ", ".join(f"u32({self._value(one)})" for one in (offered, distance, members))
+        received, *is_valid = map(self._register, results.split("|"))
+        stores = [f"{received} = thread.shuffle->received;", *(f"{flag} = 1;" for flag in is_valid)]
+        return " ".join([f"*thread.shuffle = {{{offer}}};", self._wait(), *stores])
 
     def _call(self, result, callee, *arguments):
         self.callees.add(callee)
