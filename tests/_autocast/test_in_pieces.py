@@ -17,10 +17,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from precision_plugin import amp
+from precision_plugin._autocast import pieces
 from precision_plugin.fabric import AmpPrecision as FabricPlugin
 
 pytestmark = pytest.mark.both
 ROWS, CLASSES, NODES, EDGES = 600, 1000, 10, 40_000
+
+
+@pytest.fixture(autouse=True)
+def _small_pieces_on_a_gpu_too(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_ON_A_GPU", pieces.PIECE)
 
 
 @pytest.fixture
@@ -72,6 +78,13 @@ def test_cross_entropy_with_each_option(autocast, reduction, smoothing, weighted
     assert largest < ROWS * CLASSES / 2
 
 
+def test_the_gradient_of_a_confident_model_keeps_its_digits(autocast):
+    """The label's probability is so near 1 that 16 bits would round it to 1. Every seventh class has no weight."""
+    logits = random(ROWS, CLASSES).scatter(1, labels(0)[:, None], 15.0).bfloat16()
+    weight = (torch.arange(CLASSES, device=DEVICE) % 7).float()
+    beside_float32(autocast, lambda x: F.cross_entropy(x, labels(), weight), logits)
+
+
 def masked_after_the_loss(logits):
     loss = F.cross_entropy(logits := logits * 1, labels())
     logits[:, 0] = -torch.inf
@@ -113,6 +126,7 @@ def test_logits_are_saved_in_16_bits_if_that_loses_nothing(autocast, name):
     assert [one.dtype for one in saved if one.numel() > 500_000] == [LOGITS[name][1]]
 
 
+@pytest.mark.cpu  # on a GPU it fails an assertion in the kernel, as without the plugin, which ends the CUDA context
 def test_a_label_that_is_no_class_raises(autocast):
     with autocast(), pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         F.cross_entropy(random(ROWS, CLASSES).bfloat16(), labels(CLASSES))
@@ -182,6 +196,18 @@ def test_so_is_the_backward_of_indexing(autocast, name):
             rows.backward(torch.ones_like(rows))
     assert torch.equal(rows, READS[name](found)) and largest.values < EDGES * 16 / 2
     torch.testing.assert_close(found.grad.float(), expected.grad, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(NODES, 64), (NODES, 4, 16), (3 * NODES, 80)], ids=str)
+@pytest.mark.parametrize("index", [torch.int32, torch.int64])
+def test_so_is_that_of_many_wide_rows(autocast, dtype, shape, index):
+    x, terms = random(*shape).to(dtype).requires_grad_(), (1 + random(EDGES, *shape[1:])).to(dtype)
+    with autocast():
+        rows = x.index_select(-len(shape), targets().to(index))
+    rows.backward(terms)
+    expected = torch.zeros_like(x, dtype=torch.float64).index_add_(0, targets(), terms.double())
+    torch.testing.assert_close(x.grad.double(), expected, rtol=0.51 * torch.finfo(dtype).eps, atol=0)
 
 
 @pytest.mark.parametrize("name", ["index_add", "in the middle"])
@@ -292,6 +318,20 @@ def test_that_head_has_float32s_digits_without_a_copy_of_its_input():
     torch.testing.assert_close(found, (rows @ weight.T + bias).float())
     torch.testing.assert_close(head.weight.grad, (seed.double().T @ rows).float(), rtol=1e-4, atol=1e-3)
     torch.testing.assert_close(half.grad, (seed.double() @ weight).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [0.0, 1e-12, 1e12])
+def test_that_head_takes_weights_and_gradients_outside_float16s_range(dtype, size):
+    launcher = Fabric(accelerator=DEVICE, devices=1, plugins=FabricPlugin("bf16-mixed"))
+    head, half = nn.Linear(64, 3, bias=False), random(20_000, 64).to(dtype)
+    head.weight.data[0] *= size
+    model, seed = launcher.setup(nn.Sequential(head)), random(20_000, 3)
+    seed[:, 1] *= size
+    launcher.backward(((found := model(half)) * seed).sum())
+    outputs, of_weight = head.weight.double() @ half.double().T, seed.double().T @ half.double()
+    for one, expected in ((found.T, outputs), (head.weight.grad, of_weight)):
+        assert ((one - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("copies", [128, 600])

@@ -82,9 +82,9 @@ class CrossEntropyInPieces(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, losses: Tensor, labels: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
-        ctx.save_for_backward(rows, labels, weight)
+        ctx.save_for_backward(rows, losses, labels, weight)
         ctx.ignored, ctx.smoothing = options
-        return losses.detach()
+        return losses.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -92,16 +92,29 @@ class CrossEntropyInPieces(torch.autograd.Function):
 
         `wanted` has a share for the row's label, and under label smoothing a share for every class.
         """
-        rows, labels, weight = ctx.saved_tensors
+        rows, losses, labels, weight = ctx.saved_tensors
         classes, counts = rows.shape[1], labels != ctx.ignored
-        grad = torch.where(counts, grad, 0)[:, None]
-        of_label = grad * (1 - ctx.smoothing) * _weights_of(labels, weight, ctx.ignored)[:, None]
-        of_each = (grad.new_ones(classes) if weight is None else weight) * (ctx.smoothing / classes)
-        totals, places = of_label + grad * of_each.sum(), (labels * counts)[:, None]
+        grad, places = torch.where(counts, grad, 0)[:, None], (labels * counts)[:, None]
+        weights = _weights_of(labels, weight, ctx.ignored)[:, None]
+        if not (rows.is_cpu or rows.dtype is torch.float16 or ctx.smoothing or torch.is_grad_enabled()):
+            return _in_own_dtype(rows, places, grad * weights, losses[:, None] / weights), None, None, None, None, None
 
+        of_label = grad * (1 - ctx.smoothing) * weights
+        of_each = (grad.new_ones(classes) if weight is None else weight) * (ctx.smoothing / classes)
+        totals = of_label + grad * of_each.sum()
         result, size = grad.new_empty(rows.shape, dtype=rows.dtype), rows_in_a_piece(rows)
         for some in slices_of(len(rows), size):
             piece = rows[some].softmax(1, dtype=torch.float32) * totals[some]
             piece.scatter_add_(1, places[some], -of_label[some])
             result[some] = piece - grad[some] * of_each if ctx.smoothing else piece
         return result, None, None, None, None, None
+
+
+def _in_own_dtype(rows: Tensor, places: Tensor, factors: Tensor, losses: Tensor) -> Tensor:
+    """Return `factors * (softmax - one_hot)` in two passes, which a GPU computes in float32 and then rounds.
+
+    A probability keeps its relative accuracy in bfloat16, though not in float16. Only the label's probability minus 1
+    would cancel digits, so that difference is taken from the row's unweighted loss.
+    """
+    of_label = factors * losses.nan_to_num().neg().expm1()  # the loss of a row whose weight is zero is 0 / 0
+    return rows.softmax(1).mul_(factors).scatter_(1, places, of_label.to(rows.dtype))

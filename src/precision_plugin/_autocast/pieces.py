@@ -8,7 +8,7 @@ from precision_plugin._shims import autograd
 from precision_plugin._shims.tensors import is_recorded
 
 PIECE = 2**18  # a float32 piece of this many values stays in a CPU's cache
-_MOST_ON_A_GPU = 16  # there each piece costs launches, and only the memory matters
+PIECE_ON_A_GPU = 2**25  # a GPU would finish a smaller piece before the host has launched the next
 
 
 def are_ordinary(*tensors: Tensor) -> bool:
@@ -20,7 +20,7 @@ def are_ordinary(*tensors: Tensor) -> bool:
 
 
 def rows_in_a_piece(tensor: Tensor, dim: int = 0) -> int:
-    values = PIECE if tensor.is_cpu else max(PIECE, tensor.numel() // _MOST_ON_A_GPU)
+    values = PIECE if tensor.is_cpu else PIECE_ON_A_GPU
     return max(1, values * tensor.shape[dim] // tensor.numel())
 
 

@@ -75,8 +75,19 @@ class GatherInPieces(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        (index,) = ctx.saved_tensors
+        if ctx.add is aten.index_add_.default and _has_many_wide_rows_on_a_gpu(grad, ctx.dim):
+            # This kernel sorts the index, sums the terms of each row in float32, and rounds once.
+            total = aten.embedding_dense_backward(grad.reshape(len(grad), -1), index, ctx.shape[0], -1, False)
+            return None, total.view(ctx.shape), None, None
         total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return None, _added(ctx.add, total, ctx.dim, ctx.saved_tensors[0], grad), None, None
+        return None, _added(ctx.add, total, ctx.dim, index, grad), None, None
+
+
+def _has_many_wide_rows_on_a_gpu(terms: Tensor, dim: int) -> bool:
+    """Sorting costs too much beside narrow rows. For up to 3,072 rows, torch has a kernel that rounds many times."""
+    is_wide = dim % terms.ndim == 0 and terms.shape[1:].numel() >= 64
+    return terms.is_cuda and is_wide and len(terms) > max(4096, rows_in_a_piece(terms))
 
 
 def summed(operator: Any, args: Any, kwargs: Any) -> Any:

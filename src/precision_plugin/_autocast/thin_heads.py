@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from precision_plugin._autocast import split_products
 from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece, slices_of
 from precision_plugin._core.autocast_state import autocast_disabled
 from precision_plugin._half_weights.parameters import ApexWeight
@@ -26,12 +27,22 @@ def suits(forward: Any, layer: nn.Module, inputs: Any) -> bool:
     return all([one is None or type(one) in (nn.Parameter, ApexWeight) for one in (layer.weight, layer.bias)])
 
 
+def _prefers_split_product(rows: Tensor) -> bool:
+    """A single piece takes fewer launches than splitting does."""
+    return len(rows) > rows_in_a_piece(rows) and split_products.are_possible(rows)
+
+
 def in_pieces(layer: Any, inputs: Tensor) -> Tensor:
     rows, weight = inputs.view(-1, inputs.shape[-1]), layer.weight.float()
     bias = None if layer.bias is None else layer.bias.float()
     with torch.no_grad(), autocast_disabled():
-        pieces = [functional.linear(some.float(), weight, bias) for some in rows.split(rows_in_a_piece(rows))]
-        outputs = torch.cat(pieces).view(*inputs.shape[:-1], -1)
+        if _prefers_split_product(rows):
+            outputs = split_products.product(rows, weight.T)
+            outputs = outputs if bias is None else outputs + bias
+        else:
+            pieces = rows.split(rows_in_a_piece(rows))
+            outputs = torch.cat([functional.linear(some.float(), weight, bias) for some in pieces])
+        outputs = outputs.view(*inputs.shape[:-1], -1)
     return LinearInPieces.apply(rows, weight, bias, outputs)  # type: ignore[no-any-return]
 
 
@@ -54,6 +65,8 @@ class LinearInPieces(torch.autograd.Function):
                 of_rows = grad.new_empty((len(grad), weight.shape[1]), dtype=ctx.dtype)
                 for some in pieces:
                     of_rows[some] = grad[some] @ weight
-            if ctx.needs_input_grad[1]:
+            if ctx.needs_input_grad[1] and _prefers_split_product(rows):
+                of_weight = split_products.product(rows.T, grad).T
+            elif ctx.needs_input_grad[1]:
                 of_weight = sum([grad[some].T @ rows[some].float() for some in pieces])
         return of_rows, of_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, None

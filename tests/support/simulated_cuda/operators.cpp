@@ -72,7 +72,7 @@ void run_on_host(const OperatorHandle& op, Stack* stack, std::optional<at::Scala
       is_sparse |= tensor.is_sparse();
       if (written && in_list && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();  // autograd does not
       const Tensor host = views.view(tensor, written);
-      return widened ? host.to(at::kFloat) : host;
+      return widened == host.scalar_type() ? host.to(at::kFloat) : host;
     });
     ++value;
   }
@@ -144,6 +144,13 @@ void product(const OperatorHandle& op, Stack* stack) {
   run_on_host(op, stack, is_half ? *dtypes.begin() : std::optional<at::ScalarType>());
 }
 
+// For more than 3,072 indices, CUDA's kernel sums in float32 too.
+void embedding_backward(const OperatorHandle& op, Stack* stack) {
+  const at::ScalarType dtype = stack->end()[-5].toTensor().scalar_type();
+  const bool is_widened = c10::isReducedFloatingType(dtype) && stack->end()[-4].toTensor().numel() > 3072;
+  run_on_host(op, stack, is_widened ? dtype : std::optional<at::ScalarType>());
+}
+
 // Only the CPU's kernels take a half input beside float32 weights.
 void norm_of_one_dtype(const OperatorHandle& op, Stack* stack) {
   const auto arguments = torch::jit::last(stack, op.schema().arguments().size());
@@ -170,6 +177,7 @@ void register_special_kernels(torch::Library& library) {
     library.impl(name, boxed<softmax_backward>());
   for (const char* name : {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"})
     library.impl(name, boxed<product>());
+  library.impl("embedding_dense_backward", boxed<embedding_backward>());
   for (const char* name : {"native_layer_norm", "native_group_norm"}) library.impl(name, boxed<norm_of_one_dtype>());
 }
 

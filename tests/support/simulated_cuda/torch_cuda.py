@@ -173,6 +173,11 @@ def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None
     return candidate + keep * (hidden - candidate), keep
 
 
+def _widening_mm(left, right, out_dtype):
+    assert left.dtype is right.dtype
+    return left.to(out_dtype) @ right.to(out_dtype)
+
+
 def _widening_addmm(bias, left, right, out_dtype, *, out, **factors):
     return torch.addmm(bias.to(out_dtype), left.to(out_dtype), right.to(out_dtype), out=out, **factors)
 
@@ -206,6 +211,7 @@ def install(driver, operators):
         _only_on_cuda.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _only_on_cuda.impl("_thnn_fused_gru_cell", _gru_cell, key)
         _only_on_cuda.impl("scaled_dot_product_attention", _attention, key)
+    _only_on_cuda.impl("mm.dtype", _widening_mm, "CUDA")
     _only_on_cuda.impl("addmm.dtype_out", _widening_addmm, "CUDA")
     for library in ("cudnn", "miopen"):
         _only_on_cuda.impl(f"_use_{library}_ctc_loss", lambda *_: False, "CUDA")
