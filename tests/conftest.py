@@ -17,7 +17,10 @@ from precision_plugin._kernels import choice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+# The default workspaces would count among a small model's bytes. Both are 128 KiB: torch warns if cuBLASLt's is larger.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", "128")
 if devices.DEVICE == "cuda" and not devices.has_cuda():
     raise pytest.UsageError("There is no GPU here, and the simulated device needs a CPU build of torch on Linux.")
 

@@ -334,7 +334,12 @@ def in_thread(self, x):
         ("bf16-mixed", dict(forward=lambda self, x: Writes.apply(x, self.net[0].weight)[:, :4]), "Writes.*custom_bwd"),
         ("bf16-mixed", dict(forward=in_thread), "'net.2' ran in a worker thread.*torch.autocast"),
         ("bf16-true", dict(net=lambda: half_ended_mlp().append(ToNumpy())), r"'net.3'.*float\(\).numpy\(\)"),
-        ("16-mixed", dict(net=lambda: half_ended_mlp().append(Scaled())), r"keep_float32=\['net.3'\]"),
+        pytest.param(
+            "16-mixed",
+            dict(net=lambda: half_ended_mlp().append(Scaled())),
+            r"keep_float32=\['net.3'\]",
+            marks=pytest.mark.cpu,  # a GPU holds the factor in float32
+        ),
     ],
 )
 def test_a_dtype_error_says_what_to_do(host, precision, module, advice):

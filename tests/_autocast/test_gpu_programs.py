@@ -81,6 +81,7 @@ def test_the_gradient_of_a_long_sequence_keeps_its_small_terms(host, precision, 
 
 
 @pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part of")  # cuDNN has another order, in float32 too
 def test_the_casts_of_weights_that_lie_in_one_block(host):
     def on_train_start(self):
         params = list(self.net.recurrent.parameters())

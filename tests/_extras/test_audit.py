@@ -107,11 +107,13 @@ class Overflows(nn.Module):
 
 
 class Crashes(nn.Module):
+    """Only a CPU's kernel converts the factor to float16."""
+
     def forward(self, x):
         return x.add(x.new_zeros(1), alpha=1e9)
 
 
-@pytest.mark.parametrize("culprit", [Overflows, Crashes])
+@pytest.mark.parametrize("culprit", [Overflows, pytest.param(Crashes, marks=pytest.mark.cpu)])
 def test_a_forward_that_fails_in_float16(culprit):
     result = audited(stack(nn.Tanh(), culprit()), "16-mixed")
     assert result.gradient_error == math.inf and result.keep_float32 == ["1.middle"]

@@ -47,6 +47,8 @@ def reads(w):
 def test_reads_give_all_digits_in_training_and_in_evaluation(host, precision, backend):
     if backend == "inductor" and torch.__version__.startswith("2.16."):
         pytest.skip("this Inductor fails on `reads` without the plugin too")
+    if backend == "inductor" and DEVICE == "cuda" and torch.__version__ < "2.12":
+        pytest.skip("this Inductor fails on a foreach operation beside a reduction: pytorch/pytorch#176591")
     compiled = torch.compile(reads, backend=backend, fullgraph=True)
 
     def compare(self, *_):
@@ -116,9 +118,10 @@ def test_writes_keep_all_digits(host, precision, backend, name):
 @pytest.mark.parametrize("backend", [inductor])
 def test_all_writes_in_one_generated_kernel(host, precision, backend):
     def write(w):
-        for one in WRITES.values():
+        for one in writes:
             one(w)
 
+    writes = [one for name, one in WRITES.items() if name != "init" or torch.__version__ >= "2.13"]
     found = written(host, precision, torch.compile(write, backend=backend, fullgraph=True))
     torch.testing.assert_close(found, written(host, None, write), rtol=2e-6, atol=1e-8)
 

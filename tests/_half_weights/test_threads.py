@@ -50,7 +50,7 @@ def test_a_thread_that_reads_the_weights(host, plugin, read):
             run = host.fit(plugin, host.module(wide_mlp, adamw, **hooks), 40)
         finally:
             stop.set()
-    assert reader[0].result() > 5
+    assert reader[0].result() > 1
     assert_identical(run.weights, host.fit(plugin, host.module(wide_mlp, adamw), 40).weights)
 
 

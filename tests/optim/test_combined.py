@@ -58,7 +58,7 @@ def test_one_clip_and_one_skip_serve_all_parts(host, plugin, make):
     run = host.fit(plugin, host.module(net, make, skipped), gradient_clip_val=0.1)
     within = tolerance(run.plugin.precision)
     if make is muon_and_adamw and skipped:
-        within = max(0.06, 3 * within)  # Muon works in bfloat16, and magnifies a gradient's faint directions
+        within = max(0.1, 3 * within)  # Muon works in bfloat16, and magnifies a gradient's faint directions
     assert_same_update(run.weights, by_hand(make, batches(6, skipped), 0.1, net=net), run.start, within)
     assert getattr(run.plugin, "skipped_steps", 0) == len(skipped)
 

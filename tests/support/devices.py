@@ -15,9 +15,6 @@ if DEVICE not in ("cpu", "cuda"):
 SIMULATED = DEVICE == "cuda" and simulated_cuda.can_start()
 if SIMULATED:
     simulated_cuda.start()
-# The default workspaces would count among a small model's bytes. Both are 128 KiB: torch warns if cuBLASLt's is larger.
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")
-os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", "128")
 
 ON_CPU = {VARIABLE: "cpu", "CUDA_VISIBLE_DEVICES": ""}  # the environment of a process that is to see no other device
 

@@ -53,6 +53,9 @@ def allocated():
     """Afterwards, `bytes` is what the allocator holds of all that was allocated inside."""
     gauge = types.SimpleNamespace()
     if DEVICE == "cuda":
+        # cuBLAS and cuBLASLt take their workspaces anew in each fit, at their first product.
+        torch.addmm(*(torch.ones(shape, device=DEVICE) for shape in [(16,), (16, 16), (16, 16)]))
+        torch.mm(*torch.ones(2, 16, 16, device=DEVICE))
         before = torch.cuda.memory_allocated()
         yield gauge
         gauge.bytes = torch.cuda.memory_allocated() - before

@@ -96,7 +96,7 @@ STILL_ROUNDED_LATE = """
 SCATTER_SUMS = "scatter_add index_add".split()
 # These do so if `accumulate` is set, or if `reduce` asks for more than a maximum or a minimum.
 SCATTER_SUMS_IF_ASKED = "index_put _index_put_impl put scatter scatter_reduce index_reduce segment_reduce".split()
-ROUNDED_ONCE = "cumsum_ cumprod_ pow_ rrelu_".split()
+ROUNDED_ONCE = "cumsum_ cumprod_ pow_ rrelu_ igamma_ igammac_".split()
 
 # These operators run in the dtype of their input. Their backward is a scatter-sum, which is done in float32 if it may
 # add many terms into one place.

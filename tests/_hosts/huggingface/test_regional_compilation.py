@@ -27,6 +27,7 @@ from torch import nn
 
 from precision_plugin.huggingface import attach
 
+pytest.importorskip("accelerate", minversion="1.16")
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The .grad attribute of a Tensor that is not a leaf",  # by Dynamo itself
     "ignore:Dynamo does not know how to trace the builtin `torch.set_autocast",  # keep_float32, before torch 2.13
