@@ -131,11 +131,18 @@ class Overflows:
         fill([p for p in with_grads(overflowed) if not values(p).any()], math.nan)
 
     def _flags_of(self, params: list[Tensor], device: torch.device) -> Tensor:
-        if self.flags is None or not params:
+        """Return the flag of each parameter, which is not set for one that is no suspect. Do not write the result."""
+        places = [self._place_of(p) for p in params]
+        if self.flags is None or max(places, default=-1) < 0:
             return torch.zeros(len(params), dtype=torch.bool, device=device)
-        places = [self._places.get(id(p), -1) for p in params]
-        places = [place if self._suspects[place]() is p else -1 for place, p in zip(places, params, strict=True)]
+        # An optimizer's parameters mostly lie together, and a slice of their flags costs a GPU no launch.
+        if (start := places[0]) >= 0 and places == list(range(start, start + len(places))):
+            return self.flags[start : start + len(places)].to(device)
         return torch.cat([self.flags, self.flags.new_zeros(1)]).to(device)[on_device(places, device)]
+
+    def _place_of(self, p: Tensor) -> int:
+        place = self._places.get(id(p), -1)
+        return place if place >= 0 and self._suspects[place]() is p else -1
 
     def _suspects_besides(self, params: list[Tensor]) -> list[Tensor]:
         known = set(map(id, params))
