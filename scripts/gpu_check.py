@@ -23,19 +23,19 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 SITE = ROOT / "build/gpu-site"
 GRACE = 15  # seconds for an interrupted pytest to write its report
-BUILD = 110  # seconds
+BUILD = 80  # seconds
 LONGEST = 9 * 60  # seconds of one command
 PARTS = {
     "first": ["main", "self-check", "step", "batches"],
-    "second": ["chosen", "kernels", "ranks", "policy", "programs"],
-    "third": ["activations", "suite", "torch", "sanitizer", "benchmark"],
+    "second": ["chosen", "kernels", "ranks", "policy", "programs", "activations"],
+    "third": ["suite", "torch", "sanitizer", "benchmark"],
 }
 OFFLINE = "not download and not huge and not slow"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", "-m", OFFLINE]
 # The suite takes any warning for an error. A new machine's libraries may well have some, which are only to be listed.
 TOLERANT = ["-W", "default"]
 ON_DEVICE = [sys.executable, "tests/on_device.py"]
-PARALLEL = ["-p", "xdist", "-n", str(min(12, os.cpu_count() or 1)), "--dist", "loadgroup"]
+PARALLEL = ["-p", "xdist", "-n", str(min(15, os.cpu_count() or 1)), "--dist", "loadgroup"]
 # cuda-bindings asks the driver for functions that it may not have, which is no error of ours.
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
 
@@ -74,6 +74,7 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
         return [f"tests/{name}.py" for name in names]
 
     kernels = tests("_kernels/test_kernels", "_kernels/test_coded_kernels")
+    kernels += tests("_kernels/test_conversions", "_kernels/test_activation_codes")
     training = tests(
         "_hosts/lightning/test_automatic", "_hosts/lightning/test_manual", "_half_weights/test_half_weights"
     )
@@ -84,11 +85,11 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
     heavy = ["gpt2", "vit", "resnet50", "dcgan", "--size", size, "--rounds", "1"]
     return {
         "main": Stage(
-            "the digit classifier trains and resumes", 70, [*PYTEST, *TOLERANT, *tests("project/test_main_job")]
+            "the digit classifier trains and resumes", 60, [*PYTEST, *TOLERANT, *tests("project/test_main_job")]
         ),
         "self-check": Stage(
             "each rule on each back end against torch's formula",
-            110,
+            60,
             [*PYTEST, *TOLERANT, *kernels, "-k", "the_self_check_passes"],
         ),
         "step": Stage(
@@ -103,39 +104,39 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
         ),
         "chosen": Stage(
             "the tests that are marked for cuda: bytes, waits, launches, streams and graphs",
-            130,
+            90,
             [*PYTEST, *PARALLEL, "-m", f"{marked} and {OFFLINE}"],
         ),
-        "kernels": Stage("each back end against float64", 90, [*PYTEST, *PARALLEL, *kernels]),
+        "kernels": Stage("each back end against float64", 100, [*PYTEST, *PARALLEL, *kernels]),
         "ranks": Stage(
             "DDP, ZeRO and FSDP2 over NCCL, on both back ends",
-            70,
+            50,
             [sys.executable, "tests/support/workers/collectives.py"],
             {"MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"},
         ),
         "policy": Stage(
             "the arithmetic in 16 bits and the bytes saved for backward, beside CUDA's autocast",
-            40,
+            35,
             [*ON_DEVICE, "benchmarks/policy.py", "gpt2", "llama", "llama-lora", "resnet50", "vit", "sn-gan"],
         ),
         "programs": Stage(
             "the time and memory of ordinary programs in a Trainer, beside Lightning's plugin",
-            85,
+            110,
             [*ON_DEVICE, "benchmarks/programs.py", "--hosts", "trainer", "--sizes", size, "--rounds", "2"],
         ),
         "activations": Stage(
             "the time and memory of recomputed and 8-bit activations, beside activation checkpointing",
-            50,
+            60,
             [*ON_DEVICE, "benchmarks/activations.py", *heavy, "--settings", "recomputed", "8-bit", "checkpointed"],
         ),
         "suite": Stage(
             "the other tests, on the CUDA kernels",
-            120,
+            240,
             [*PYTEST, *PARALLEL, "-m", f"not {marked} and {OFFLINE}", *(f"--ignore={path}" for path in kernels)],
         ),
         "torch": Stage(
             "the tests of training, on the torch back end",
-            60,
+            50,
             [*PYTEST, *PARALLEL, *training, "-k", "not the_advertised_line"],  # which asks for the kernels
             {"PRECISION_PLUGIN_BACKEND": "torch"},
         ),
@@ -148,7 +149,7 @@ def stages(simulated: bool = False) -> dict[str, Stage]:
         ),
         "benchmark": Stage(
             "whole steps in a Trainer on both back ends, beside torch's",
-            60,
+            55,
             [*ON_DEVICE, "benchmarks/step.py", case, "--no-compile", "--rounds", "1"],
         ),
     }

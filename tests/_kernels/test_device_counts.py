@@ -1,6 +1,7 @@
 """The device's bytes, the host's waits and the kernels' launches. docs/backends.md gives the same counts."""
 
 import functools
+import gc
 
 from support import counting
 from support.devices import SIMULATED
@@ -121,6 +122,28 @@ def test_half_weights_move_as_they_are_stored(host, way):
     assert all(
         p.is_cuda and torch.equal(p.detach().cpu(), then) for p, then in zip(model.parameters(), start, strict=True)
     )
+
+
+@pytest.mark.gpu
+def test_the_search_for_a_scale_gives_way_where_only_lightnings_peak_fits(host):
+    """The search retains the graph, for which cuDNN copies all that a recurrent layer has saved."""
+
+    def fit(plugin):
+        def step(self, *_):
+            return self.net(torch.ones(256, 256, 512, device=self.device))[0].float().square().mean()
+
+        gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+        return host.fit(plugin, host.module(lambda: nn.LSTM(512, 512, 3), training_step=step), 3)
+
+    peer = fit(host.pl.plugins.MixedPrecision("16-mixed", "cuda"))
+    limit = 1.05 * torch.cuda.max_memory_reserved()
+    fit("16-mixed")
+    assert torch.cuda.max_memory_allocated() > limit
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        fit(dict(precision="16-mixed", init_scale=2.0**16)).assert_like(peer, 0.05)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def waits_by_batch(host, plugin, count=6, trainer=None, **module):

@@ -10,7 +10,9 @@ from torch.autograd.function import BackwardCFunction
 _MARK = "\n\nprecision-plugin: "
 # An error's text decides only whether the error gets a note, and never what a run computes.
 _NAMES_A_HALF_DTYPE = re.compile(
-    r"\b(half(?!view|weight)|b?float16)|(Half|BFloat16)Tensor|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal", re.I
+    r"\b(half(?!view|weight)|b?float16)|(Half|BFloat16)Tensor"
+    r"|(same|expected|mixed) (scalar |d)?type|\.dtype to be equal",
+    re.I,
 )
 # This finds a demand for a half dtype, as in "only supports fp16 and bf16", if the same clause does not allow float32.
 _WITHIN_CLAUSE = r"(?:(?!\b(?:but|got|found|not|same|float|float32|fp32)\b|[.;]\s).)*"
