@@ -108,6 +108,11 @@ LOGITS = {
     ),
     "selected": (lambda x: F.cross_entropy(x.float()[labels() != 7], labels()[labels() != 7]), torch.bfloat16),
     "masked afterwards": (masked_after_the_loss, torch.bfloat16),
+    "weighted in place": (lambda x: F.cross_entropy(x, labels(), reduction="none").mul_(2), torch.bfloat16),
+    "with excluded classes": (
+        lambda x: F.cross_entropy(x.index_fill(1, labels(0)[:1], -torch.inf), labels(), reduction="none"),
+        torch.bfloat16,
+    ),
     "all ignored": (lambda x: F.cross_entropy(x, torch.full_like(labels(), -100)), torch.bfloat16),
     "with a temperature": (lambda x: F.cross_entropy(x.float() / 0.07, labels(), reduction="none"), torch.float32),
     "changed without a gradient": (changed_without_a_gradient, torch.float32),

@@ -31,6 +31,22 @@ def test_a_short_fit_loses_no_step(host, precision, rule, manual):
     assert run.plugin.skipped_steps == 0 and run.plugin.get_scale() < 64
 
 
+def test_a_trial_that_runs_out_of_memory_costs_only_the_search(host):
+    def unpack(tensor):
+        if faults:
+            raise faults.pop()
+        return tensor
+
+    def loss(self, batch):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            return mse(self(batch[1]), batch[2])
+
+    faults = [torch.OutOfMemoryError("out of memory")]
+    run = host.fit("16-mixed", host.module(loss=loss))
+    run.assert_like(host.fit(None))
+    assert not faults and run.plugin.skipped_steps == 0
+
+
 def test_lbfgs_loses_no_step(host):
     lbfgs = lambda params: torch.optim.LBFGS(params, lr=0.3, max_iter=3)  # noqa: E731
     run, _ = host.compare(host.AmpPrecision(), 2, within=0.05, loss=large, optimizer=lbfgs)

@@ -52,7 +52,8 @@ def in_pieces(
         losses = CrossEntropyInPieces.apply(rows, losses, labels, weight, ignore_index, label_smoothing)
     if reduction == _MEAN:
         return losses.sum() / _weights_of(labels, weight, ignore_index).sum()
-    return losses.sum() if reduction == _SUM else losses.view(target.shape)
+    # The losses are saved for backward, so user code gets a copy that it may write.
+    return losses.sum() if reduction == _SUM else losses.view(target.shape).clone()
 
 
 def _losses(rows: Tensor, labels: Tensor, weight: Tensor | None, ignored: int, smoothing: float) -> Tensor:
@@ -84,7 +85,7 @@ class CrossEntropyInPieces(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, losses: Tensor, labels: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
         ctx.save_for_backward(rows, losses, labels, weight)
         ctx.ignored, ctx.smoothing = options
-        return losses.clone()
+        return losses.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

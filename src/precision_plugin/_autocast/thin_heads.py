@@ -59,7 +59,8 @@ class LinearInPieces(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (rows, weight), grad = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
         pieces = slices_of(len(grad), ctx.size)
-        of_rows = of_weight = None
+        of_rows: Any = None
+        of_weight: Any = None
         with autocast_disabled():
             if ctx.needs_input_grad[0]:
                 of_rows = grad.new_empty((len(grad), weight.shape[1]), dtype=ctx.dtype)
