@@ -121,7 +121,8 @@ def test_all_writes_in_one_generated_kernel(host, precision, backend):
         for one in writes:
             one(w)
 
-    writes = [one for name, one in WRITES.items() if name != "init" or torch.__version__ >= "2.13"]
+    too_new = () if torch.__version__ >= "2.13" else ("init", "masked")  # docs/half-weights.md names these
+    writes = [one for name, one in WRITES.items() if name not in too_new]
     found = written(host, precision, torch.compile(write, backend=backend, fullgraph=True))
     torch.testing.assert_close(found, written(host, None, write), rtol=2e-6, atol=1e-8)
 
@@ -216,7 +217,8 @@ def test_flex_attention_with_a_learnt_bias(host, precision, backend):
     def validation_step(self, batch, index):
         q, bias = self.net[0](batch[1]).view(1, 1, 16, 16).repeat(1, 2, 1, 1), self.net[2].weight
         expected = F.scaled_dot_product_attention(q, q, q, 20 * bias.detach().clone())
-        found = attend(*[q.to(expected.dtype)] * 3, score_mod=lambda score, b, h, i, j: score + 20 * bias[i, j])
+        parts = [q.to(expected.dtype, copy=True) for _ in range(3)]
+        found = attend(*parts, score_mod=lambda score, b, h, i, j: score + 20 * bias[i, j])
         self.seen.append((found.float() - expected).norm() / expected.norm())
 
     host.trainer(precision).validate(module := host.module(validation_step=validation_step), loader(), verbose=False)

@@ -33,6 +33,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch._dynamo.config.recompile_limit = 32
+    # Without a GPU, a CUDA build of torch 2.11 crashes once the thread that first made fake tensors has ended.
+    with torch._subclasses.FakeTensorMode():
+        pass
     programs, runs = alone(bystanders.all_programs), {run: alone(bystanders.train, *run) for run in RUNS}
     for run in RUNS:
 
