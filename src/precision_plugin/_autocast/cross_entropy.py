@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from precision_plugin._autocast.pieces import PIECE, are_ordinary, rows_in_a_piece, slices_of
-from precision_plugin._shims.autograd import gradient_dtypes
+from precision_plugin._shims.autograd import gradient_dtypes, outside_transforms
 from precision_plugin._shims.tensors import version
 from precision_plugin._trees import HALF, widened
 
@@ -97,7 +97,7 @@ class CrossEntropyInPieces(torch.autograd.Function):
         classes, counts = rows.shape[1], labels != ctx.ignored
         grad, places = torch.where(counts, grad, 0)[:, None], (labels * counts)[:, None]
         weights = _weights_of(labels, weight, ctx.ignored)[:, None]
-        if not (rows.is_cpu or rows.dtype is torch.float16 or ctx.smoothing or torch.is_grad_enabled()):
+        if not (rows.is_cpu or rows.dtype is torch.float16 or ctx.smoothing) and _may_work_in_place(grad):
             return _in_own_dtype(rows, places, grad * weights, losses[:, None] / weights), None, None, None, None, None
 
         of_label = grad * (1 - ctx.smoothing) * weights
@@ -109,6 +109,11 @@ class CrossEntropyInPieces(torch.autograd.Function):
             piece.scatter_add_(1, places[some], -of_label[some])
             result[some] = piece - grad[some] * of_each if ctx.smoothing else piece
         return result, None, None, None, None, None
+
+
+def _may_work_in_place(grad: Tensor) -> bool:
+    """A second derivative needs the softmax unchanged, and a batch of gradients does not fit into one softmax."""
+    return not torch.is_grad_enabled() and outside_transforms(grad) is grad
 
 
 def _in_own_dtype(rows: Tensor, places: Tensor, factors: Tensor, losses: Tensor) -> Tensor:
