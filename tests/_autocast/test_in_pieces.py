@@ -26,7 +26,7 @@ ROWS, CLASSES, NODES, EDGES = 600, 1000, 10, 40_000
 
 @pytest.fixture(autouse=True)
 def _small_pieces_on_a_gpu_too(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_ON_A_GPU", pieces.PIECE)
+    monkeypatch.setattr(pieces, "bucket_size", lambda _: pieces.PIECE)
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from precision_plugin._kernels.torch_lists import bucket_size
 from precision_plugin._shims import autograd
 from precision_plugin._shims.tensors import is_recorded
 
-PIECE = 2**18  # a float32 piece of this many values stays in a CPU's cache
-PIECE_ON_A_GPU = 2**25  # a GPU would finish a smaller piece before the host has launched the next
+PIECE = bucket_size(torch.device("cpu"))  # on every device, the rules leave tensors of about this size to torch
 
 
 def are_ordinary(*tensors: Tensor) -> bool:
@@ -20,8 +20,7 @@ def are_ordinary(*tensors: Tensor) -> bool:
 
 
 def rows_in_a_piece(tensor: Tensor, dim: int = 0) -> int:
-    values = PIECE if tensor.is_cpu else PIECE_ON_A_GPU
-    return max(1, values * tensor.shape[dim] // tensor.numel())
+    return max(1, bucket_size(tensor.device) * tensor.shape[dim] // tensor.numel())
 
 
 def slices_of(rows: int, size: int) -> list[slice]:
