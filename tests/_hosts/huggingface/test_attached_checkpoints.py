@@ -55,13 +55,14 @@ def test_saving_and_evaluating_change_no_bit():
 
 
 def test_a_model_that_the_trainer_builds_resumes_too():
-    def built(plugin, dtype):
-        """It has no dropout, since a GPU draws other masks in another dtype."""
-        return run(None, plugin, saving(), model_init=lambda: llama(dtype, tie_word_embeddings=True))
+    def without_dropout(plugin, dtype):
+        """A GPU draws other masks in another dtype, so float32 is an oracle only without dropout."""
+        return run(None, plugin, saving(), model_init=lambda: llama(dtype, tie_word_embeddings=True)).train()
 
-    whole = built("bf16-true", BF16).train()
-    assert_identical(built("bf16-true", BF16).train(resume_from_checkpoint=MIDDLE).weights, whole.weights)
-    whole.assert_like(built(None, torch.float32).train(), 0.05)
+    whole = run(None, "bf16-true", saving(), model_init=lambda: tied()).train()
+    resumed = run(None, "bf16-true", saving(), model_init=lambda: tied()).train(resume_from_checkpoint=MIDDLE)
+    assert_identical(resumed.weights, whole.weights)
+    without_dropout("bf16-true", BF16).assert_like(without_dropout(None, torch.float32), 0.05)
 
 
 @pytest.mark.parametrize(
